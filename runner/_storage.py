@@ -1,0 +1,60 @@
+"""Files that appear whole or not at all, and the user's cache of them."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which is synced and then takes the place of `path`."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        _sync(scratch)
+        scratch.replace(path)
+        if os.name == "posix":
+            _sync(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def digest(*pieces: object) -> str:
+    """A key for plain values."""
+    return hashlib.sha256(repr(pieces).encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def file_digest(path: str | Path) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
+    """The cache's file for `key`. One process calls `write` to make it while the others wait."""
+    folder = Path(os.environ.get("RUNNER_CACHE") or user_cache_path("runner")) / kind
+    path = folder / key
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f"{key}.lock"):
+            if not path.exists():
+                with atomic(path) as scratch:
+                    write(scratch)
+    return path
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
