@@ -1,0 +1,46 @@
+"""The values of the language that plain Python has no type for."""
+
+import enum
+from dataclasses import dataclass
+from typing import Final
+
+__all__ = ["INVALID", "ClassSymbol", "ObjectRef"]
+
+
+@dataclass(frozen=True)
+class ObjectRef:
+    """`<section>` or `<section.attribute>`: the object that another section builds."""
+
+    expression: str
+
+    @property
+    def name(self) -> str:
+        return self.expression.partition(".")[0]
+
+    @property
+    def attributes(self) -> tuple[str, ...]:
+        return tuple(self.expression.split(".")[1:])
+
+    def __str__(self) -> str:
+        return f"<{self.expression}>"
+
+
+@dataclass(frozen=True)
+class ClassSymbol:
+    """A dotted name, such as `torch.optim.AdamW`, that is not imported yet."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class _Invalid(enum.Enum):
+    INVALID = enum.auto()
+
+    def __repr__(self) -> str:
+        return "INVALID"
+
+
+# Stands for a value whose mistake is already reported, so that its users stay silent.
+INVALID: Final = _Invalid.INVALID
