@@ -1,0 +1,77 @@
+"""The F-score of character n-grams, computed by sacrebleu."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runner.arguments import Count, PositiveFloat, PositiveInt
+from runner.errors import SettingError
+from runner.evaluators._base import Evaluator
+from runner.evaluators._examples import mean, text_pairs
+
+
+class ChrFEvaluator(Evaluator):
+    """The mean chrF of the examples, from 0 to 1. Spaces count as characters.
+
+    Args:
+        n: The longest n-grams.
+        beta: How many times more recall weighs than precision.
+        ignored_symbols: Characters to remove first.
+    """
+
+    def __init__(
+        self,
+        n: PositiveInt = 6,
+        beta: PositiveFloat = 1.0,
+        ignored_symbols: list[str] | None = None,
+        name: str = "",
+    ) -> None:
+        super().__init__(name or f"ChrF-{beta:g}")
+        for symbol in ignored_symbols or []:
+            if len(symbol) != 1:
+                raise SettingError(
+                    f"an ignored symbol must be one character, and {symbol!r} is not",
+                    "ignored_symbols",
+                )
+        self.n = n
+        self.beta = beta
+        self._removal = dict.fromkeys(map(ord, ignored_symbols or []))
+
+    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+        from sacrebleu.metrics import CHRF
+
+        beta: Any = self.beta  # sacrebleu declares an int, and only squares it.
+        metric = CHRF(char_order=self.n, beta=beta, whitespace=True)
+
+        def score(output: str, reference: str) -> float:
+            if output == reference:  # sacrebleu gives 0 for two empty strings.
+                return 1.0
+            return metric.sentence_score(output, [reference]).score / 100
+
+        return mean(
+            score(output.translate(self._removal), reference.translate(self._removal))
+            for output, reference in text_pairs(hypotheses, references)
+        )
+
+
+class CorpusChrFEvaluator(Evaluator):
+    """Corpus chrF as sacrebleu reports it, from 0 to 100. Spaces do not count.
+
+    Args:
+        beta: How many times more recall weighs than precision.
+        word_order: The longest word n-grams to count as well. 2 gives chrF++.
+    """
+
+    def __init__(self, beta: PositiveInt = 2, word_order: Count = 0, name: str = "chrF") -> None:
+        super().__init__(name)
+        self.beta = beta
+        self.word_order = word_order
+
+    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+        from sacrebleu.metrics import CHRF
+
+        pairs = text_pairs(hypotheses, references)
+        if not pairs:
+            return 0.0
+        outputs, targets = zip(*pairs, strict=True)
+        metric = CHRF(beta=self.beta, word_order=self.word_order)
+        return metric.corpus_score(outputs, [targets]).score
