@@ -1,0 +1,75 @@
+import inspect
+import math
+import subprocess
+import sys
+
+import pytest
+
+from runner import evaluators as ev
+
+EXPORTED = {name: getattr(ev, name) for name in ev.__all__}
+READY = {name: each for name, each in EXPORTED.items() if isinstance(each, ev.Evaluator)}
+ALL = {**READY, "GLEU": ev.GLEUEvaluator(), "Average": ev.AverageEvaluator()}
+NUMERIC = {"MSE", "PairwiseMSE", "Perplexity", "Average"}
+
+
+def examples(name):
+    """A reference, and a worse output than the reference itself."""
+    return ("1 2 3 4 5", "2 2 9 4 7") if name in NUMERIC else ("B I O B I", "B O O B B")
+
+
+def test_logged_names():
+    assert {name: each.name for name, each in ALL.items() if each.name != name} == {
+        "BLEU": "BLEU-4",
+        "BLEU1": "BLEU-1",
+        "BLEU4": "BLEU-4",
+        "SacreBLEU": "BLEU",
+        "DetokenizedBLEU": "sacreBLEU",
+        "GLEU": "GLEU-4",
+        "ChrF3": "ChrF-3",
+        "CorpusChrF": "chrF",
+        "ROUGE_1": "ROUGE-1",
+        "ROUGE_2": "ROUGE-2",
+        "ROUGE_L": "ROUGE-L",
+        "EditDistance": "Edit distance",
+        "BIOF1Score": "F1 measure",
+        "MSE": "MeanSquaredError",
+        "PairwiseMSE": "PairwiseMeanSquaredError",
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in EXPORTED if name not in READY])
+def test_every_class_takes_its_sections_name(name):
+    kind = EXPORTED[name]
+    assert inspect.signature(kind).parameters["name"].annotation is str
+    assert kind(*["1"] * (kind is ev.RougeEvaluator), name="mine").name == "mine"
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_declared_direction_is_the_real_one(name):
+    evaluator, (right, wrong) = ALL[name], examples(name)
+    rises = evaluator([right], [right]) > evaluator([wrong], [right])
+    assert evaluator.higher_is_better is (None if name == "Average" else rises)
+    assert evaluator.needs_references is (name not in ("Average", "Perplexity"))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_strings_score_as_their_tokens(name):
+    evaluator, (right, wrong) = ALL[name], examples(name)
+    expected = evaluator([wrong.split()], [right.split()])
+    assert evaluator([wrong], [right]) == expected
+    assert evaluator([tuple(wrong.split())], [right]) == expected
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_empty_data_gives_a_plain_finite_number(name):
+    full = examples(name)[0].split()
+    for pair in [([], []), ([[]], [[]]), ([""], [""]), ([[]], [full]), ([full], [[]])]:
+        score = ALL[name](*pair)
+        assert type(score) is float and math.isfinite(score)
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, runner.evaluators; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "numpy", "sacrebleu", "rapidfuzz"} & set(loaded)
