@@ -1,0 +1,219 @@
+"""Expands variables, which turns the tree of a value into the value."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from runner.config._report import Mistake, Report, brief
+from runner.config._source import Source
+from runner.config._syntax import (
+    CHARACTERS,
+    DICT_KEY_TYPES,
+    Assignment,
+    Collection,
+    Constant,
+    Node,
+    Template,
+    Unreadable,
+    Variable,
+)
+from runner.config._value_parser import parse_whole
+from runner.config.document import Place
+from runner.config.limits import MAX_FORMAT_WIDTH, MAX_NESTING, MAX_VARIABLE_DEPTH
+from runner.config.values import INVALID
+
+_ITEM_SIZE = 10  # what any value counts towards the limit on expansion, besides its characters
+_CONVERSIONS = {"r": repr, "s": str, "a": ascii}
+
+
+@dataclass(frozen=True, slots=True)
+class Expanded:
+    """A value. `spelling` is its text in the environment, so that "{ID}" keeps the zeros of 007."""
+
+    value: Any
+    place: Place
+    uses_time: bool = False
+    size: int = _ITEM_SIZE
+    nesting: int = 0
+    spelling: str | None = None
+
+
+class Scope:
+    """The variables of an experiment. Each assignment is expanded once, on first use.
+
+    Args:
+        definitions: The entries of `[vars]`; of two with one name, the later counts.
+        complete: False if definitions were lost, so that an unknown name is no news.
+    """
+
+    def __init__(
+        self, definitions: Iterable[Assignment], time: str, report: Report, complete: bool = True
+    ) -> None:
+        self.environment: dict[str, str] = {}
+        self._definitions = {definition.key.lower(): definition for definition in definitions}
+        self._predefined = {"TIME": time, **CHARACTERS}
+        self._report = report
+        self._complete = complete
+        self._environment_values: dict[str, Assignment] = {}
+        self._done: dict[Assignment, Expanded] = {}
+        self._active: list[Assignment] = []
+
+    def expand(self, assignment: Assignment, depth: int = 0) -> Expanded:
+        """The value of an assignment, which is `INVALID` after a mistake in any part of it."""
+        if assignment not in self._done:
+            self._active.append(assignment)
+            self._done[assignment] = self._node(assignment.node, depth)
+            self._active.pop()
+        return self._done[assignment]
+
+    def _node(self, node: Node, depth: int) -> Expanded:
+        try:
+            match node:
+                case Constant(value=value):
+                    return Expanded(value, Place(node.location), size=_size(value))
+                case Variable():
+                    return self._variable(node, depth)
+                case Template():
+                    text, uses_time = self._join(node.parts, depth)
+                    return Expanded(text, Place(node.location), uses_time, _size(text))
+                case Collection():
+                    return self._collection(node, depth)
+        except Mistake as mistake:
+            self._report.add(mistake.diagnostic)
+        return _invalid(node)
+
+    def _collection(self, node: Collection, depth: int) -> Expanded:
+        keys = [self._node(key, depth + 1) for key in node.keys]
+        items = [self._node(item, depth + 1) for item in node.items]
+        parts = keys + items
+        if any(part.value is INVALID for part in parts):
+            return _invalid(node)
+        nesting = 1 + max((item.nesting for item in items), default=0)
+        if nesting > MAX_NESTING:
+            raise Mistake(f"this value is nested more than {MAX_NESTING} deep", node.location)
+        values = [item.value for item in items]
+        return Expanded(
+            _dictionary(keys, values) if node.kind is dict else node.kind(values),
+            Place(node.location, tuple(item.place for item in items)),
+            any(part.uses_time for part in parts),
+            _ITEM_SIZE + sum(part.size for part in parts),
+            nesting,
+        )
+
+    def _variable(self, use: Variable, depth: int) -> Expanded:
+        definition = self._find(use)
+        if definition is None:
+            return _invalid(use)
+        if isinstance(definition, str):
+            found = Expanded(definition, Place(use.location), use.name == "TIME", _size(definition))
+        else:
+            found = self._follow(use, definition, depth)
+        return found if self._report.may_copy(found.size, use.location) else _invalid(use)
+
+    def _follow(self, use: Variable, definition: Assignment, depth: int) -> Expanded:
+        if definition in self._active:
+            path = [*self._active[self._active.index(definition) :], definition]
+            cycle = " → ".join(brief(step.key) for step in path)
+            raise Mistake(f"variables form a cycle: {cycle}", use.location)
+        if definition not in self._done and depth > MAX_VARIABLE_DEPTH:
+            message = f"variables depend on each other more than {MAX_VARIABLE_DEPTH} deep"
+            raise Mistake(message, use.location, "define each variable above its uses")
+        found = self.expand(definition, depth + 1)
+        found = replace(found, place=replace(found.place, use_site=use.location))
+        if definition is self._environment_values.get(use.name) and not isinstance(
+            found.value, str
+        ):
+            return replace(found, spelling=self.environment[use.name])
+        return found
+
+    def _find(self, use: Variable) -> Assignment | str | None:
+        name, user = use.name, self._active[-1]
+        defined = self._definitions.get(name.lower())
+        # In `PATH="{PATH}:bin"`, the second one is not the first.
+        if defined and defined is not user and name in (defined.key, defined.key.lower()):
+            return defined
+        if name == "HERE":
+            return str(user.folder)
+        if name in self._predefined:
+            return self._predefined[name]
+        if name in os.environ:
+            if name not in self._environment_values:
+                self.environment[name] = os.environ[name]
+                self._environment_values[name] = _from_environment(
+                    name, os.environ[name], user.folder
+                )
+            return self._environment_values[name]
+        if defined:
+            return defined
+        if not self._complete:
+            return None
+        known = (definition.key for definition in self._definitions.values())
+        hint = (
+            self._report.nearest(name, known)
+            or self._report.nearest(name, ["HERE", *self._predefined])
+            or f"define it in [vars], with -v {brief(name)}=..., or in the environment"
+        )
+        raise Mistake(f"unknown variable '{brief(name)}'", use.location, hint)
+
+    def _join(self, parts: tuple[str | Variable, ...], depth: int) -> tuple[Any, bool]:
+        """The text of a string or of a format spec, or `INVALID`, and whether it uses the time."""
+        pieces, uses_time = [], False
+        for part in parts:
+            if isinstance(part, str):
+                pieces.append(part)
+                continue
+            found = self._node(part, depth)
+            spec, spec_uses_time = self._join(part.spec, depth + 1)
+            uses_time = uses_time or found.uses_time or spec_uses_time
+            valid = found.value is not INVALID and spec is not INVALID
+            text = _format(found, part, spec) if valid else None
+            if text is not None and self._report.may_copy(len(text) if spec else 0, part.location):
+                pieces.append(text)
+        return "".join(pieces) if len(pieces) == len(parts) else INVALID, uses_time
+
+
+def _format(found: Expanded, field: Variable, spec: str) -> str:
+    if found.spelling is not None and not spec and not field.conversion:
+        return found.spelling
+    if any(float(number) > MAX_FORMAT_WIDTH for number in re.findall(r"\d+", spec)):
+        raise Mistake(f"a width or precision may be at most {MAX_FORMAT_WIDTH}", field.location)
+    try:
+        value = _CONVERSIONS[field.conversion](found.value) if field.conversion else found.value
+        return format(value, spec)
+    except (ValueError, TypeError, OverflowError):
+        kind = type(found.value).__name__
+        message = f"the format '{brief(spec)}' does not suit '{brief(field.name)}', of type {kind}"
+        raise Mistake(message, field.location) from None
+
+
+def _dictionary(keys: list[Expanded], values: list[Any]) -> dict[Any, Any]:
+    result = {}
+    for key, value in zip(keys, values, strict=True):
+        location = key.place.use_site or key.place.location
+        if not isinstance(key.value, DICT_KEY_TYPES):
+            raise Mistake("a dict's key must be a string, a number or a constant", location)
+        if key.value in result:
+            raise Mistake(f"duplicate key {brief(repr(key.value))} in a dict", location)
+        result[key.value] = value
+    return result
+
+
+def _from_environment(name: str, text: str, folder: Path) -> Assignment:
+    source = Source("<environment>", f"{name}={text}", folder)
+    node = parse_whole(source, len(name) + 1)
+    if isinstance(node, Unreadable):
+        node = Constant(text, source.locate(0, len(name) + 1, len(source.lines[0])))
+    return Assignment(name, None, source.locate(0, 0, len(name)), node, folder)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, int):
+        return _ITEM_SIZE + value.bit_length() // 3
+    return _ITEM_SIZE + (len(value) if isinstance(value, str) else 0)
+
+
+def _invalid(node: Node) -> Expanded:
+    return Expanded(INVALID, Place(node.location))
