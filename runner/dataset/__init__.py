@@ -1,0 +1,17 @@
+"""Datasets: named series of equal length, read from files or derived from one another."""
+
+from runner.dataset._dataset import Dataset
+from runner.dataset._load import load, unopened
+from runner.dataset._mixture import Mixture, mix
+from runner.dataset._options import BatchingScheme, LengthFilter, Output
+
+__all__ = [
+    "BatchingScheme",
+    "Dataset",
+    "LengthFilter",
+    "Mixture",
+    "Output",
+    "load",
+    "mix",
+    "unopened",
+]

@@ -1,0 +1,189 @@
+"""The dataset."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any
+
+from runner.arguments import Count, PositiveInt
+from runner.dataset._files import read_files, read_given_lines
+from runner.dataset._options import BatchingScheme, LengthFilter, Output, OutputEntry, Ratio
+from runner.dataset._recipes import MissingSeriesError, Read, Recipe, unequal_lengths
+from runner.dataset._series import InMemory, Series, Subset, files_of
+from runner.errors import Location, Setting, SettingError, did_you_mean
+from runner.readers import Reader, UtfPlainTextReader
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Dataset:
+    """Named series of equal length. `load` makes one from files, and describes the arguments.
+
+    Args:
+        data: The examples of each series. Text is a list of tokens, or a string that is split at
+            whitespace.
+    """
+
+    kind_description = "a dataset"
+
+    def __init__(
+        self,
+        name: str,
+        data: Mapping[str, Iterable[Any]],
+        batching: BatchingScheme | None = None,
+        outputs: list[OutputEntry] | None = None,
+        buffer_size: PositiveInt | None = None,
+        shuffled: bool | None = None,
+        max_length: PositiveInt | None = None,
+        min_length: Count | None = None,
+        max_length_ratio: Ratio | None = None,
+    ) -> None:
+        self.name = name
+        self.batching = batching
+        self.outputs = [Output(*entry) for entry in outputs or ()]
+        self.buffer_size = buffer_size
+        self.shuffled = shuffled
+        limits = (min_length, max_length, max_length_ratio)
+        self.length_filter = None if limits == (None, None, None) else LengthFilter(*limits)
+        self._series = {key: _as_series(key, examples) for key, examples in data.items()}
+        # In the order in which they are made: a series comes after its sources.
+        self._recipes: Mapping[str, Recipe] = {}
+        if problems := unequal_lengths(name, self._series, {}):
+            raise SettingError.gather(problems)
+        if buffer_size is not None and buffer_size < 1:
+            raise SettingError("buffer_size must be at least 1", "buffer_size")
+
+    @property
+    def series(self) -> list[str]:
+        """The names of the series."""
+        return list(self._series)
+
+    def __len__(self) -> int:
+        return len(next(iter(self._series.values()), ()))
+
+    def __contains__(self, series: object) -> bool:
+        return series in self._series
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}: {len(self)} examples of {self.series}>"
+
+    def get_series(self, name: str) -> Iterator[Any]:
+        """A new iterator over the examples of a series."""
+        return iter(self._get(name))
+
+    def maybe_get_series(self, name: str) -> Iterator[Any] | None:
+        """As `get_series`, or None if there is no such series."""
+        return self.get_series(name) if name in self else None
+
+    def files(self, series: str | None = None) -> list[str]:
+        """The files that a series, or the whole dataset, comes from."""
+        return files_of(self._series.values() if series is None else [self._get(series)])
+
+    def locate(self, series: str, index: int) -> Location | None:
+        """The file and line that an example comes from, where that is known."""
+        return self._get(series).locate(index) if 0 <= index < len(self) else None
+
+    def fingerprint(self, series: str) -> str | None:
+        """A key that changes whenever the examples could.
+
+        None where no key can promise that: for user code, randomness and data given in memory.
+        """
+        return self._get(series).fingerprint()
+
+    def content_hash(self) -> dict[str, str]:
+        """For each series, a hash of the files or data behind it, whatever is made of them."""
+        return {name: series.content_hash() for name, series in self._series.items()}
+
+    def is_plain(self, series: str) -> bool:
+        """Whether the series is as it was read or given, and not derived by a function."""
+        self._get(series)
+        return isinstance(self._recipes.get(series, Read()), Read)
+
+    def roots(self, series: str) -> list[str]:
+        """The underived series that this one comes from. An underived series is its own root."""
+        self._get(series)
+        return self._roots(series)
+
+    def head(self, n: int) -> "Dataset":
+        """The first `n` examples, or all if there are fewer, as `subset` gives them."""
+        return self.subset(range(min(n, len(self))))
+
+    def subset(self, indices: Iterable[int]) -> "Dataset":
+        """These examples, in this order, in memory. The subset has no outputs and no limits."""
+        chosen, size = [int(index) for index in indices], len(self)
+        if not all(0 <= index < size for index in chosen):
+            raise IndexError(f"dataset '{self.name}' has only {size} examples")
+        series = {name: Subset(whole, chosen) for name, whole in self._series.items()}
+        subset = Dataset(self.name, series, self.batching)
+        subset._recipes = self._recipes
+        return subset
+
+    def with_inputs(
+        self,
+        files: Mapping[str, str] = _NOTHING,
+        lines: Mapping[str, Sequence[str]] = _NOTHING,
+        examples: Mapping[str, Sequence[Any]] = _NOTHING,
+    ) -> "Dataset":
+        """A dataset of other data, read and preprocessed as this one's is, with no outputs.
+
+        It has the given series, and each derived series whose sources are then there.
+
+        Args:
+            files: A path or glob for a series. It is read by the series' own reader.
+            lines: Raw lines of text for a series. They go through its reader too.
+            examples: Examples for a series, taken as they are.
+        """
+        given = [*files, *lines, *examples]
+        if twice := [name for name in given if given.count(name) > 1]:
+            raise SettingError(f"series '{twice[0]}' is given twice")
+        series = {name: _as_series(name, each) for name, each in examples.items()}
+        for name, path in files.items():
+            series[name] = read_files([os.fspath(path)], self._reader(name))
+        for name, text in lines.items():
+            series[name] = read_given_lines(text, self._reader(name), f"<{name}>")
+        if problems := unequal_lengths(self.name, series, {}):
+            raise SettingError.gather(problems)
+        recipes: dict[str, Recipe] = {name: Read(reader=self._reader(name)) for name in given}
+        for name, recipe in self._recipes.items():
+            if name in series or isinstance(recipe, Read):
+                continue
+            if (sources := recipe.sources()) and all(source in series for source in sources):
+                with suppress(MissingSeriesError):
+                    series[name] = recipe.derive(series)
+                    recipes[name] = recipe
+        dataset = Dataset(self.name, series, self.batching, buffer_size=self.buffer_size)
+        dataset._recipes = recipes
+        return dataset
+
+    def _get(self, name: str) -> Series:
+        if name not in self._series:
+            raise _NoSuchSeriesError(
+                f"dataset '{self.name}' has no series '{name}'",
+                Setting(owner=self),
+                hint=did_you_mean(name, self._series) or f"it has {self.series}",
+            )
+        return self._series[name]
+
+    def _reader(self, name: str) -> Reader:
+        recipe = self._recipes.get(name)
+        return recipe.reader if isinstance(recipe, Read) else UtfPlainTextReader
+
+    def _roots(self, name: str) -> list[str]:
+        sources = self._recipes.get(name, Read()).sources()
+        return list(dict.fromkeys(root for each in sources for root in self._roots(each))) or [name]
+
+
+class _NoSuchSeriesError(SettingError, KeyError):
+    __str__ = SettingError.__str__  # A KeyError would show its message in quotes.
+
+
+def _as_series(name: str, examples: Iterable[Any]) -> Series:
+    if isinstance(examples, Series):
+        return examples
+    if isinstance(examples, str) or not isinstance(examples, Iterable):
+        raise SettingError(
+            f"series '{name}' must be a list of examples, not {type(examples).__name__}",
+            hint="put a single example in a list; `dataset.load` reads files",
+        )
+    return InMemory(list(examples))

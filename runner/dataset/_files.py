@@ -1,0 +1,142 @@
+"""A series that stays in its files, and is read again on demand."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from runner._storage import digest, file_digest
+from runner.dataset._keys import behaviour_key, combined
+from runner.dataset._series import InMemory, Series, picked
+from runner.errors import DataError, Location, RunnerError, SettingError, did_you_mean
+from runner.readers import LineReader, Reader
+from runner.readers._lines import line_blocks
+from runner.writers import text_writer
+
+
+def read_files(patterns: Sequence[str], reader: Reader) -> Series:
+    paths = [path for pattern in patterns for path in _matches(pattern)]
+    if not paths:
+        raise SettingError("the list of files is empty")
+    if all(Path(path).is_file() for path in paths):
+        return _InFiles(paths, reader)
+    # A pipe can be read only once.
+    by_line = isinstance(reader, LineReader) and len(paths) == 1
+    return InMemory(list(reader(paths)), paths[0] if by_line else None)
+
+
+def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series:
+    if isinstance(lines, str) or not all(isinstance(line, str) for line in lines):
+        raise SettingError(f"{label} must be a list of strings, one for each example")
+    if isinstance(reader, LineReader):
+        numbered = enumerate(lines, 1)
+        return InMemory([_parsed(reader, line, label, number) for number, line in numbered], label)
+    with TemporaryDirectory() as folder:
+        path = str(Path(folder, "input"))
+        text_writer()(path, lines)
+        return InMemory(list(reader([path])))
+
+
+class _InFiles(Series):
+    def __init__(self, paths: list[str], reader: Reader) -> None:
+        self._paths, self._reader = paths, reader
+        self._folder = Path.cwd()
+        self._stamps = list(map(_stamp, paths))
+        self._digests = list(map(_digest, paths))
+        self._line_counts: list[int] = []
+        if isinstance(reader, LineReader):
+            self._line_counts = [_count_lines(path, reader) for path in paths]
+            self._length = sum(self._line_counts)
+        else:
+            self._length = sum(1 for _ in reader(list(paths)))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._reader(self._unchanged_paths()))
+
+    def pick(self, indices: Sequence[int]) -> list[Any]:
+        if not isinstance(self._reader, LineReader):
+            return super().pick(indices)
+        lines = picked(self._reader.lines(self._unchanged_paths()), indices)
+        return list(map(self._reader.parse, lines))
+
+    def files(self) -> list[str]:
+        if Path.cwd() == self._folder:
+            return list(self._paths)
+        return [str(self._folder / path) for path in self._paths]
+
+    def locate(self, index: int) -> Location | None:
+        for path, count in zip(self.files(), self._line_counts, strict=False):
+            if index < count:
+                return Location(path, index + 1)
+            index -= count
+        return None
+
+    def fingerprint(self) -> str | None:
+        return combined(self.content_hash(), behaviour_key(self._reader))
+
+    def content_hash(self) -> str:
+        return self._digests[0] if len(self._digests) == 1 else digest(*self._digests)
+
+    def _unchanged_paths(self) -> list[str]:
+        # Other content would no longer match the length, the other series or the cache's key.
+        paths = self.files()
+        for number, path in enumerate(paths):
+            if (stamp := _stamp(path)) != self._stamps[number]:
+                if _digest(path) != self._digests[number]:
+                    raise RunnerError(
+                        f"{path} has changed since its dataset was loaded",
+                        hint="data files are read as they are needed; leave them as they are",
+                    )
+                self._stamps[number] = stamp
+        return paths
+
+
+def _matches(pattern: str) -> list[str]:
+    if os.path.exists(pattern):  # noqa: PTH110 - unlike Path's, it is False for an invalid name.
+        if Path(pattern).is_dir():
+            hint = f'name its files, as in "{Path(pattern, "*.txt")}"'
+            raise SettingError(f"{pattern} is a folder, not a file", hint=hint)
+        return [pattern]
+    found = glob.glob(pattern)  # noqa: PTH207 - Path.glob takes no absolute pattern.
+    if files := sorted(path for path in found if not Path(path).is_dir()):
+        return files
+    neighbours = glob.glob(str(Path(glob.escape(str(Path(pattern).parent)), "*")))  # noqa: PTH207
+    raise SettingError(f"no file matches {pattern!r}", hint=did_you_mean(pattern, neighbours))
+
+
+def _count_lines(path: str, reader: LineReader) -> int:
+    if behaviour_key(reader):
+        return sum(map(len, line_blocks(path, reader.encoding)))
+    count = 0
+    for count, line in enumerate(reader.lines([path]), 1):
+        _parsed(reader, line, path, count)
+    return count
+
+
+def _parsed(reader: LineReader, line: str, path: str, number: int) -> Any:
+    try:
+        return reader.parse(line)
+    except ValueError as error:
+        problem = error.problems[0] if isinstance(error, SettingError) else None
+        message = f"cannot read line {number} of {path}: {problem.message if problem else error}"
+        raise DataError(message, path, number, hint=problem.hint if problem else None) from error
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise SettingError(f"cannot read {path}: {error.strerror}") from None
+    return status.st_size, status.st_mtime_ns
+
+
+def _digest(path: str) -> str:
+    try:
+        return file_digest(path)
+    except OSError as error:
+        raise SettingError(f"cannot read {path}: {error.strerror}") from None

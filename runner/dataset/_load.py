@@ -1,0 +1,186 @@
+"""A dataset from files."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Annotated, Any
+
+from runner.arguments import Count, InputGlob, NonEmpty, PositiveInt
+from runner.dataset._dataset import Dataset
+from runner.dataset._files import read_files
+from runner.dataset._options import BatchingScheme, LengthFilter, OutputEntry, Ratio
+from runner.dataset._recipes import (
+    FromAll,
+    MissingSeriesError,
+    PerExample,
+    Preprocessor,
+    Read,
+    Recipe,
+    SeriesFunction,
+    unequal_lengths,
+)
+from runner.dataset._series import InMemory, Series
+from runner.errors import Problem, Setting, SettingError, did_you_mean
+from runner.readers import Reader
+
+_Globs = InputGlob | list[InputGlob]
+_Entry = _Globs | tuple[_Globs, Reader] | tuple[Preprocessor, str] | SeriesFunction
+
+_UNOPENED = ContextVar("unopened", default=False)
+
+
+@contextmanager
+def unopened() -> Iterator[None]:
+    """Within this, `load` touches no file.
+
+    Its datasets are empty, and know their readers and preprocessors for `Dataset.with_inputs`.
+    """
+    token = _UNOPENED.set(True)
+    try:
+        yield
+    finally:
+        _UNOPENED.reset(token)
+
+
+def load(
+    name: str,
+    series: Annotated[list[str], NonEmpty()],
+    data: list[_Entry],
+    batching: BatchingScheme | None = None,
+    outputs: list[OutputEntry] | None = None,
+    buffer_size: PositiveInt | None = None,
+    shuffled: bool | None = None,
+    max_length: PositiveInt | None = None,
+    min_length: Count | None = None,
+    max_length_ratio: Ratio | None = None,
+) -> Dataset:
+    """A dataset from files, which are checked now and read as they are needed.
+
+    Args:
+        series: The names of the series.
+        data: For each series: a glob or a list of globs, read as tokens; `(globs, reader)`;
+            `(preprocessor, "source series")`; or a function that is given a dict from the other
+            series' names to functions that return their iterators.
+        batching: Takes the place of the experiment's batch size for this dataset.
+        outputs: What to write: `(series, path)` or `(series, path, writer)`.
+        buffer_size: Stream the data, with this many examples in memory at a time.
+        shuffled: Whether training shuffles the examples. It does unless this is False.
+        max_length: Training drops an example if one of its series has more tokens.
+        min_length: Training drops an example if one of its series has fewer tokens.
+        max_length_ratio: Training drops an example if one series is over this many times as long
+            as another.
+    """
+    if len(series) != len(data):
+        raise SettingError(
+            f"`series` has {len(series)} names, and `data` has {len(data)} entries",
+            "data",
+            hint="give one entry for each series; several files for one series go in a list",
+            related=["series"],
+        )
+    problems: list[Problem] = []
+    recipes = _recipes(series, data, problems)
+    settings = {key: Setting(None, "data", (series.index(key),)) for key in series}
+    if _UNOPENED.get():
+        made: dict[str, Series] = {key: InMemory([]) for key in recipes}
+    else:
+        made = _make(recipes, settings, problems)
+        problems += unequal_lengths(name, made, settings)
+    try:
+        LengthFilter(min_length, max_length, max_length_ratio)
+    except SettingError as error:
+        problems += error.problems
+    if problems:
+        raise SettingError.gather(problems)
+    dataset = Dataset(
+        name,
+        {key: made[key] for key in series},
+        batching,
+        outputs,
+        buffer_size,
+        shuffled,
+        max_length,
+        min_length,
+        max_length_ratio,
+    )
+    dataset._recipes = recipes
+    return dataset
+
+
+def _recipes(series: list[str], data: Sequence[Any], problems: list[Problem]) -> dict[str, Recipe]:
+    """Files come first, then preprocessors in their order, then functions of whole series."""
+    reads: dict[str, Recipe] = {}
+    per_example: dict[str, Recipe] = {}
+    functions: dict[str, SeriesFunction] = {}
+    for index, (key, entry) in enumerate(zip(series, data, strict=True)):
+        first, second = entry if isinstance(entry, tuple) and len(entry) == 2 else (None, None)
+        if (earlier := series.index(key)) < index:
+            here, there = (Setting(None, "series", (place,)) for place in (index, earlier))
+            problems.append(Problem(f"series '{key}' is named twice", here, related=(there,)))
+        elif patterns := _patterns(entry):
+            reads[key] = Read(patterns)
+        elif (patterns := _patterns(first)) and callable(second):
+            reads[key] = Read(patterns, second)
+        elif callable(first) and isinstance(second, str):
+            per_example[key] = PerExample(first, second)
+        elif callable(entry):
+            functions[key] = entry
+        else:
+            problems.append(
+                Problem(
+                    f"the entry for series '{key}' names no file and no preprocessor",
+                    Setting(None, "data", (index,)),
+                    'write "path", ["path", ...], ("path", reader) or (preprocessor, "series")',
+                )
+            )
+    recipes = reads | per_example
+    for key, function in functions.items():
+        recipes[key] = FromAll(function, list(recipes))
+    return recipes
+
+
+def _patterns(entry: Any) -> tuple[str, ...]:
+    items = entry if isinstance(entry, list) else [entry]
+    are_paths = all(isinstance(item, str | os.PathLike) for item in items)
+    return tuple(map(os.fspath, items)) if are_paths else ()
+
+
+def _make(
+    recipes: Mapping[str, Recipe], settings: Mapping[str, Setting], problems: list[Problem]
+) -> dict[str, Series]:
+    made: dict[str, Series] = {}
+    failed = settings.keys() - recipes.keys()
+    for key, recipe in recipes.items():
+        try:
+            if isinstance(recipe, Read):
+                made[key] = read_files(recipe.patterns, recipe.reader)
+            elif isinstance(recipe, PerExample) or not (failed or _are_ragged(made)):
+                made[key] = recipe.derive(made)
+        except SettingError as error:
+            problems += [replace(each, setting=settings[key]) for each in error.problems]
+        except MissingSeriesError as error:
+            if error.args[0] not in failed:
+                problems.append(_unknown_source(key, str(error.args[0]), settings))
+        if key not in made:
+            failed.add(key)
+    return made
+
+
+def _are_ragged(made: Mapping[str, Series]) -> bool:
+    return len(set(map(len, made.values()))) > 1
+
+
+def _unknown_source(key: str, source: str, settings: Mapping[str, Setting]) -> Problem:
+    if source in settings:
+        return Problem(
+            f"series '{key}' is derived from '{source}', which is not made before it",
+            settings[key],
+            "files are read first, then preprocessors apply in order, then bare functions",
+        )
+    others = [name for name in settings if name != key]
+    return Problem(
+        f"series '{key}' is derived from '{source}', which this dataset does not have",
+        settings[key],
+        did_you_mean(source, others) or f"its other series are {others}",
+    )

@@ -1,0 +1,28 @@
+"""Vocabularies as a run folder keeps them."""
+
+from runner.arguments import InputFile
+from runner.errors import SettingError
+from runner.vocabulary._lists import read_json
+from runner.vocabulary._subwords import Subwords
+from runner.vocabulary._vocabulary import FORMAT_VERSION, Characters, Vocabulary
+
+_KINDS = {kind._kind: kind for kind in (Vocabulary, Characters, Subwords)}
+
+
+def load(path: InputFile) -> Vocabulary:
+    """The vocabulary that `Vocabulary.save` wrote, of whichever kind."""
+    hint = "this reads the vocabularies of a run folder; vocabulary.from_wordlist reads a word list"
+    document = read_json(path, hint)
+    if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
+        raise SettingError(f"{path} is not a saved vocabulary", "path", hint=hint)
+    if document.get("format") != FORMAT_VERSION:
+        raise SettingError(
+            f"{path} has format {document.get('format')!r}, "
+            f"and this version of runner reads format {FORMAT_VERSION}",
+            "path",
+            hint="use the version of runner that wrote it, or a later one",
+        )
+    try:
+        return _KINDS[document["kind"]]._restore(document)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise SettingError(f"the saved vocabulary {path} is damaged", "path") from error

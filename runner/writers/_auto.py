@@ -1,0 +1,37 @@
+"""The writer that chooses a format by the data."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runner.writers._arrays import numpy_array_writer, numpy_dict_writer
+from runner.writers._files import Writer
+from runner.writers._text import text_writer
+
+
+def auto_writer(encoding: str = "utf-8") -> Writer:
+    """Writes arrays as `.npy`, dicts of arrays as `.npz`, and anything else as lines of text."""
+    return partial(_write, text_writer(encoding))
+
+
+def _write(write_text: Writer, path: str, data: Iterable[Any]) -> None:
+    if isinstance(data, np.ndarray):
+        numpy_array_writer(path, data)
+        return
+    examples = list(data)
+    first = examples[0] if examples else None
+    if _is_array(first):
+        numpy_array_writer(path, examples)
+    elif isinstance(first, Mapping) and any(map(_is_array, first.values())):
+        numpy_dict_writer(path, examples)
+    else:
+        write_text(path, examples)
+
+
+def _is_array(example: Any) -> bool:
+    return getattr(example, "ndim", 0) > 0
+
+
+AutoWriter = auto_writer()
