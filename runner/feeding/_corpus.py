@@ -1,0 +1,78 @@
+"""A dataset, encoded for the fields that a model reads."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from runner.dataset import BatchingScheme, Dataset, Mixture
+from runner.feeding._batch import Batch
+from runner.feeding._batching import inference_batches
+from runner.feeding._fields import Field
+from runner.feeding._reading import column_reader
+from runner.feeding._statistics import Statistics, summarize
+from runner.feeding._window import Window, source_of
+
+
+class Corpus:
+    """The examples of `dataset` as arrays: all in memory, or a buffer at a time if it is streamed.
+
+    Text becomes ids once, and the user's cache keeps them. The corpus of a mixture has one of its
+    `parts` for each dataset, and numbers their examples one dataset after another.
+    """
+
+    def __init__(self, dataset: Dataset, fields: Iterable[Field]) -> None:
+        self.dataset = dataset
+        self.fields = tuple(dict.fromkeys(fields))
+        mixed = dataset.datasets if isinstance(dataset, Mixture) else []
+        self.parts = [Corpus(part, self.fields) for part in mixed]
+        self.part_offsets = list(accumulate(map(len, self.parts), initial=0))[:-1]
+        sources = {} if mixed else dict.fromkeys(map(source_of, self.fields))
+        self._readers = {source: column_reader(dataset, source) for source in sources}
+        self._loaded: list[Window] | None = None
+        if not mixed and dataset.buffer_size is None:
+            self._loaded = list(self._read(max(len(self), 1)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts)) if self.parts else len(self.dataset)
+
+    def statistics(self) -> dict[Field, Statistics]:
+        """A summary of each field, from one pass over all examples."""
+        return summarize(self.windows(), self.fields)
+
+    def batches(self, scheme: BatchingScheme) -> Iterator[Batch]:
+        """Every example once, shortest first within each buffer. `Batch.indices` has the order."""
+        for examples in inference_batches(self.windows(), self.fields, scheme):
+            yield examples.collate(self.fields)
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        """One batch of these examples, in this order."""
+        wanted, order = np.unique(np.asarray(indices, np.int64), return_inverse=True)
+        if not len(wanted) or wanted[0] < 0 or wanted[-1] >= len(self):
+            raise IndexError(f"expected one or more indices below {len(self)}, got {indices}")
+        found = []
+        for window in self.windows():
+            first, last = window.indices[0], window.indices[-1]
+            if len(inside := wanted[(first <= wanted) & (wanted <= last)]):
+                found.append(Window.join([window[inside - first]]))
+            if last >= wanted[-1]:
+                break
+        return Window.join(found)[order].collate(self.fields)
+
+    def windows(self) -> Iterator[Window]:
+        """All examples in order, as many at a time as may be in memory. No window is empty."""
+        if self.parts:
+            for part, offset in zip(self.parts, self.part_offsets, strict=True):
+                yield from (window.shifted(offset) for window in part.windows())
+        elif self.dataset.buffer_size is not None:
+            yield from self._read(self.dataset.buffer_size)
+        else:
+            yield from self._loaded or []
+
+    def _read(self, size: int) -> Iterator[Window]:
+        total = len(self)
+        readers = [read(size) for read in self._readers.values()]
+        for start, *columns in zip(range(0, total, size), *readers, strict=True):
+            rows = np.arange(min(size, total - start))
+            indices = rows + start if start else rows
+            yield Window(dict(zip(self._readers, columns, strict=True)), rows, indices)

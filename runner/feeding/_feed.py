@@ -1,0 +1,132 @@
+"""Training batches, epoch after epoch."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from itertools import chain, islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from runner.dataset import BatchingScheme
+from runner.errors import RunnerError, Setting, SettingError
+from runner.feeding._batch import Batch
+from runner.feeding._batching import training_batches
+from runner.feeding._columns import Ragged
+from runner.feeding._corpus import Corpus
+from runner.feeding._fields import Tokens
+from runner.feeding._sampling import make_sampler
+from runner.feeding._seeds import generator
+from runner.feeding._window import Window
+from runner.vocabulary import UNKNOWN
+
+_STATE_VERSION = 1
+
+
+class TrainingFeed:
+    """An endless supply of batches. Each depends only on the seed, its epoch and its number.
+
+    Whole batches are left out of the first epoch until `skip_examples` have been passed.
+
+    Attributes:
+        epoch: How many epochs are complete.
+        batch: How many batches of the current epoch have been returned or skipped.
+        examples: How many examples an epoch has, once the length limits are applied.
+        dropped: How many examples those limits drop, by reason.
+    """
+
+    def __init__(
+        self, corpus: Corpus, scheme: BatchingScheme, seed: int, *, skip_examples: int = 0
+    ) -> None:
+        self._corpus, self._scheme, self._seed = corpus, scheme, int(seed)
+        self._sampler = make_sampler(corpus, (self._seed,))
+        self._singletons: dict[Tokens, np.ndarray] = {}
+        self._upcoming: Iterator[tuple[Window, int, int, bool]] | None = None
+        self.examples = self._sampler.examples
+        self.dropped = dict(self._sampler.dropped)
+        self.epoch = 0
+        self.batch = self._batches_to_skip(skip_examples)
+
+    @cached_property
+    def batches_per_epoch(self) -> int:
+        """The number in the first epoch, skipped ones included. Later ones may differ a little."""
+        return sum(1 for _ in self._first_epoch())
+
+    def next(self) -> Batch:
+        """The next batch. If this is interrupted, the place in the data stays as it was."""
+        if self._upcoming is None:
+            self._upcoming = self._batches_from(self.epoch, self.batch)
+        try:
+            examples, epoch, number, last = next(self._upcoming)
+            noise = partial(self._hide_singletons, epoch=epoch, number=number)
+            batch = examples.collate(self._corpus.fields, noise)
+        except BaseException:
+            self._upcoming = None  # Another generator can start at the same place.
+            raise
+        self.epoch, self.batch = (epoch + 1, 0) if last else (epoch, number + 1)
+        return batch
+
+    def state_dict(self) -> dict[str, int]:
+        """The place in the data."""
+        return {"version": _STATE_VERSION, "epoch": self.epoch, "batch": self.batch}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from that place. The next batch plans its epoch again, up to there."""
+        if state.get("version") != _STATE_VERSION:
+            raise RunnerError(
+                f"the saved place in the training data has format {state.get('version')!r}, "
+                f"and this version of runner reads format {_STATE_VERSION}",
+                hint="resume with the version that started the run",
+            )
+        self.epoch, self.batch = int(state["epoch"]), int(state["batch"])
+        self._upcoming = None
+
+    def _batches_from(self, first: int, skipped: int) -> Iterator[tuple[Window, int, int, bool]]:
+        """Each batch's examples, its epoch, its number, and whether it ends the epoch."""
+        for epoch, windows in enumerate(self._sampler.epochs(first), first):
+            rest = islice(self._plan(epoch, windows), skipped, None)
+            for number, (examples, following) in enumerate(pairwise(chain(rest, [None])), skipped):
+                assert examples is not None
+                yield examples, epoch, number, following is None
+            skipped = 0
+
+    def _first_epoch(self) -> Iterator[Window]:
+        return self._plan(0, next(self._sampler.epochs(0)))
+
+    def _plan(self, epoch: int, windows: Iterator[Window]) -> Iterator[Window]:
+        random = generator(self._seed, "batches", epoch) if self._sampler.shuffled else None
+        return training_batches(windows, self._corpus.fields, self._scheme, random)
+
+    def _batches_to_skip(self, skip_examples: int) -> int:
+        dataset = self._corpus.dataset
+        passed = 0
+        for number, examples in enumerate(self._first_epoch()):
+            if passed >= skip_examples:
+                return number
+            passed += len(examples)
+        if not passed:
+            raise SettingError(
+                f"dataset '{dataset.name}' has nothing to train on: its {self.examples} examples "
+                "fill no batch, and drop_remainder drops the rest",
+                Setting(owner=dataset),
+                hint="use smaller batches, or drop_remainder=False",
+                related=[Setting(self._scheme, "drop_remainder", remark="it is set here")],
+            )
+        raise SettingError(
+            f"skipping {skip_examples} examples, in whole batches, leaves nothing of the first "
+            f"epoch of dataset '{dataset.name}', which has {passed}",
+            "train_start_offset",
+        )
+
+    def _hide_singletons(self, text: Tokens, ids: Ragged, epoch: int, number: int) -> Ragged:
+        """Replace some words that were seen once, so that the model learns what UNKNOWN means."""
+        vocabulary = text.vocabulary
+        if not vocabulary.unk_sample_prob:
+            return ids
+        if text not in self._singletons:
+            self._singletons[text] = np.zeros(len(vocabulary), bool)
+            self._singletons[text][list(vocabulary.singletons)] = True
+        # The mark of a literal `<unk>` lies past the table's end, and is UNKNOWN either way.
+        rare = self._singletons[text].take(ids.values, mode="clip")
+        random = generator(self._seed, "unknown", text.series, epoch, number)
+        hidden = rare & (random.random(len(rare)) < vocabulary.unk_sample_prob)
+        return Ragged(np.where(hidden, UNKNOWN, ids.values).astype(ids.values.dtype), ids.offsets)

@@ -1,0 +1,80 @@
+"""The examples that are in memory at one time: a whole dataset, or a buffer of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from runner.feeding._batch import Batch
+from runner.feeding._columns import Arrays, Column, Ragged
+from runner.feeding._fields import Field, Tokens, frame, framed_lengths, plain_text
+
+Noise = Callable[[Tokens, Ragged], Ragged]
+
+
+def source_of(field: Field) -> Field:
+    """The key of the column that `field` reads. Fields on one series and vocabulary share it."""
+    return plain_text(field) or field
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Example i is row `rows[i]` of each column, and number `indices[i]` of the dataset."""
+
+    columns: dict[Field, Column]
+    rows: np.ndarray
+    indices: np.ndarray
+
+    @staticmethod
+    def join(windows: Sequence["Window"]) -> "Window":
+        """A copy of the examples of one or more windows, which lets their columns be freed."""
+        columns = {
+            source: column.join([each.columns[source].take(each.rows) for each in windows])
+            for source, column in windows[0].columns.items()
+        }
+        indices = np.concatenate([window.indices for window in windows])
+        return Window(columns, np.arange(len(indices)), indices)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Window":
+        return Window(self.columns, self.rows[chosen], self.indices[chosen])
+
+    def shifted(self, offset: int) -> "Window":
+        """The same examples, numbered as part of a larger dataset."""
+        return replace(self, indices=self.indices + offset)
+
+    def data_lengths(self, field: Field) -> np.ndarray | None:
+        """Lengths as the data has them: uncut, without START and END."""
+        lengths = self.columns[source_of(field)].lengths
+        return None if lengths is None else lengths[self.rows]
+
+    def fed_lengths(self, field: Field) -> np.ndarray | None:
+        """Lengths as the model gets them."""
+        lengths = self.data_lengths(field)
+        if lengths is not None and plain_text(field):
+            return framed_lengths(cast(Tokens, field), lengths)
+        return lengths
+
+    def collate(self, fields: Sequence[Field], noise: Noise | None = None) -> Batch:
+        columns = {source: column.take(self.rows) for source, column in self.columns.items()}
+        for source, column in columns.items():
+            if noise and isinstance(column, Ragged):
+                columns[source] = noise(cast(Tokens, source), column)
+        tensors = {
+            field: field.collate(_encoded(field, columns[source_of(field)])) for field in fields
+        }
+        lengths = {
+            field: each.astype(np.int64)
+            for field in fields
+            if (each := self.fed_lengths(field)) is not None
+        }
+        return Batch(tensors, self.indices.copy(), lengths)
+
+
+def _encoded(field: Field, column: Column) -> list[np.ndarray]:
+    if isinstance(column, Ragged):
+        return frame(cast(Tokens, field), column)
+    return cast(Arrays, column).arrays
