@@ -1,0 +1,18 @@
+"""The INI language: reading, checking and building experiments. It never imports torch."""
+
+from runner.config.builder import build_object, instantiate_class
+from runner.config.exceptions import ConfigBuildException, ConfigInvalidValueException
+from runner.config.printing import format_value
+from runner.config.reading import parse_value
+from runner.config.values import ClassSymbol, ObjectRef
+
+__all__ = [
+    "ClassSymbol",
+    "ConfigBuildException",
+    "ConfigInvalidValueException",
+    "ObjectRef",
+    "build_object",
+    "format_value",
+    "instantiate_class",
+    "parse_value",
+]

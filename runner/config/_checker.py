@@ -1,0 +1,152 @@
+"""Following references from section to section: cycles, and sections that nothing uses."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runner.config._items import Index, leaves, references
+from runner.config._placing import MAIN, DiagnosticLog, at_value
+from runner.config._planning import Plan, Planner
+from runner.config.document import Document, Entry, Section
+from runner.config.values import INVALID
+from runner.errors import Diagnostic, Note
+
+_MAX_CYCLE_SHOWN = 20
+
+
+@dataclass
+class _Visit:
+    """A section on the path, and the reference that is being followed out of it."""
+
+    name: str
+    needs: Iterator[tuple[Entry, Index, str]]
+    following: tuple[Entry, Index, str] | None = None
+
+
+class Checker:
+    """Plans every section that is needed, each once."""
+
+    def __init__(
+        self, document: Document, objects: Mapping[str, Any], planner: Planner, log: DiagnosticLog
+    ) -> None:
+        self._document = document
+        self._objects = objects
+        self._planner = planner
+        self._log = log
+        self.plans: dict[str, Plan] = {}
+
+    def check_from(self, entries: Iterable[Entry]) -> None:
+        """Plan the sections that these entries lead to."""
+        self.check_sections(_mentions(entries))
+
+    def check_sections(self, names: Iterable[str]) -> None:
+        # The list grows: what a refused line refers to has mistakes of its own to report.
+        waiting = list(names)
+        for name in waiting:
+            name = self._planner.meant.get(name) or name if self._is_unknown(name) else name
+            if self._is_new(name):
+                waiting += self._walk(name)
+
+    def report_unused(self, *, warn: bool) -> None:
+        sections = self._document.sections
+        used = self._reachable([MAIN], set())
+        if self._document.damaged or any(_may_hide_references(sections[name]) for name in used):
+            return
+        unused = [name for name in sections if name not in used]
+        unused = [name for name in unused if name not in self._document.parents]
+        self._log.extend(
+            self._stray_override(sections[name]) for name in unused if sections[name].from_override
+        )
+        if not warn:
+            return
+        unused = [name for name in unused if not sections[name].from_override]
+        mentioned = {other for name in unused for other in self._mentioned_by(name)}
+        # Roots come first. What is left after them is in a cycle.
+        for name in sorted(unused, key=mentioned.__contains__):
+            if name not in used:
+                self._reachable([name], used)
+                hint = f"refer to it as <{name}>, or remove it"
+                message = f"the section [{name}] is not used"
+                warning = Diagnostic(message, sections[name].location, hint, severity="warning")
+                self._log.extend([warning])
+
+    def _is_unknown(self, name: str) -> bool:
+        return name not in self._document.sections and name not in self._objects
+
+    def _is_new(self, name: str) -> bool:
+        section = self._document.sections.get(name)
+        if section is None or (name == MAIN and not section.entry("class")):
+            return False
+        return name not in self.plans and name not in self._objects
+
+    def _walk(self, root: str) -> list[str]:
+        """Depth first, without recursion. Returns the sections that only mistakes lead to."""
+        path: list[_Visit] = []
+        positions: dict[str, int] = {}
+        others: list[str] = []
+
+        def enter(name: str) -> None:
+            plan = self.plans[name] = self._planner.plan(self._document.sections[name])
+            others.extend(_mentions(plan.strays))
+            positions[name] = len(path)
+            path.append(_Visit(name, iter(plan.needs())))
+
+        enter(root)
+        while path:
+            visit = path[-1]
+            visit.following = next(visit.needs, None)
+            if visit.following is None:
+                del positions[path.pop().name]
+            elif (target := visit.following[2]) in positions:
+                self.plans[visit.name].sound = False
+                self._log.extend([_cycle(path, positions[target])])
+            elif self._is_new(target):
+                enter(target)
+            elif self._is_unknown(target):
+                others.append(target)
+        return others
+
+    def _mentioned_by(self, name: str) -> list[str]:
+        names = _mentions(self._document.sections[name].entries.values())
+        meant = self._planner.meant
+        return [meant.get(other) or other if self._is_unknown(other) else other for other in names]
+
+    def _reachable(self, waiting: list[str], seen: set[str]) -> set[str]:
+        while waiting:
+            name = waiting.pop()
+            if name in self._document.sections and name not in seen:
+                seen.add(name)
+                waiting += self._mentioned_by(name)
+        return seen
+
+    def _stray_override(self, section: Section) -> Diagnostic:
+        key = next(iter(section.entries), "")
+        meant = self._planner.suggest_section(section.name)
+        message = f"the override '{section.name}.{key}' matches nothing: "
+        message += f"the file has no section [{section.name}], and nothing refers to one"
+        return Diagnostic(message, section.location, meant and f"did you mean '{meant}.{key}'?")
+
+
+def _mentions(entries: Iterable[Entry]) -> list[str]:
+    return [reference.name for entry in entries for _, reference in references(entry.value)]
+
+
+def _may_hide_references(section: Section) -> bool:
+    values = (leaf for entry in section.entries.values() for _, leaf in leaves(entry.value))
+    return section.damaged or any(value is INVALID for value in values)
+
+
+def _cycle(path: list[_Visit], start: int) -> Diagnostic:
+    visits = [*path[start : min(start + _MAX_CYCLE_SHOWN, len(path) - 1)], path[-1]]
+    names = [visit.name for visit in visits]
+    if len(visits) < len(path) - start:
+        names.insert(-1, "…")
+    steps = [(visit.name, *visit.following) for visit in visits if visit.following]
+    notes = tuple(
+        Note(f"[{name}] refers to <{target}> here", entry.locate(index))
+        for name, entry, index, target in steps[:-1]
+    )
+    _, entry, index, _ = steps[-1]
+    message = f"these sections refer to each other in a cycle: {' → '.join([*names, names[0]])}"
+    closing = at_value(entry, index, message, "a section is built after all that it refers to")
+    return replace(closing, notes=closing.notes + notes)

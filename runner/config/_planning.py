@@ -1,0 +1,231 @@
+"""Checking one section without building anything. The result is the plan for building it."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runner.arguments import Deferred
+from runner.config._annotations import may_hold_text
+from runner.config._binding import Argument, bind, takes_section_name
+from runner.config._faults import explain_fault, shown, unquoted
+from runner.config._files import exists
+from runner.config._items import Index, map_leaves, references
+from runner.config._names import BadName, Names
+from runner.config._placing import MAIN, DiagnosticLog, at_value
+from runner.config._signatures import Callee, Parameter, inspect_callee
+from runner.config._typecheck import Judge, Unbuilt, Verdict
+from runner.config.document import Document, Entry, Section
+from runner.config.values import INVALID, ClassSymbol, ObjectRef
+from runner.errors import Diagnostic, did_you_mean
+
+# Each search reads every section's name, so a file full of mistakes would take quadratic time.
+_MAX_SUGGESTIONS = 50
+
+
+@dataclass
+class Plan:
+    """How to build a section. `faulty` are the arguments whose values are wrong."""
+
+    callee: Callee | None = None
+    arguments: dict[str, Argument] = field(default_factory=dict)
+    strays: list[Entry] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    faulty: set[str] = field(default_factory=set)
+    sound: bool = False
+    model_files: list[tuple[str, Index, str]] = field(default_factory=list)
+
+    def needs(self) -> list[tuple[Entry, Index, str]]:
+        """Each reference among the arguments, with the section that it names."""
+        return [
+            (argument.entry, index, reference.name)
+            for argument in self.arguments.values()
+            for index, reference in references(argument.entry.value)
+        ]
+
+
+class Planner:
+    """Plans sections. Call it while the user's modules are importable."""
+
+    def __init__(
+        self,
+        document: Document,
+        objects: Mapping[str, Any],
+        names: Names,
+        log: DiagnosticLog,
+        data_files: bool,
+    ) -> None:
+        self._document = document
+        self._objects = objects
+        self._names = names
+        self._log = log
+        self._data_files = data_files
+        self._callees: dict[str, Callee | None] = {}
+        self._inspected: dict[int, Callee] = {}
+        # For each unknown section, the one that was probably meant.
+        self.meant: dict[str, str | None] = {}
+
+    def plan(self, section: Section) -> Plan:
+        callee = self._callee(section)
+        entries = [entry for entry in section.entries.values() if entry.key.lower() != "class"]
+        if callee is None:
+            return Plan(strays=[entry for entry in entries if not entry.inherited_default])
+        supplied = ["name"] if gets_name(callee) else []
+        return self.plan_call(section, entries, callee, supplied)
+
+    def plan_call(
+        self, section: Section, entries: list[Entry], callee: Callee, supplied: Collection[str]
+    ) -> Plan:
+        binding = bind(section, entries, callee, supplied)
+        self._log.extend(binding.diagnostics)
+        plan = Plan(callee, binding.arguments, binding.strays, binding.missing)
+        for name, argument in plan.arguments.items():
+            verdict = self._check(argument)
+            if verdict is None:
+                plan.faulty.add(name)
+            else:
+                plan.model_files += [(argument.entry.key, *file) for file in verdict.model_files]
+        plan.sound = not (section.damaged or binding.diagnostics or plan.missing or plan.faulty)
+        return plan
+
+    def judge(self, argument: Argument, value: Any) -> Verdict:
+        """Judge the argument's value, with its names and references replaced, and report."""
+        parameter = argument.parameter
+        judge = Judge(parameter.lenient, self._data_files)
+        if parameter.lenient and _is_like_default(value, parameter.default):
+            return Verdict(value)
+        verdict = judge(value, _expected(parameter, value))
+        self._log.extend(
+            explain_fault(fault, argument.entry, judge, self._document) for fault in verdict.faults
+        )
+        return verdict
+
+    def suggest_section(self, name: str) -> str | None:
+        if name not in self.meant and len(self.meant) < _MAX_SUGGESTIONS:
+            others = [other for other in self._document.sections if other not in (name, MAIN)]
+            hint = did_you_mean(name, others)
+            self.meant[name] = hint and hint.removeprefix("did you mean '").removesuffix("'?")
+        return self.meant.get(name)
+
+    def _check(self, argument: Argument) -> Verdict | None:
+        failures = []
+
+        def foresee(index: Index, leaf: Any) -> Any:
+            if isinstance(leaf, ClassSymbol):
+                as_text = may_hold_text(argument.parameter.annotation)
+                leaf = self._resolve(leaf, argument.entry, index, as_text)
+            elif isinstance(leaf, ObjectRef):
+                leaf = self._foresee_object(leaf, argument.entry, index)
+            if leaf is INVALID:
+                failures.append(index)
+            return leaf
+
+        verdict = self.judge(argument, map_leaves(argument.entry.value, foresee))
+        return None if failures or verdict.faults else verdict
+
+    def _foresee_object(self, reference: ObjectRef, entry: Entry, index: Index) -> Any:
+        name = reference.name
+        if name in self._objects:
+            return Unbuilt() if reference.attributes else self._objects[name]
+        if name not in self._document.sections:
+            if not self._document.damaged:
+                meant = self.suggest_section(name)
+                hint = meant and f"did you mean <{'.'.join([meant, *reference.attributes])}>?"
+                self._log.extend([at_value(entry, index, f"there is no section [{name}]", hint)])
+            return INVALID
+        section = self._document.sections[name]
+        if name == MAIN and not section.entry("class"):
+            hint = "share a value through [vars], and use it as $name"
+            self._log.extend([at_value(entry, index, "[main] cannot be referred to", hint)])
+            return INVALID
+        callee = self._callee(section)
+        if callee is None or reference.attributes:
+            return Unbuilt()
+        if callee.awaited:
+            return Unbuilt(Deferred[callee.result], exact=True)  # type: ignore[name-defined]
+        return Unbuilt(callee.result, exact=isinstance(callee.function, type))
+
+    def _resolve(self, symbol: ClassSymbol, entry: Entry, index: Index, as_text: bool) -> Any:
+        quotes = f'text needs quotes: "{symbol}"'
+        # Importing `train` for the file name train.en would run the user's train.py.
+        if as_text and exists(Path(symbol.name)):
+            failure = Diagnostic(f"{symbol} is a file name without quotes", hint=quotes)
+        else:
+            try:
+                return self._names.resolve(symbol.name)
+            except BadName as error:
+                failure = error.diagnostic
+                failure = (
+                    replace(failure, hint=quotes) if as_text and error.meaningless else failure
+                )
+        placed = at_value(entry, index, failure.message, failure.hint)
+        self._log.extend([replace(placed, notes=placed.notes + failure.notes, cause=failure.cause)])
+        return INVALID
+
+    def _callee(self, section: Section) -> Callee | None:
+        if section.name not in self._callees:
+            function = self._function(section)
+            if function is not None and id(function) not in self._inspected:
+                self._inspected[id(function)] = inspect_callee(function)
+            self._callees[section.name] = self._inspected.get(id(function))
+        return self._callees[section.name]
+
+    def _function(self, section: Section) -> Callable[..., Any] | None:
+        entry = section.entry("class")
+        if entry is None:
+            if not section.damaged:
+                self._log.extend([_no_class(section)])
+            return None
+        value = entry.value
+        is_symbol = isinstance(value, ClassSymbol)
+        found = self._resolve(value, entry, (), as_text=False) if is_symbol else value
+        if found is INVALID:
+            return None
+        if callable(found) and (not is_symbol or _is_class_or_function(found)):
+            return found
+        hint = None
+        if is_symbol and not inspect.ismodule(found):
+            hint = f"it is a ready object: write {value} in place of <{section.name}>"
+        elif isinstance(value, str):
+            hint = f"drop the quotes: class={value}"
+        message = f"'class' must name a class or a function, not {shown(value)}"
+        self._log.extend([at_value(entry, (), message, hint)])
+        return None
+
+
+def gets_name(callee: Callee) -> bool:
+    """Whether the section's name stands in for a `name` that is not written."""
+    if "name" in callee.keywords:
+        return takes_section_name(callee.keywords["name"])
+    return "name" in callee.named()
+
+
+def _is_class_or_function(found: Any) -> bool:
+    return isinstance(found, type | partial) or inspect.isroutine(inspect.unwrap(found))
+
+
+def _is_like_default(value: Any, default: Any) -> bool:
+    """A library takes such a value even where it declares `int = 0.1` or `str = None`."""
+    if type(value) is not type(default):
+        return False
+    return value == default if isinstance(value, str) else isinstance(value, int | float | None)
+
+
+def _expected(parameter: Parameter, value: Any) -> Any:
+    """Without an annotation, the default still shows that "0.1" or "False" is a mistake."""
+    kind = type(parameter.default)
+    if parameter.annotation is Any and isinstance(value, str) and kind in (bool, int, float):
+        meant = type(unquoted(value))
+        if meant is kind or {meant, kind} == {int, float}:
+            return kind if meant is kind else float
+    return parameter.annotation
+
+
+def _no_class(section: Section) -> Diagnostic:
+    message = f"[{section.name}] has no 'class'"
+    for entry in section.entries.values():
+        if isinstance(entry.value, ClassSymbol) and (hint := did_you_mean(entry.key, ["class"])):
+            return Diagnostic(message, entry.key_location, hint)
+    return Diagnostic(message, section.location, "add class=…, with the name of what it builds")

@@ -1,0 +1,211 @@
+"""A value against an annotation, both before its references are built and after."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from runner.arguments import Constraint, Deferred, Readable
+from runner.config._annotations import (
+    MAPPINGS,
+    NONE,
+    SCALARS,
+    SEQUENCES,
+    alternatives,
+    bare_alternatives,
+    base_of,
+    deferred_result,
+    is_plain,
+    may_be,
+)
+from runner.config._files import file_fault
+from runner.config._items import Index, leaves
+from runner.config._signatures import inspect_callee, is_deferred, result_of
+from runner.config.values import INVALID
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    """Stands for the object of a section. Unless `exact`, it may be of a subclass."""
+
+    annotation: Any = Any
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An item that is not what `expected` says. `detail` goes with the `kind`."""
+
+    index: Index
+    value: Any
+    expected: Any
+    kind: Literal["type", "constraint", "file", "arguments"] = "type"
+    detail: str = ""
+
+
+@dataclass
+class Verdict:
+    """`value` is the one to pass on: bare optimizers and the like are wrapped in it."""
+
+    value: Any
+    faults: list[Fault] = field(default_factory=list)
+    model_files: list[tuple[Index, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Judges values. `lenient` is for third parties' annotations."""
+
+    lenient: bool = False
+    data_files: bool = True
+
+    def __call__(self, value: Any, annotation: Any, index: Index = ()) -> Verdict:
+        members = alternatives(annotation)
+        if value is INVALID or Any in members or (self.lenient and _excused(value, annotation)):
+            return Verdict(value)
+        # An ordinary function is taken as it is, if it can be, before it is taken as deferred.
+        if len(members) > 1 and callable(value):
+            deferred = is_deferred(value)
+            members.sort(key=lambda member: (base_of(member) is Deferred) != deferred)
+        near_misses = []
+        for member in members:
+            verdict = self._member(value, member, index)
+            if verdict and not verdict.faults:
+                return verdict
+            near_misses += [verdict] if verdict else []
+        mismatch = Verdict(value, [Fault(index, value, annotation)])
+        return min(near_misses, key=_distance, default=mismatch)
+
+    def _member(self, value: Any, member: Any, index: Index) -> Verdict | None:
+        """None if the value is of another kind altogether."""
+        base = base_of(member)
+        if base is Annotated:
+            return self._annotated(value, member, index)
+        if isinstance(value, Unbuilt):
+            return Verdict(value) if may_be(value.annotation, member, exact=value.exact) else None
+        if base in SEQUENCES and isinstance(value, list | tuple):
+            return self._sequence(value, member, index)
+        if base in MAPPINGS and type(value) is dict:
+            return self._mapping(value, member, index)
+        if base is Deferred:
+            return _deferred(value, member, index)
+        return Verdict(value) if self._is_instance(value, member) else None
+
+    def _annotated(self, value: Any, member: Any, index: Index) -> Verdict | None:
+        inner, *marks = get_args(member)
+        verdict = self(value, inner, index)
+        if any(fault.index == index and fault.kind == "type" for fault in verdict.faults):
+            return None
+        if verdict.faults or value is None or isinstance(value, Unbuilt):
+            return verdict
+        for mark in marks:
+            if isinstance(mark, Constraint) and (must_be := mark.violation(value)):
+                verdict.faults.append(Fault(index, value, member, "constraint", must_be))
+            if isinstance(mark, Readable) and isinstance(value, str):
+                checked = self.data_files or not mark.glob
+                if checked and (reason := file_fault(value, is_glob=mark.glob)):
+                    verdict.faults.append(Fault(index, value, member, "file", reason))
+                verdict.model_files += [] if mark.glob else [(index, value)]
+        return verdict
+
+    def _sequence(self, value: list | tuple, member: Any, index: Index) -> Verdict | None:
+        base, expected = base_of(member), get_args(member)
+        if not (self.lenient or isinstance(value, base)):
+            return None
+        # torch writes `tuple[int]` for any number of them.
+        fixed = base is tuple and len(expected) > self.lenient and expected[-1] is not ...
+        if fixed and len(expected) != len(value):
+            return None
+        expected = expected if fixed else (expected[:1] or (Any,)) * len(value)
+        items = [self(item, expected[at], (*index, at)) for at, item in enumerate(value)]
+        verdict = _merged(value, items)
+        if any(item.value is not old for item, old in zip(items, value, strict=True)):
+            verdict.value = (list if isinstance(value, list) else tuple)(i.value for i in items)
+        return verdict
+
+    def _mapping(self, value: dict, member: Any, index: Index) -> Verdict | None:
+        key_type, item_type = get_args(member) or (Any, Any)
+        if any(self(key, key_type).faults for key in value):
+            return None
+        items = [self(item, item_type, (*index, at)) for at, item in enumerate(value.values())]
+        verdict = _merged(value, items)
+        if any(item.value is not old for item, old in zip(items, value.values(), strict=True)):
+            verdict.value = {key: item.value for key, item in zip(value, items, strict=True)}
+        return verdict
+
+    def _is_instance(self, value: Any, member: Any) -> bool:
+        if get_origin(member) is Literal:
+            return any(type(value) is type(item) and value == item for item in get_args(member))
+        if isinstance(value, bool) and member in (int, float):
+            return False
+        if isinstance(value, str) and base_of(member) in SEQUENCES:
+            return False
+        if member in SCALARS:
+            return isinstance(value, (int, float) if member is float else member)
+        if isinstance(value, type) and getattr(base_of(member), "_is_protocol", False):
+            # A class has the methods of its instances, so it would pass for one.
+            return callable(value) and "__call__" in vars(base_of(member))
+        if not _passes_typeguard(value, member):
+            unbuilt = (isinstance(leaf, Unbuilt) or leaf is INVALID for _, leaf in leaves(value))
+            return type(value) is dict and may_be(dict, member) and any(unbuilt)
+        return True
+
+
+def _passes_typeguard(value: Any, annotation: Any) -> bool:
+    # Imported on use: it is slow to import, and reading a file does not need it.
+    import typeguard
+
+    try:
+        typeguard.check_type(
+            value,
+            annotation,
+            forward_ref_policy=typeguard.ForwardRefPolicy.IGNORE,
+            collection_check_strategy=typeguard.CollectionCheckStrategy.ALL_ITEMS,
+        )
+    except typeguard.TypeCheckError:
+        return False
+    return True
+
+
+def _deferred(value: Any, member: Any, index: Index) -> Verdict | None:
+    wanted = deferred_result(member)
+    if isinstance(value, Deferred):
+        declared = deferred_result(type(value))
+        result = result_of(value.function) if declared is Any else declared
+        return Verdict(value) if result is NONE or may_be(result, wanted) else None
+    if not (isinstance(value, type) or inspect.isroutine(value)):
+        return None
+    result = result_of(value)
+    if result is not NONE and not may_be(result, wanted, exact=isinstance(value, type)):
+        return None
+    callee = inspect_callee(value)
+    first = callee.awaited or next((item.name for item in callee.positional), None)
+    needed = [name for name, item in callee.keywords.items() if item.required and name != first]
+    faults = [Fault(index, value, member, "arguments", ", ".join(needed))] if needed else []
+    return Verdict(Deferred(value), faults)
+
+
+def _excused(value: Any, annotation: Any) -> bool:
+    """Whether a library may well take this value, whatever it declares."""
+    members = bare_alternatives(annotation)
+    if not isinstance(value, (*SCALARS, list, tuple, dict)):
+        return not all(map(is_plain, members))
+    if value is None or all(member is NONE or not is_plain(member) for member in members):
+        return value is not None or not all(member in (int, float, bool) for member in members)
+    if isinstance(value, float):
+        return int in members and value.is_integer()
+    return type(value) is int and bool in members and value in (0, 1)
+
+
+def _merged(value: Any, items: Iterable[Verdict]) -> Verdict:
+    verdict = Verdict(value)
+    for item in items:
+        verdict.faults += item.faults
+        verdict.model_files += item.model_files
+    return verdict
+
+
+def _distance(verdict: Verdict) -> tuple[int, int]:
+    """The alternative that was meant has the fewest items of a wrong type, and the deepest."""
+    depths = [len(fault.index) for fault in verdict.faults if fault.kind == "type"]
+    return len(depths), -min(depths, default=0)

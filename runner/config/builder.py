@@ -1,0 +1,219 @@
+"""Checking a document and building its sections."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runner.config._checker import Checker
+from runner.config._constructing import Constructor
+from runner.config._names import Names
+from runner.config._placing import MAIN, DiagnosticLog, Placer
+from runner.config._planning import Plan, Planner
+from runner.config._signatures import Callee, Parameter, inspect_callee
+from runner.config._user_modules import UserModules
+from runner.config.document import Document, Section
+from runner.config.exceptions import ConfigBuildException, ConfigInvalidValueException
+from runner.config.values import INVALID, ObjectRef
+from runner.errors import Diagnostic, Location, Problem, did_you_mean
+
+__all__ = ["Builder", "build_object", "instantiate_class"]
+
+
+class Builder:
+    """Checks and builds one document. Mistakes gather in `diagnostics` until `raise_errors`.
+
+    Args:
+        existing: Objects that stand for the sections of these names, which are then neither
+            checked nor built.
+        data_files: Whether the files of `InputGlob` arguments must exist.
+    """
+
+    def __init__(
+        self, document: Document, *, existing: dict[str, Any] | None = None, data_files: bool = True
+    ) -> None:
+        self.document = document
+        self.objects: dict[str, Any] = dict(existing or {})
+        self.failed_keys: list[str] = []
+        self._log = DiagnosticLog(document.diagnostics)
+        # The INI file's folder comes first, so that a run folder uses its own copies.
+        self._modules = UserModules([*document.folders, Path.cwd()])
+        names = Names(self._modules)
+        self._placer = Placer(document)
+        self._planner = Planner(document, self.objects, names, self._log, data_files)
+        self._checker = Checker(document, self.objects, self._planner, self._log)
+        self._constructor = Constructor(
+            document,
+            self.objects,
+            self._checker.plans,
+            self._planner,
+            names,
+            self._placer,
+            self._log,
+        )
+        for name, built in self.objects.items():
+            self._placer.register(name, built)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """Every mistake and warning so far, each once, in the order found."""
+        return self._log.items
+
+    def check(
+        self, schema: Callable[..., Any], *, skip: Collection[str] = (), report_unused: bool = True
+    ) -> None:
+        """Find every mistake that shows without building anything.
+
+        Args:
+            schema: A callable whose parameters are the keys of `[main]`.
+            skip: Keys of `[main]` that are accepted, but neither required nor followed.
+            report_unused: Whether to warn of sections that nothing refers to.
+        """
+        with self.importing():
+            self._plan_main(schema, skip)
+        if MAIN in self.document.sections:
+            self._checker.report_unused(warn=report_unused)
+
+    def build_main(
+        self, schema: Callable[..., Any], *, skip: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The values of `[main]` by parameter. Keys that have none are put in `failed_keys`."""
+        values = {}
+        with self.importing():
+            plan = self._plan_main(schema, skip)
+            for key, argument in sorted(plan.arguments.items()):
+                self._constructor.build_for(argument.entry)
+                faulty = key in plan.faulty
+                values[key] = INVALID if faulty else self._constructor.value_of(argument)
+        self.failed_keys = sorted([*plan.missing, *(k for k in values if values[k] is INVALID)])
+        return {key: value for key, value in values.items() if value is not INVALID}
+
+    def build_section(self, name: str) -> Any:
+        """The section's object, checked and built on first use. Raises ConfigBuildException."""
+        if name not in self.objects and name not in self.document.sections:
+            hint = did_you_mean(name, self.document.sections)
+            raise ConfigBuildException(f"there is no section [{name}]", hint)
+        with self.importing():
+            self._checker.check_sections([name])
+            self._constructor.build_sections([name])
+        if name not in self.objects:
+            self.raise_errors()
+            raise ConfigBuildException(f"[{name}] cannot be built")
+        return self.objects[name]
+
+    def section_of(self, built: object) -> str | None:
+        """The section that built this very object, or a list that holds it."""
+        return self._placer.section_of(built)
+
+    def explain(self, problem: Problem) -> Diagnostic:
+        """Place a problem where its settings were written."""
+        return self._placer.explain(problem, self._placer.home_of(None))
+
+    def report(self, problem: Problem) -> None:
+        """Place a problem and add it to `diagnostics`."""
+        self.add([self.explain(problem)])
+
+    def add(self, diagnostics: Iterable[Diagnostic]) -> None:
+        """Add those that are not among `diagnostics` yet."""
+        self._log.extend(diagnostics)
+
+    def explain_exception(
+        self, error: BaseException, owner: object, doing: str
+    ) -> list[Diagnostic]:
+        """Turn an exception into diagnostics.
+
+        Args:
+            owner: The object that was at work, or None for `[main]`.
+            doing: What failed, such as "running [encoder]".
+        """
+        return self._placer.explain_exception(error, self._placer.home_of(owner), doing)
+
+    def model_files(self) -> list[tuple[str, str, tuple[int, ...], str]]:
+        """The section, key, index and path of each `InputFile` of the sections that were built."""
+        plans = self._checker.plans
+        built = [name for name in self.objects if name in plans]
+        return [(name, *file) for name in built for file in plans[name].model_files]
+
+    def user_files(self) -> dict[str, Path]:
+        """The source of each of the user's modules that was loaded, by its relative path."""
+        return self._modules.files()
+
+    def importing(self) -> AbstractContextManager[None]:
+        """A context in which this experiment's own modules can be imported, and so pickled."""
+        return self._modules.active()
+
+    def raise_errors(self, strict: bool = False) -> None:
+        """Raise ConfigBuildException if there is an error, or if `strict`, a warning."""
+        if any(strict or item.severity == "error" for item in self.diagnostics):
+            raise ConfigBuildException(sorted(dict.fromkeys(self.diagnostics), key=_position))
+
+    def _plan_main(self, schema: Callable[..., Any], skip: Collection[str]) -> Plan:
+        callee = replace(inspect_callee(schema), title=f"[{MAIN}]")
+        section = self.document.sections.get(MAIN)
+        if section is None:
+            start = Location(str(self.document.path), 1) if self.document.path else None
+            near = [name for name in self.document.sections if did_you_mean(name, [MAIN])]
+            hint = f"rename [{near[0]}] to [main]" if near else "an experiment starts from it"
+            if not self.document.damaged:
+                place = self.document.sections[near[0]].location if near else start
+                self.add([Diagnostic("there is no section [main]", place, hint)])
+            required = [name for name, item in callee.keywords.items() if item.required]
+            return Plan(missing=[name for name in required if name not in skip])
+        skipped = {key.lower() for key in skip}
+        entries = [entry for entry in section.entries.values() if entry.key.lower() not in skipped]
+        plan = self._planner.plan_call(section, entries, callee, skip)
+        arguments = [argument.entry for _, argument in sorted(plan.arguments.items())]
+        self._checker.check_from([*arguments, *plan.strays])
+        return plan
+
+    def _build_value(self, value: Any, depth: int) -> Any:
+        entry = Document.from_mapping({"": {"value": value}}).sections[""].entries["value"]
+        callee = Callee(build_object, "", {"value": Parameter("value")})
+        with self.importing():
+            plan = self._planner.plan_call(Section("", entry.key_location), [entry], callee, ())
+            self._checker.check_from([entry])
+            if self.diagnostics:
+                raise ConfigInvalidValueException(sorted(self.diagnostics, key=_position))
+            self._constructor.build_for(entry, depth)
+            checked = (
+                INVALID if plan.faulty else self._constructor.value_of(plan.arguments["value"])
+            )
+        self.raise_errors()
+        if checked is INVALID:
+            raise ConfigInvalidValueException("a value could not be read")
+        return checked
+
+
+def build_object(
+    value: Any, all_dicts: dict[str, dict[str, Any]], existing_objects: dict[str, Any], depth: int
+) -> Any:
+    """Replace each `ObjectRef` and `ClassSymbol` in a value by its object.
+
+    Args:
+        all_dicts: The keys and values of each section, by its name.
+        existing_objects: The sections built so far. Those that this call builds are added.
+        depth: How many references were followed to reach the value, usually 0. The debug log
+            counts on from it. There is no limit: cycles are found as such.
+
+    Raises:
+        ConfigInvalidValueException: The sections have mistakes, and nothing was built.
+        ConfigBuildException: Building a section failed.
+    """
+    builder = Builder(Document.from_mapping(all_dicts), existing=existing_objects)
+    try:
+        return builder._build_value(value, depth)
+    finally:
+        existing_objects.update(builder.objects)
+
+
+def instantiate_class(
+    name: str, all_dicts: dict[str, dict[str, Any]], existing_objects: dict[str, Any], depth: int
+) -> Any:
+    """The object of the section `name`. The rest is as in `build_object`."""
+    return build_object(ObjectRef(name), all_dicts, existing_objects, depth)
+
+
+def _position(diagnostic: Diagnostic) -> tuple[bool, str, int, int]:
+    place = diagnostic.location
+    return (False, place.file, place.line, place.column) if place else (True, "", 0, 0)
