@@ -23,7 +23,7 @@ from runner.config._syntax import (
 from runner.config._value_parser import parse_whole
 from runner.config.document import Place
 from runner.config.limits import MAX_FORMAT_WIDTH, MAX_NESTING, MAX_VARIABLE_DEPTH
-from runner.config.values import INVALID
+from runner.config.values import INVALID, ClassSymbol, ObjectRef
 
 _ITEM_SIZE = 10  # what any value counts towards the limit on expansion, besides its characters
 _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
@@ -212,7 +212,7 @@ def _from_environment(name: str, text: str, folder: Path) -> Assignment:
 def _size(value: Any) -> int:
     if isinstance(value, int):
         return _ITEM_SIZE + value.bit_length() // 3
-    return _ITEM_SIZE + (len(value) if isinstance(value, str) else 0)
+    return _ITEM_SIZE + (len(str(value)) if isinstance(value, str | ClassSymbol | ObjectRef) else 0)
 
 
 def _invalid(node: Node) -> Expanded:
