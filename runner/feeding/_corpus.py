@@ -19,18 +19,24 @@ class Corpus:
 
     Text becomes ids once, and the user's cache keeps them. The corpus of a mixture has one of its
     `parts` for each dataset, and numbers their examples one dataset after another.
+
+    Args:
+        buffer_size: Applies if the dataset has none of its own, as a mixture's does to its parts.
     """
 
-    def __init__(self, dataset: Dataset, fields: Iterable[Field]) -> None:
+    def __init__(
+        self, dataset: Dataset, fields: Iterable[Field], *, buffer_size: int | None = None
+    ) -> None:
         self.dataset = dataset
+        self.buffer_size = dataset.buffer_size or buffer_size
         self.fields = tuple(dict.fromkeys(fields))
         mixed = dataset.datasets if isinstance(dataset, Mixture) else []
-        self.parts = [Corpus(part, self.fields) for part in mixed]
+        self.parts = [Corpus(part, self.fields, buffer_size=self.buffer_size) for part in mixed]
         self.part_offsets = list(accumulate(map(len, self.parts), initial=0))[:-1]
         sources = {} if mixed else dict.fromkeys(map(source_of, self.fields))
         self._readers = {source: column_reader(dataset, source) for source in sources}
         self._loaded: list[Window] | None = None
-        if not mixed and dataset.buffer_size is None:
+        if not mixed and self.buffer_size is None:
             self._loaded = list(self._read(max(len(self), 1)))
 
     def __len__(self) -> int:
@@ -64,8 +70,8 @@ class Corpus:
         if self.parts:
             for part, offset in zip(self.parts, self.part_offsets, strict=True):
                 yield from (window.shifted(offset) for window in part.windows())
-        elif self.dataset.buffer_size is not None:
-            yield from self._read(self.dataset.buffer_size)
+        elif self.buffer_size is not None:
+            yield from self._read(self.buffer_size)
         else:
             yield from self._loaded or []
 

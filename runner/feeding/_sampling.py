@@ -59,7 +59,7 @@ class _Whole:
     ) -> None:
         self._corpus, self._place, self._filters = corpus, place, filters
         self.shuffled = shuffled
-        self.buffer_size = corpus.dataset.buffer_size
+        self.buffer_size = corpus.buffer_size
         self.dropped: Counter[str] = Counter()
         for window in corpus.windows() if filters else ():
             self.dropped += apply_filters(window, corpus.fields, filters)[1]
@@ -93,7 +93,7 @@ class _Mixed:
         self.shuffled = shuffled
         self.dropped = sum((part.dropped for part in self._parts), Counter[str]())
         self.examples = mixture.epoch_size or sum(part.examples for part in self._parts)
-        buffers = [mixture.buffer_size, *(part.buffer_size for part in self._parts)]
+        buffers = [corpus.buffer_size, *(part.buffer_size for part in self._parts)]
         self.buffer_size = min(filter(None, buffers), default=None)
 
     def epochs(self, first: int) -> Iterator[Iterator[Window]]:
