@@ -13,7 +13,8 @@ def file_fault(text: str, *, is_glob: bool) -> str | None:
     try:
         paths = [Path(text)] if text and Path(text).exists() else []
         if is_glob and not paths:
-            paths = [Path(match) for match in glob.glob(text, recursive=True)]  # noqa: PTH207
+            matches = map(Path, glob.glob(text))  # noqa: PTH207
+            paths = [match for match in matches if not match.is_dir()]
         for path in paths:
             if path.is_dir():
                 return f"'{path}' is a folder, not a file"

@@ -35,7 +35,7 @@ class _Missing(Exception):
 
 
 class Names:
-    """Resolves each name once. Call it while `modules` is active."""
+    """Resolves each name once."""
 
     def __init__(self, modules: UserModules) -> None:
         self._modules = modules
@@ -78,8 +78,8 @@ class Names:
         try:
             if first in _PREFIXES:
                 raise _Missing(0)
-            self._modules.prepare(first)
-            return _walk(pieces)
+            with self._modules.importing_from(first):
+                return _walk(pieces)
         except _Missing as missing:
             raise self._unknown(written, pieces, missing) from None
 

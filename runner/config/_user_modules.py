@@ -48,12 +48,14 @@ class UserModules:
                 last = len(_ACTIVE) - 1 - _ACTIVE[::-1].index(self)
                 _switch_to(_ACTIVE[:last] + _ACTIVE[last + 1 :])
 
-    def prepare(self, root: str) -> None:
-        """While active, make the folders importable if they hold the top-level module `root`."""
-        with _LOCK:
+    @contextmanager
+    def importing_from(self, root: str) -> Iterator[None]:
+        """Import under the top-level module `root`, while no other thread switches experiments."""
+        with _LOCK, self.active():
             if not self._needed and self._find_root(root):
                 self._needed = True
                 self._install()
+            yield
 
     def file_of(self, root: str) -> str | None:
         """The user's file of this name, even if Python would import another module."""
