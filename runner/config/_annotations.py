@@ -13,6 +13,8 @@ SCALARS = (bool, int, float, str, NONE)
 SEQUENCES = (list, tuple, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
 MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
+# In a longer description, lists and tuples are named without their items.
+_MAX_DESCRIPTION = 100
 _WORDS: dict[Any, str] = {
     bool: "True or False",
     int: "an int",
@@ -111,6 +113,8 @@ def _may_be(given: Any, expected: Any, exact: bool) -> bool:
 def in_words(annotation: Any) -> str:
     """As in "an int or None"."""
     words = [word for member in bare_alternatives(annotation) for word in _words(member)]
+    if sum(map(len, words)) > _MAX_DESCRIPTION:
+        words = [word.partition(" (")[0] for word in words]
     words = list(dict.fromkeys(words))
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 

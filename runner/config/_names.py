@@ -98,8 +98,8 @@ class Names:
         hint = hint or _nearest(name, [*_built_in_names(), *compat.OLD_NAMES])
         if hint is None and pieces[0] in ("nn", "optim"):
             hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
-        meaningless = hint is None and not before
-        if meaningless:
+        meaningless = hint is None
+        if meaningless and not before:
             hint = (
                 f"it is not built in, and no module '{piece}' is installed, beside the INI file "
                 "or in the working directory"
