@@ -15,7 +15,9 @@ def behaviour_key(function: object) -> str | None:
     Such a built-in has a `cache_key`: a string, which must change when its results do, or a tuple
     of the steps that it is made of. A user's code, subclasses included, can change at any time.
     """
-    if not str(getattr(function, "__module__", "")).startswith("runner."):
+    is_ours = str(getattr(function, "__module__", "")).startswith("runner.")
+    # `functools.wraps` gives a user's function our module and our key.
+    if not is_ours or hasattr(function, "__wrapped__"):
         return None
     key = getattr(function, "cache_key", None)
     return combined(*map(behaviour_key, key)) if isinstance(key, tuple) else key

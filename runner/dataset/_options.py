@@ -108,10 +108,10 @@ class BatchingScheme:
                 related=["bucket_boundaries"] if sizes else [],
             )
         # Python callers are not checked against the annotations.
-        for argument, values in [
-            ("batch_size", [self.batch_size]),
-            ("batch_tokens", [self.batch_tokens]),
-            ("bucket_batch_sizes", list(sizes)),
+        for argument, least in [
+            ("batch_size", self.batch_size),
+            ("batch_tokens", self.batch_tokens),
+            ("bucket_batch_sizes", min(sizes, default=None)),
         ]:
-            if any(value is not None and value < 1 for value in values):
+            if least is not None and least < 1:
                 raise SettingError(f"{argument} must be at least 1", argument)

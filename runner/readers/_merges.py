@@ -16,7 +16,8 @@ class Merges(NamedTuple):
 
 
 def read_merges(path: str, encoding: str) -> Merges:
-    pairs, version = [], "0.1"
+    pairs: list[tuple[str, str]] = []
+    version = "0.1"
     for number, line in enumerate(read_lines(path, encoding), 1):
         symbols = re.findall(r"[^ \t]+", line)
         if len(symbols) == 2 and symbols[0] == "#version:" and not pairs:

@@ -10,7 +10,7 @@ from runner.readers._lines import excerpt
 from runner.vocabulary._lists import blaming_path, listed
 from runner.vocabulary._vocabulary import PAD, SPECIAL_TOKENS, Vocabulary
 
-_COUNT = re.compile(r" *-?\d[\d.,e+-]*")
+_COUNT = re.compile(r" *-?\d[\d.,eE+-]*")
 _UNTABBED_COUNT = re.compile(r"\S+( +|[,;])\d+")
 
 _Line = tuple[int, str]
@@ -90,7 +90,7 @@ def _count_problems(path: str, lines: list[_Line], contains_frequencies: bool) -
     elif not contains_frequencies:
         fault = "has a count after its word, but contains_frequencies is False"
         hint = "set contains_frequencies=True"
-    elif len(misfits) == len(lines):
+    elif not any("\t" in text for _, text in lines):
         fault = "has no count after its word, but contains_frequencies is True"
         hint = "set contains_frequencies=False, and contains_header=False if line 1 is a word"
     else:

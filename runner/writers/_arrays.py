@@ -46,5 +46,6 @@ def _stacked(data: Iterable[Any], path: str) -> np.ndarray:
     shape = tuple(map(max, zip(*(row.shape for row in rows), strict=True)))
     stacked = np.zeros((len(rows), *shape), np.result_type(*{row.dtype for row in rows}))
     for number, row in enumerate(rows):
-        stacked[(number, *map(slice, row.shape))] = row
+        corner: tuple[Any, ...] = (number, *map(slice, row.shape))
+        stacked[corner] = row
     return stacked
