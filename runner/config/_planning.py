@@ -71,7 +71,9 @@ class Planner:
         callee = self._callee(section)
         entries = [entry for entry in section.entries.values() if entry.key.lower() != "class"]
         if callee is None:
-            return Plan(strays=[entry for entry in entries if not entry.inherited_default])
+            strays = [entry for entry in entries if not entry.inherited_default]
+            self._check_references(strays)
+            return Plan(strays=strays)
         supplied = ["name"] if gets_name(callee) else []
         return self.plan_call(section, entries, callee, supplied)
 
@@ -80,6 +82,7 @@ class Planner:
     ) -> Plan:
         binding = bind(section, entries, callee, supplied)
         self._log.extend(binding.diagnostics)
+        self._check_references(binding.strays)
         plan = Plan(callee, binding.arguments, binding.strays, binding.missing)
         for name, argument in plan.arguments.items():
             verdict = self._check(argument)
@@ -108,6 +111,11 @@ class Planner:
             hint = did_you_mean(name, others)
             self.meant[name] = hint and hint.removeprefix("did you mean '").removesuffix("'?")
         return self.meant.get(name)
+
+    def _check_references(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            for index, reference in references(entry.value):
+                self._foresee_object(reference, entry, index)
 
     def _check(self, argument: Argument) -> Verdict | None:
         failures = []

@@ -332,3 +332,8 @@ def test_any_value_is_accepted_or_blamed_at_its_line(value):
         builder = Builder(document)
         builder.check(link, report_unused=False)
         assert all(item.location.line >= 6 for item in builder.diagnostics)
+
+
+def test_a_misspelt_reference_is_found_under_an_unknown_class():
+    text = edited("toys.Encoder", "toys.Encodr").replace("<words>", "<wrods>")
+    assert list(map(marked, checked(text).diagnostics)) == ["toys.Encodr", "<wrods>"]
