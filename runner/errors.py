@@ -123,6 +123,7 @@ class SettingError(RunnerError, ValueError):
         error.diagnostics = [
             Diagnostic(p.message, p.location, p.hint, severity=p.severity) for p in problems
         ]
+        error.args = ("\n".join(map(str, error.diagnostics)),)
         return error
 
 

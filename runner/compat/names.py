@@ -1,8 +1,85 @@
 """Old dotted paths, each with today's. Both are written without the package's name."""
 
+# Old modules, and the names in each that their package now exports.
+_FLATTENED = {
+    "attention.feed_forward": "Attention",
+    "decoders.beam_search_decoder": "BeamSearchDecoder",
+    "decoders.decoder": "Decoder",
+    "decoders.encoder_projection": "concat_encoder_projection empty_initial_state "
+    "linear_encoder_projection nematus_projection",
+    "decoders.output_projection": "maxout_output mlp_output nematus_output nonlinear_output",
+    "decoders.transformer": "TransformerDecoder",
+    "encoders.recurrent": "FactoredEncoder RecurrentEncoder SentenceEncoder",
+    "encoders.transformer": "TransformerEncoder",
+    "evaluators.accuracy": "Accuracy AccuracyEvaluator AccuracySeqLevel AccuracySeqLevelEvaluator",
+    "evaluators.average": "AverageEvaluator",
+    "evaluators.bleu": "BLEU BLEU1 BLEU4 BLEUEvaluator",
+    "evaluators.chrf": "ChrF3 ChrFEvaluator",
+    "evaluators.edit_distance": "EditDistance EditDistanceEvaluator",
+    "evaluators.f1_bio": "BIOF1Score F1Evaluator",
+    "evaluators.gleu": "GLEUEvaluator",
+    "evaluators.mse": "MSE MeanSquaredErrorEvaluator PairwiseMSE PairwiseMeanSquaredErrorEvaluator",
+    "evaluators.perplexity": "PerplexityEvaluator",
+    "evaluators.rouge": "ROUGE_1 ROUGE_2 ROUGE_L RougeEvaluator",
+    "evaluators.sacrebleu": "SacreBLEU SacreBLEUEvaluator",
+    "evaluators.ter": "TER TEREvaluator",
+    "evaluators.wer": "WER WEREvaluator",
+    "processors.bpe": "BPEPostprocessor BPEPreprocessor",
+    "processors.helpers": "pipeline postprocess_char_based preprocess_add_noise "
+    "preprocess_char_based untruecase",
+    "readers.plain_text_reader": "T2TReader UtfPlainTextReader string_reader "
+    "t2t_tokenized_text_reader tokenized_text_reader",
+    "runners.beamsearch_runner": "BeamSearchRunner beam_search_runner_range",
+    "runners.plain_runner": "PlainRunner",
+    "runners.runner": "GreedyRunner",
+    "runners.xent_runner": "XentRunner",
+    "trainers.cross_entropy_trainer": "CostObjective CrossEntropyTrainer",
+    "trainers.delayed_update_trainer": "DelayedUpdateTrainer",
+    "trainers.generic_trainer": "GenericTrainer",
+    "trainers.multitask_trainer": "MultitaskTrainer",
+    "trainers.objective": "CostObjective",
+    "writers.auto": "AutoWriter auto_writer",
+    "writers.numpy_writer": "numpy_array_writer numpy_dict_writer",
+    "writers.plain_text_writer": "T2TWriter UtfPlainTextWriter t2t_tokenized_text_writer "
+    "text_writer tokenized_text_writer",
+}
+
 OLD_NAMES: dict[str, str] = {
+    **{
+        f"{module}.{name}": f"{module.partition('.')[0]}.{name}"
+        for module, names in _FLATTENED.items()
+        for name in names.split()
+    },
+    "functions.noam_decay": "compat.tensorflow.noam_decay",
+    "model.sequence.EmbeddedFactorSequence": "encoders.EmbeddedFactorSequence",
     "model.sequence.EmbeddedSequence": "encoders.EmbeddedSequence",
+    "tf.contrib.opt.LazyAdamOptimizer": "compat.tensorflow.adam",
+    "tf.float32": "compat.tensorflow.float32",
+    "tf.nn.elu": "compat.tensorflow.elu",
+    "tf.nn.relu": "compat.tensorflow.relu",
+    "tf.nn.sigmoid": "compat.tensorflow.sigmoid",
+    "tf.nn.tanh": "compat.tensorflow.tanh",
+    "tf.random_normal_initializer": "compat.tensorflow.random_normal_initializer",
+    "tf.random_uniform_initializer": "compat.tensorflow.random_uniform_initializer",
+    "tf.sigmoid": "compat.tensorflow.sigmoid",
+    "tf.tanh": "compat.tensorflow.tanh",
+    "tf.train.AdadeltaOptimizer": "compat.tensorflow.adadelta",
+    "tf.train.AdamOptimizer": "compat.tensorflow.adam",
+    "tf.train.GradientDescentOptimizer": "compat.tensorflow.gradient_descent",
+    "tf_manager.TensorFlowManager": "compat.manager.TensorFlowManager",
+    "trainers.cross_entropy_trainer.xent_objective": "trainers.CostObjective",
 }
 
 # Names that are known and not offered, each with what to use in its place.
 REFUSED_NAMES: dict[str, str] = {}
+
+# Old names of variables in `initializers`, each with its parameter's path.
+OLD_PARAMETERS: dict[str, str] = {
+    **{f"embedding_matrix_{factor}": f"embeddings.{factor}.weight" for factor in range(32)},
+    "word_embeddings": "embeddings.weight",
+    "state_to_word_W": "output.weight",
+    "state_to_word_b": "output.bias",
+    "Attention/attn_query_projection": "query.weight",
+    "attn_key_projection": "key.weight",
+    "attn_similarity_v": "energy.weight",
+}

@@ -46,6 +46,11 @@ class Placer:
         # Holding the object keeps its id from being reused.
         self._owners: dict[int, tuple[Any, str]] = {}
         self.building: str | None = None
+        self.others: list[Placer] = []
+
+    def placer_of(self, owner: Any) -> "Placer":
+        """The placer of the document that built an object; by default this one."""
+        return next((other for other in self.others if other.section_of(owner)), self)
 
     def register(self, section: str, built: Any) -> None:
         for owned in (built, *(built if isinstance(built, list | tuple) else ())):
@@ -105,7 +110,7 @@ class Placer:
     def _locate(
         self, setting: Setting, home: str | None
     ) -> tuple[Location | None, tuple[Note, ...]]:
-        section, entry = self._find(setting, home)
+        section, entry = self.placer_of(setting.owner)._find(setting, home)
         if entry is None:
             return section.location if section else None, ()
         return entry.locate(setting.index), _use_site(entry, setting.index)

@@ -106,6 +106,12 @@ class Builder:
         """The section that built this very object, or a list that holds it."""
         return self._placer.section_of(built)
 
+    def adopt(self, other: "Builder", main: object) -> None:
+        """Also place problems in another document. `main` stands for its [main]."""
+        other._placer.register(MAIN, main)
+        self._placer.others.append(other._placer)
+        self.add(other.diagnostics)
+
     def explain(self, problem: Problem) -> Diagnostic:
         """Place a problem where its settings were written."""
         return self._placer.explain(problem, self._placer.home_of(None))
@@ -127,7 +133,8 @@ class Builder:
             owner: The object that was at work, or None for `[main]`.
             doing: What failed, such as "running [encoder]".
         """
-        return self._placer.explain_exception(error, self._placer.home_of(owner), doing)
+        placer = self._placer.placer_of(owner)
+        return placer.explain_exception(error, placer.home_of(owner), doing)
 
     def model_files(self) -> list[tuple[str, str, tuple[int, ...], str]]:
         """The section, key, index and path of each `InputFile` of the sections that were built."""

@@ -1,5 +1,7 @@
 """Diagnostics for people, with the source line marked, and for programs."""
 
+import os
+import sys
 import unicodedata
 from typing import Any
 
@@ -7,7 +9,7 @@ from rich.cells import cell_len
 
 from runner.errors import Diagnostic, Location
 
-__all__ = ["as_json", "render"]
+__all__ = ["as_json", "printable", "render", "wants_color"]
 
 _WIDTH = 100  # characters of a source line that are shown
 _LEAD = 30  # how many of them come before the place, in a cropped line
@@ -46,7 +48,7 @@ def _passage(kind: str, message: str, location: Location | None, color: bool) ->
     heading = f"{_paint(f'{kind}:', kind, color)} {_paragraph(message)}"
     if location is None:
         return [heading]
-    lines = [f"{_paint(f'{_escape(str(location))}:', 'place', color)} {heading}"]
+    lines = [f"{_paint(f'{printable(str(location))}:', 'place', color)} {heading}"]
     if location.text.strip():
         before, marked, after = _excerpt(location)
         number = f"{location.line:>5}"
@@ -67,15 +69,21 @@ def _excerpt(location: Location) -> tuple[str, str, str]:
     end = min(end, right)
     before = ("..." if left else "") + text[left:start]
     after = text[end:right] + ("..." if right < len(text) else "")
-    return _escape(before), _escape(text[start:end]), _escape(after)
+    return printable(before), printable(text[start:end]), printable(after)
 
 
 def _paragraph(text: str) -> str:
     """Later lines are indented, so that none can pass for a diagnostic of its own."""
-    return "\n    ".join(map(_escape, text.split("\n")))
+    return "\n    ".join(map(printable, text.split("\n")))
 
 
-def _escape(text: str) -> str:
+def wants_color() -> bool:
+    """Whether stderr is a terminal whose user has not asked for plain text."""
+    return sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows as text: control characters are spelled out."""
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in _UNSAFE else character
         for character in text.replace("\t", " ")

@@ -100,6 +100,15 @@ class Dataset:
         self._get(series)
         return isinstance(self._recipes.get(series, Read()), Read)
 
+    @property
+    def has_pipeline(self) -> bool:
+        """Whether `with_inputs` does anything but split lines at whitespace."""
+        plain = (
+            isinstance(each, Read) and each.reader is UtfPlainTextReader
+            for each in self._recipes.values()
+        )
+        return not all(plain)
+
     def roots(self, series: str) -> list[str]:
         """The underived series that this one comes from. An underived series is its own root."""
         self._get(series)

@@ -54,12 +54,14 @@ class Tokens(Field):
     """Text as int64 ids of shape [batch, time], padded with PAD to at least one position.
 
     END is appended, then the example is cut to `max_length`, then START is prepended.
+    `closed` marks labels, of which even one that is unknown deserves a warning.
     """
 
     vocabulary: Vocabulary
     max_length: int | None = None
     add_start: bool = False
     add_end: bool = False
+    closed: bool = False
 
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         return frame(self, text_ids(self.vocabulary, examples))

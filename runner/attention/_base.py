@@ -1,0 +1,61 @@
+"""What the recurrent decoder asks of an attention."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from runner.errors import Setting, SettingError
+from runner.graph import Part
+
+
+class Query(NamedTuple):
+    """The decoder at one or more positions. Each is [rows, time, width]."""
+
+    state: Tensor
+    previous_state: Tensor
+    input: Tensor
+
+
+class Attended(NamedTuple):
+    """`context` [rows, time, size], `weights` [rows, time, positions], and the next `state`."""
+
+    context: Tensor
+    weights: Tensor
+    state: Any = None
+
+
+class BaseAttention(Part):
+    """An attention. `size` is the width of its context.
+
+    `forward` gives its memory: a tree of batch-first tensors with whatever can be computed
+    before decoding. A query may have several consecutive rows for each row of the memory.
+    """
+
+    kind_description = "an attention"
+    _bound: tuple[int, Part] | None = None
+
+    def bind(self, query_size: int, input_size: int, decoder: Part) -> None:
+        """Learn the widths of a `Query` from a decoder. Several may share one attention."""
+        if self._bound is None:
+            self.build(query_size, input_size)
+            self._bound = query_size, decoder
+        elif self._bound[0] != query_size:
+            size, first = self._bound
+            raise SettingError(
+                f"'{self.name}' gets queries of width {query_size} here, and of width {size} "
+                f"from '{first.name}'",
+                "attentions",
+                hint="give the decoders one rnn_size, or an attention each",
+                related=[Setting(first, "rnn_size", remark="the other width is set here")],
+            )
+
+    def build(self, query_size: int, input_size: int) -> None:
+        """Make the parameters that depend on the decoder's widths."""
+
+    def initial_state(self, memory: Any) -> Any:
+        """What the attention carries from one position to the next: a batch-first tree."""
+        return None
+
+    def attend(self, memory: Any, state: Any, query: Query) -> Attended:
+        """The contexts of all the query's positions, in their order."""
+        raise NotImplementedError

@@ -1,0 +1,21 @@
+"""Settings of the whole process, which a library must leave alone but a command may choose."""
+
+import ctypes
+import io
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+def tune_process() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        # By default glibc gives each large tensor fresh pages and returns them when it is freed.
+        # Faulting them in again takes a third of a training step.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_TOP_PAD, 16 << 20)

@@ -1,0 +1,67 @@
+"""What commands print: results on stdout, and all else on stderr."""
+
+import json
+import sys
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from runner.config.display import printable, render, wants_color
+from runner.errors import Diagnostic, RunnerError
+
+
+def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        print(render(diagnostic, color=wants_color()), file=sys.stderr)
+
+
+def show_error(error: RunnerError, with_traceback: bool) -> None:
+    causes = [diagnostic.cause for diagnostic in error.diagnostics if diagnostic.cause]
+    if with_traceback:
+        for cause in dict.fromkeys(causes or [error]):
+            traceback.print_exception(cause)
+    show_diagnostics(error.diagnostics)
+    if all(diagnostic.severity == "warning" for diagnostic in error.diagnostics):
+        print("error: warnings count as errors under --strict", file=sys.stderr)
+
+
+def show_scores(scores: Iterable[tuple[str, Mapping[str, float]]], json_path: str | None) -> None:
+    """One line a metric; in JSON, one flat object a dataset."""
+    from runner.experiment._metrics import as_json_numbers
+
+    objects = []
+    for dataset, metrics in scores:
+        objects.append(as_json_numbers(metrics))
+        for name, value in metrics.items():
+            line = printable(f"{dataset}  {name}  {value:.6g}")
+            print(line, file=sys.stderr if is_stdout(json_path) else sys.stdout, flush=True)
+    if json_path is not None:
+        write_json(json_path, objects)
+
+
+def is_stdout(path: str | None) -> bool:
+    return path in ("-", "/dev/stdout")
+
+
+def write_json(path: str, value: Any) -> None:
+    from runner.writers import text_writer
+
+    lines = json.dumps(value, indent=1).splitlines()
+    if is_stdout(path):
+        print(*lines, sep="\n")
+    else:
+        text_writer()(path, lines)
+
+
+def require_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
+    """Refuse a path for results now, and not after the work."""
+    from pathlib import Path
+
+    from runner.experiment._check_paths import why_unwritable
+
+    if path is None or is_stdout(path):
+        return
+    if cause := why_unwritable(path):
+        raise RunnerError(f"cannot write '{path}': {cause}")
+    if Path(path).resolve() in (Path(each).resolve() for each in inputs):
+        raise RunnerError(f"writing '{path}' would overwrite an input")

@@ -1,0 +1,40 @@
+"""Parts that predict a series, and have a loss."""
+
+from runner.decoders._autoregressive import AutoregressiveDecoder
+from runner.decoders._base import BaseDecoder, TextDecoder
+from runner.decoders._beam import BeamSearchDecoder
+from runner.decoders._initial_state import (
+    EncoderProjection,
+    concat_encoder_projection,
+    empty_initial_state,
+    linear_encoder_projection,
+    nematus_projection,
+)
+from runner.decoders._output_projection import (
+    OutputProjection,
+    maxout_output,
+    mlp_output,
+    nematus_output,
+    nonlinear_output,
+)
+from runner.decoders._recurrent import Decoder
+from runner.decoders._transformer import TransformerDecoder
+
+__all__ = [
+    "AutoregressiveDecoder",
+    "BaseDecoder",
+    "BeamSearchDecoder",
+    "Decoder",
+    "EncoderProjection",
+    "OutputProjection",
+    "TextDecoder",
+    "TransformerDecoder",
+    "concat_encoder_projection",
+    "empty_initial_state",
+    "linear_encoder_projection",
+    "maxout_output",
+    "mlp_output",
+    "nematus_output",
+    "nematus_projection",
+    "nonlinear_output",
+]

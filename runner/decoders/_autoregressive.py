@@ -1,0 +1,159 @@
+"""Decoders that write one token after another."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.decoders._base import TextDecoder
+from runner.encoders import EmbeddedFactorSequence
+from runner.errors import Setting, SettingError
+from runner.feeding import Batch, Tokens
+from runner.graph import BATCH, Fetch, Loss, fields_of
+from runner.nn import Packing, dense, embedding_table, projected_cross_entropy
+from runner.search import Decoding, ensemble, greedy_search, token_log_probs
+from runner.vocabulary import PAD, START, UNKNOWN, Vocabulary
+
+
+class AutoregressiveDecoder(TextDecoder):
+    """The embeddings, output layer, losses and searches of such a decoder.
+
+    A subclass passes its inputs as edges, calls `build_output`, and writes `start` and `step`.
+    The value of the part itself is a `Decoding`, ready for any search.
+
+    Args:
+        vocabulary: The tokens that it writes.
+        data_id: The series of references.
+        max_output_len: The most tokens that it writes or is trained on, `</s>` included.
+        embedding_size: The width of its embeddings.
+        embeddings_source: A sequence whose table it uses; this decides the width.
+        tie_embeddings: Use the table as the output layer too.
+        label_smoothing: The share of each target that is spread over the vocabulary.
+        suppress_unk: Never write `<unk>`.
+        scale_embeddings: Multiply embeddings by the square root of their width.
+    """
+
+    kind_description = "a decoder that writes one token after another"
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        data_id: str,
+        max_output_len: int,
+        embedding_size: int | None = None,
+        embeddings_source: EmbeddedFactorSequence | None = None,
+        tie_embeddings: bool = False,
+        label_smoothing: float | None = None,
+        suppress_unk: bool = False,
+        scale_embeddings: bool = False,
+        **edges: Any,
+    ) -> None:
+        super().__init__(batch=BATCH, **edges)
+        self.vocabulary, self.data_id, self.max_output_len = vocabulary, data_id, max_output_len
+        self.embeddings_source, self.tie_embeddings = embeddings_source, tie_embeddings
+        self.label_smoothing = label_smoothing or 0.0
+        self._banned = (PAD, START, UNKNOWN) if suppress_unk else (PAD, START)
+        if embeddings_source is not None:
+            self.embedding_size = embeddings_source.size
+            embeddings_source.require_tables([vocabulary], [self.embedding_size])
+            self.size_source = embeddings_source.size_source
+            scale_embeddings = embeddings_source.scale_embeddings_by_depth
+        elif embedding_size is not None:
+            self.embedding_size = embedding_size
+            self.size_source = Setting(None, "embedding_size")
+            self.embeddings = embedding_table(len(vocabulary), embedding_size, scale_embeddings)
+        else:
+            raise SettingError("a decoder needs embedding_size or embeddings_source")
+        self._scale = self.embedding_size**0.5 if scale_embeddings else 1.0
+        self._inputs = fields_of([self])
+
+        self.targets = Tokens(data_id, vocabulary, max_output_len, add_end=True)
+        self.cost = Fetch(self._cost, decoding=self, targets=self.targets)
+        self.train_loss = Fetch(self._train_loss, decoding=self, targets=self.targets)
+        self.decoded = Fetch.across_models(self._greedy, decodings=self)
+        self.runtime_loss = Fetch(
+            self._runtime_loss, decoding=self, targets=self.targets, decoded=self.decoded
+        )
+        # A score must cover the whole reference, however long.
+        whole = Tokens(data_id, vocabulary, add_end=True)
+        self.xents = Fetch.across_models(self._xents, decodings=self, targets=whole)
+
+    def build_output(self, size: int, setting: str) -> None:
+        """Make the output layer for hidden states of this `size`, which `setting` decides."""
+        self.size = size
+        if not self.tie_embeddings:
+            self.output = dense(size, len(self.vocabulary))
+        elif size != self.embedding_size:
+            raise SettingError(
+                f"tied embeddings of width {self.embedding_size} cannot score states of "
+                f"width {size}",
+                "tie_embeddings",
+                related=[Setting(None, setting, remark="the states' width is set here")],
+            )
+
+    def start(self, batch_size: int, **inputs: Any) -> tuple[Any, Any]:
+        """From the edges' values, the memory and the first state: trees of batch-first tensors."""
+        raise NotImplementedError
+
+    def step(self, memory: Any, state: Any, tokens: Tensor) -> tuple[Tensor, Any]:
+        """Read tokens [rows, time]; give hidden states [rows, time, size] and the next state."""
+        raise NotImplementedError
+
+    @property
+    def table(self) -> nn.Embedding:
+        source = self.embeddings_source
+        return self.embeddings if source is None else source.tables[0]
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.table(tokens) * self._scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, *self._output_layer())
+
+    def forward(self, batch: Batch, **inputs: Any) -> Decoding:
+        memory, state = self.start(len(batch), **inputs)
+        return Decoding(self, memory, state, self._without_input(batch), self._banned)
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, scales: Tensor, label_smoothing: float = 0.0
+    ) -> Tensor:
+        """The sum over [batch, time] of `scales` times the cross-entropy of `targets`."""
+        packing = Packing(scales != 0)
+        rows, targets, scales = map(packing.pack, (hidden, targets, scales))
+        return projected_cross_entropy(
+            rows, *self._output_layer(), targets, scales, label_smoothing
+        )
+
+    def _output_layer(self) -> tuple[Tensor, Tensor | None]:
+        if self.tie_embeddings:
+            return self.table.weight, None
+        return self.output.weight, self.output.bias
+
+    def _without_input(self, batch: Batch) -> Tensor:
+        empty = np.full(len(batch), bool(self._inputs))
+        for field in self._inputs:
+            framing = field.add_start + field.add_end if isinstance(field, Tokens) else 0
+            empty &= batch.lengths[field] <= framing if field in batch.lengths else False
+        return torch.from_numpy(empty).to(self.table.weight.device, non_blocking=True)
+
+    def _loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
+        mask = targets != PAD
+        return Loss(self.cross_entropy(hidden, targets, mask, smoothing), mask.sum())
+
+    def _cost(self, decoding: Decoding, targets: Tensor) -> Loss:
+        return self._loss(decoding.force(targets), targets, self.label_smoothing)
+
+    def _train_loss(self, decoding: Decoding, targets: Tensor) -> Loss:
+        return self._loss(decoding.force(targets), targets)
+
+    def _runtime_loss(self, decoding: Decoding, targets: Tensor, decoded: Tensor) -> Loss:
+        time = min(targets.shape[1], decoded.shape[1])
+        targets, decoded = targets[:, :time], decoded[:, :time]
+        return self._loss(decoding.force(decoded), targets.masked_fill(decoded == PAD, PAD))
+
+    def _greedy(self, decodings: list[Decoding]) -> Tensor:
+        return greedy_search(ensemble(decodings), self.max_output_len).tokens[:, 0]
+
+    def _xents(self, decodings: list[Decoding], targets: list[Tensor]) -> tuple[Tensor, Tensor]:
+        return -token_log_probs(ensemble(decodings), targets[0]), targets[0] != PAD

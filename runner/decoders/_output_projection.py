@@ -1,0 +1,56 @@
+"""How the recurrent decoder makes the vector before the logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Fraction, NonEmpty, PositiveInt
+from runner.nn import Activation, Dropout, Perceptron, dense
+
+
+@dataclass(frozen=True)
+class OutputProjection:
+    """`build` makes a module from the width of the joined inputs; `size` is what it gives."""
+
+    kind_description = "an output projection"
+    build: Callable[[int], nn.Module]
+    size: int
+
+
+def mlp_output(
+    layer_sizes: Annotated[list[PositiveInt], NonEmpty()],
+    activation: Activation = torch.tanh,
+    dropout: Fraction = 0.0,
+) -> OutputProjection:
+    """Dense layers, each followed by the activation and dropout."""
+    return OutputProjection(
+        lambda width: Perceptron(width, layer_sizes, activation, dropout), layer_sizes[-1]
+    )
+
+
+def nonlinear_output(
+    output_size: PositiveInt, activation_fn: Activation = torch.tanh, dropout: Fraction = 0.0
+) -> OutputProjection:
+    """One dense layer, the activation and dropout."""
+    return mlp_output([output_size], activation_fn, dropout)
+
+
+# A sum of dense maps of the three inputs is one dense map of them joined.
+nematus_output = nonlinear_output
+
+
+def maxout_output(maxout_size: PositiveInt, dropout: Fraction = 0.0) -> OutputProjection:
+    """The greater of the two halves of a dense layer of twice the size."""
+    return OutputProjection(lambda width: _Maxout(width, maxout_size, dropout), maxout_size)
+
+
+class _Maxout(nn.Module):
+    def __init__(self, input_size: int, size: int, dropout: float) -> None:
+        super().__init__()
+        self.dense, self.dropout = dense(input_size, 2 * size), Dropout(dropout)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.dropout(torch.maximum(*self.dense(inputs).chunk(2, dim=-1)))

@@ -1,0 +1,169 @@
+"""The recurrent decoder."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Fraction, PositiveInt
+from runner.attention import Attended, BaseAttention, Query
+from runner.decoders._autoregressive import AutoregressiveDecoder
+from runner.decoders._initial_state import (
+    EncoderProjection,
+    concat_encoder_projection,
+    empty_initial_state,
+    joined_size,
+    linear_encoder_projection,
+)
+from runner.decoders._output_projection import OutputProjection, nonlinear_output
+from runner.encoders import EmbeddedFactorSequence
+from runner.errors import SettingError
+from runner.graph import Part, SequencePart, VectorPart
+from runner.nn import Cell, Dropout, dense, recurrent_cell, shift_right
+from runner.vocabulary import Vocabulary
+
+
+class _State(NamedTuple):
+    hidden: Tensor
+    cell: Tensor | None
+    contexts: Tensor | None
+    attentions: list[Any]
+
+
+class Decoder(AutoregressiveDecoder):
+    """A GRU or LSTM that reads the previous token, and then queries its attentions.
+
+    Args:
+        encoders: What the first state is made from; none for zeros.
+        vocabulary: The tokens that it writes.
+        data_id: The series of references.
+        max_output_len: The most tokens that it writes or is trained on, `</s>` included.
+        dropout: Applies to the embeddings, the contexts and the state that the output reads.
+        embedding_size: The width of its embeddings.
+        embeddings_source: A sequence whose table it uses; this decides that width.
+        tie_embeddings: Use the table as the output layer too.
+        label_smoothing: The share of each target that is spread over the vocabulary.
+        rnn_size: The width of the state; by default that of the encoders' vectors, joined.
+        output_projection: Makes the vector before the logits; by default one tanh layer.
+        encoder_projection: Makes the first state; by default a dense map if `rnn_size` is given.
+        attentions: Their contexts go to the output projection.
+        attention_on_input: Feed the previous contexts to the cell too.
+        rnn_cell: The kind of cell.
+        conditional_gru: Update a GRU's state a second time, from the contexts.
+        suppress_unk: Never write `<unk>`.
+    """
+
+    def __init__(
+        self,
+        encoders: list[VectorPart | SequencePart],
+        vocabulary: Vocabulary,
+        data_id: str,
+        max_output_len: PositiveInt,
+        dropout: Fraction = 0.0,
+        embedding_size: PositiveInt | None = None,
+        embeddings_source: EmbeddedFactorSequence | None = None,
+        tie_embeddings: bool = False,
+        label_smoothing: Fraction | None = None,
+        rnn_size: PositiveInt | None = None,
+        output_projection: OutputProjection | None = None,
+        encoder_projection: EncoderProjection | None = None,
+        attentions: list[BaseAttention] | None = None,
+        attention_on_input: bool = False,
+        rnn_cell: Cell = "GRU",
+        conditional_gru: bool = False,
+        suppress_unk: bool = False,
+    ) -> None:
+        super().__init__(
+            vocabulary,
+            data_id,
+            max_output_len,
+            embedding_size,
+            embeddings_source,
+            tie_embeddings,
+            label_smoothing,
+            suppress_unk,
+            encoders=encoders,
+            attentions=attentions or [],
+        )
+        self.encoders: list[Part] = list(encoders)
+        self.attentions = attentions or []
+        if rnn_size is None:
+            if not encoders or encoder_projection not in (None, concat_encoder_projection):
+                raise SettingError("this decoder needs rnn_size: no encoder's vector decides it")
+            rnn_size, encoder_projection = joined_size(self.encoders), concat_encoder_projection
+        if encoder_projection is None:
+            encoder_projection = (
+                linear_encoder_projection(dropout) if encoders else empty_initial_state
+            )
+        self.rnn_size = rnn_size
+        self.initial_state = encoder_projection.build(self.encoders, rnn_size)
+        self.dropout = Dropout(dropout)
+        self.cell = recurrent_cell(rnn_cell, self.embedding_size, rnn_size)
+
+        for attention in self.attentions:
+            attention.bind(rnn_size, self.embedding_size, self)
+        self._context_size = sum(attention.size for attention in self.attentions)
+        self.input_projection = self.second_cell = None
+        if attention_on_input and self.attentions:
+            self.input_projection = dense(
+                self.embedding_size + self._context_size, self.embedding_size
+            )
+        if conditional_gru and self.attentions and rnn_cell != "LSTM":
+            self.second_cell = recurrent_cell("GRU", self._context_size, rnn_size)
+
+        default_size = self.embedding_size if tie_embeddings else rnn_size
+        projection = output_projection or nonlinear_output(default_size)
+        self.projection = projection.build(rnn_size + self.embedding_size + self._context_size)
+        self.build_output(projection.size, "output_projection")
+
+    def start(self, batch_size: int, **inputs: Any) -> tuple[list[Any], _State]:
+        zeros = self.table.weight.new_zeros
+        if self.initial_state is None:
+            hidden = zeros(batch_size, self.rnn_size)
+        else:
+            hidden = self.initial_state(inputs["encoders"]).to(self.table.weight.dtype)
+        memory = inputs["attentions"]
+        return memory, _State(
+            hidden,
+            hidden if isinstance(self.cell, nn.LSTM) else None,
+            None if self.input_projection is None else zeros(batch_size, 1, self._context_size),
+            [each.initial_state(own) for each, own in zip(self.attentions, memory, strict=True)],
+        )
+
+    def step(self, memory: list[Any], state: _State, tokens: Tensor) -> tuple[Tensor, _State]:
+        embedded = self.dropout(self.embed(tokens))
+        # Unless the contexts feed back into the cell, one fused call covers all positions.
+        feeds_back = self.input_projection is not None or self.second_cell is not None
+        features = []
+        for inputs in embedded.split(1, dim=1) if feeds_back else [embedded]:
+            joined, state = self._advance(memory, state, inputs)
+            features.append(joined)
+        return self.projection(torch.cat(features, dim=1)), state
+
+    def _advance(self, memory: list[Any], state: _State, embedded: Tensor) -> tuple[Tensor, _State]:
+        inputs = embedded
+        if self.input_projection is not None and state.contexts is not None:
+            inputs = self.input_projection(torch.cat([embedded, state.contexts], dim=2))
+        outputs, hidden, cell = _run(self.cell, inputs, state.hidden, state.cell)
+        query = Query(outputs, shift_right(outputs, state.hidden), inputs)
+        attended: list[Attended] = [
+            attention.attend(own, last, query)
+            for attention, own, last in zip(self.attentions, memory, state.attentions, strict=True)
+        ]
+        contexts = [self.dropout(each.context) for each in attended]
+        if self.second_cell is not None:
+            outputs, hidden, _ = _run(self.second_cell, torch.cat(contexts, dim=2), hidden, None)
+        fed_back = None if state.contexts is None else torch.cat(contexts, dim=2)
+        features = torch.cat([self.dropout(outputs), embedded, *contexts], dim=2)
+        return features, _State(hidden, cell, fed_back, [each.state for each in attended])
+
+
+def _run(
+    layer: nn.Module, inputs: Tensor, hidden: Tensor, cell: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    inputs, first = inputs.to(hidden.dtype), hidden[None].contiguous()
+    if cell is None:
+        outputs, last = layer(inputs, first)
+        return outputs, last[0].to(hidden.dtype), None
+    outputs, (last, last_cell) = layer(inputs, (first, cell[None].contiguous()))
+    return outputs, last[0].to(hidden.dtype), last_cell[0].to(hidden.dtype)

@@ -1,0 +1,183 @@
+"""The Transformer decoder."""
+
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Fraction, PositiveInt
+from runner.decoders._autoregressive import AutoregressiveDecoder
+from runner.decoders._transformer_layer import DecoderLayer, EncoderAttention
+from runner.encoders import EmbeddedFactorSequence
+from runner.errors import Setting, SettingError
+from runner.graph import (
+    Grid,
+    SequencePart,
+    SpatialPart,
+    States,
+    require_divisible,
+    require_equal_sizes,
+    states_of,
+)
+from runner.nn import (
+    Dropout,
+    FeedForward,
+    KeysValues,
+    LayerNorm,
+    Packing,
+    TransformerAttention,
+    compute_dtype,
+    sinusoids,
+)
+from runner.vocabulary import PAD, Vocabulary
+
+T = TypeVar("T")
+
+
+class _State(NamedTuple):
+    position: int
+    caches: list[KeysValues | None]
+
+
+class TransformerDecoder(AutoregressiveDecoder):
+    """Pre-norm Transformer layers, as wide as the embeddings, with a cache of keys and values.
+
+    Args:
+        encoders: What it attends to; none for a language model.
+        vocabulary: The tokens that it writes.
+        data_id: The series of references.
+        ff_hidden_size: The inner width of the feed-forward sublayers.
+        n_heads_self: The heads of self-attention.
+        n_heads_enc: The heads of attention to the encoders: one number, or one for each.
+        depth: The number of layers.
+        max_output_len: The most tokens that it writes or is trained on, `</s>` included.
+        attention_combination_strategy: How it reads several encoders: one after another,
+            summed, joined in time, or through a second attention over their contexts.
+        n_heads_hier: The heads of that second attention.
+        dropout: Applies to the input, to each sublayer's output, and inside the feed-forward one.
+        embedding_size: The width.
+        embeddings_source: A sequence whose table it uses; this decides the width.
+        tie_embeddings: Use the table as the output layer too.
+        label_smoothing: The share of each target that is spread over the vocabulary.
+        self_attention_dropout: Applies to the weights of self-attention.
+        attention_dropout: Applies to the weights over the encoders: one rate, or one for each.
+        use_att_transform_bias: Give attention's projections a bias.
+        suppress_unk: Never write `<unk>`.
+    """
+
+    def __init__(
+        self,
+        encoders: list[SequencePart | SpatialPart],
+        vocabulary: Vocabulary,
+        data_id: str,
+        ff_hidden_size: PositiveInt,
+        n_heads_self: PositiveInt,
+        n_heads_enc: PositiveInt | list[PositiveInt],
+        depth: PositiveInt,
+        max_output_len: PositiveInt,
+        attention_combination_strategy: Literal[
+            "serial", "parallel", "flat", "hierarchical"
+        ] = "serial",
+        n_heads_hier: PositiveInt | None = None,
+        dropout: Fraction = 0.0,
+        embedding_size: PositiveInt | None = None,
+        embeddings_source: EmbeddedFactorSequence | None = None,
+        tie_embeddings: bool = True,
+        label_smoothing: Fraction | None = None,
+        self_attention_dropout: Fraction = 0.0,
+        attention_dropout: Fraction | list[Fraction] = 0.0,
+        use_att_transform_bias: bool = False,
+        suppress_unk: bool = False,
+    ) -> None:
+        super().__init__(
+            vocabulary,
+            data_id,
+            max_output_len,
+            embedding_size,
+            embeddings_source,
+            tie_embeddings,
+            label_smoothing,
+            suppress_unk,
+            scale_embeddings=True,
+            encoders=encoders,
+        )
+        self.encoders, self._strategy = encoders, attention_combination_strategy
+        size = self.embedding_size
+        for encoder in encoders:
+            blamed = "embedding_size" if embeddings_source is None else "embeddings_source"
+            require_equal_sizes("the decoder's embedding size", size, blamed, encoder)
+        heads = self._for_each_encoder(n_heads_enc, "n_heads_enc")
+        rates = self._for_each_encoder(attention_dropout, "attention_dropout")
+        if (self._strategy == "hierarchical") != (n_heads_hier is not None):
+            raise SettingError(
+                'n_heads_hier and attention_combination_strategy="hierarchical" go together',
+                "attention_combination_strategy" if n_heads_hier is None else "n_heads_hier",
+            )
+        require_divisible(size, self.size_source, n_heads_self, "n_heads_self")
+        require_divisible(size, self.size_source, n_heads_hier or 1, "n_heads_hier")
+        for index, number in enumerate(heads):
+            blame = Setting(None, "n_heads_enc", (index,))
+            require_divisible(size, self.size_source, number, blame)
+
+        def attention(heads: int, rate: float) -> TransformerAttention:
+            return TransformerAttention(size, heads, rate, use_att_transform_bias)
+
+        def layer() -> DecoderLayer:
+            across = EncoderAttention(
+                size,
+                list(map(attention, heads, rates)),
+                self._strategy == "serial",
+                attention(n_heads_hier, 0.0) if n_heads_hier else None,
+                dropout,
+            )
+            own = attention(n_heads_self, self_attention_dropout)
+            return DecoderLayer(
+                size, own, across, FeedForward(size, ff_hidden_size, dropout), dropout
+            )
+
+        self.dropout = Dropout(dropout)
+        self.layers = nn.ModuleList(layer() for _ in range(depth))
+        self.final_norm = LayerNorm(size)
+        self.build_output(size, "embedding_size")
+
+    def start(self, batch_size: int, **inputs: Any) -> tuple[list[list[KeysValues]], _State]:
+        encoders: list[States | Grid] = inputs["encoders"]
+        sources = list(map(states_of, encoders))
+        if self._strategy == "flat" and sources:
+            values = torch.cat([source.values for source in sources], dim=1)
+            sources = [States(values, torch.cat([source.mask for source in sources], dim=1))]
+        packings = [Packing(source.mask) for source in sources]
+        packed = [(p.pack(source.values), p) for source, p in zip(sources, packings, strict=True)]
+        memory = [layer.encoder_attention.remember(packed) for layer in self._layers()]
+        return memory, _State(0, [None] * len(self.layers))
+
+    def step(
+        self, memory: list[list[KeysValues]], state: _State, tokens: Tensor
+    ) -> tuple[Tensor, _State]:
+        time = tokens.shape[1]
+        values = self.embed(tokens) + sinusoids(state.position, time, self.size, tokens.device)
+        packing = Packing(tokens != PAD, full=time == 1)
+        rows = self.dropout(packing.pack(values.to(compute_dtype(values))))
+        caches: list[KeysValues | None] = []
+        for layer, sources, cache in zip(self.layers, memory, state.caches, strict=True):
+            rows, cache = layer(rows, packing, sources, cache)
+            caches.append(cache)
+        return packing.unpack(self.final_norm(rows)), _State(state.position + time, caches)
+
+    def _layers(self) -> list[DecoderLayer]:
+        return [layer for layer in self.layers if isinstance(layer, DecoderLayer)]
+
+    def _for_each_encoder(self, value: T | list[T], argument: str) -> list[T]:
+        """One value for each attention to the encoders."""
+        values = value if isinstance(value, list) else [value] * len(self.encoders)
+        if len(values) != len(self.encoders):
+            raise SettingError(
+                f"{len(self.encoders)} encoders need one value or as many, not {len(values)}",
+                argument,
+                related=[Setting(None, "encoders", remark="they are listed here")],
+            )
+        if self._strategy != "flat":
+            return values
+        if len(set(values)) > 1:
+            raise SettingError("the flat strategy has one attention, so one value", argument)
+        return values[:1]

@@ -1,0 +1,166 @@
+"""From a document to a model that has passed every check: what `runner check` does."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from runner._hardware import isolated
+from runner.config.builder import Builder
+from runner.config.document import Document
+from runner.dataset import Dataset
+from runner.errors import Problem, RunnerError, Setting
+from runner.experiment import _check_data, _check_paths, _check_series, _check_settings
+from runner.experiment._blessing import (
+    bless_runners,
+    bless_trainers,
+    leaving_no_trace,
+    rehearsal_examples,
+)
+from runner.experiment._inference import Inference
+from runner.experiment._model import Model
+from runner.experiment._plan import Plan
+from runner.experiment._settings import DEFAULT_SEED, TRAINING_KEYS, Main, listed
+from runner.experiment._summary import summarize
+from runner.experiment._weights import Weights, summarised
+from runner.feeding import Corpus, Field, Statistics
+from runner.graph import readers_of
+
+
+def assemble_for_training(
+    document: Document, strict: bool, resuming: bool = False
+) -> tuple[Plan, list[str]]:
+    """A plan whose model has its first weights and is blessed, and a summary of it."""
+    builder = Builder(document)
+    model = _build(builder, skip=())
+    tests = model.test_sets
+    _report(builder, _check_series.input_problems(model, tests))
+    if model.runners:
+        _report(builder, _check_paths.output_problems(model, tests))
+    if "output" not in builder.failed_keys:
+        _report(builder, _check_paths.folder_problems(model))
+    if not _has_errors(builder):
+        _report(builder, _check_settings.training_problems(model))
+    if model.runners and "postprocess" not in builder.failed_keys:
+        _report(builder, _check_series.evaluation_problems(model))
+    with model.active("preparing"):
+        # A resumed run takes all from its checkpoint, and the first weights may be gone.
+        if not resuming and not _has_errors(builder):
+            _load_first_weights(model)
+        builder.raise_errors()
+        with _collecting(builder):
+            plan = Plan(model)
+        builder.raise_errors()
+        statistics = _inspect(model, [*plan.corpora.values()], [*plan.inferences.values()])
+        _report(builder, _check_settings.length_problems(plan))
+        for train in plan.corpora.values():
+            for dataset in dict.fromkeys(tests):
+                _report(builder, _check_data.leak_problems(train, plan.inferences[dataset].corpus))
+    builder.raise_errors()
+    examples = {
+        corpus: rehearsal_examples(each, len(corpus)) for corpus, each in statistics.items()
+    }
+    with _collecting(builder), leaving_no_trace(model):
+        by_dataset = {dataset: examples[corpus] for dataset, corpus in plan.corpora.items()}
+        _report(builder, bless_trainers(plan, by_dataset))
+    with leaving_no_trace(model):
+        for dataset, inference in plan.inferences.items():
+            if not _has_errors(builder):
+                with _collecting(builder):
+                    bless_runners(inference, examples[inference.corpus], dataset in tests)
+    builder.raise_errors(strict)
+    return plan, summarize(plan, statistics)
+
+
+def assemble_for_running(document: Document, existing: dict[str, Any], strict: bool) -> Model:
+    """The runners' model, without weights. No file of the training is opened."""
+    builder = Builder(document, existing=existing, data_files=False)
+    model = _build(builder, skip=TRAINING_KEYS)
+    builder.raise_errors(strict)
+    return model
+
+
+def check_test_sets(model: Model, tests: Sequence[Dataset], strict: bool) -> list[Inference]:
+    """Check and bless datasets that a trained model is about to run on."""
+    builder = model.builder
+    _report(builder, _check_series.input_problems(model, tests))
+    _report(builder, _check_paths.output_problems(model, tests))
+    builder.raise_errors()
+    inferences = []
+    for dataset in tests:
+        with _collecting(builder), model.active("blessing"):
+            inferences.append(inference := Inference(model, dataset))
+            statistics = _inspect(model, [], [inference])[inference.corpus]
+            builder.raise_errors()
+            bless_runners(inference, rehearsal_examples(statistics, len(dataset)), writes=True)
+    builder.raise_errors(strict)
+    return inferences
+
+
+def _build(builder: Builder, skip: Sequence[str]) -> Model:
+    """As much of the model as can be built, so that later checks can still find their mistakes."""
+    builder.check(Main, skip=skip, report_unused=not skip)
+    main = builder.document.sections.get("main")
+    entry = main and main.entry("random_seed")
+    seed = entry.value if entry and isinstance(entry.value, int) else DEFAULT_SEED
+    with builder.importing(), isolated(seed, "building"):
+        values = builder.build_main(Main, skip=skip)
+        stand_ins: dict[str, Any] = {"output": "", "runners": [], "trainer": []}
+        try:
+            model = Model(Main(**stand_ins | values), builder)
+        except Exception as error:
+            builder.add(builder.explain_exception(error, None, "assembling the model"))
+            builder.raise_errors()
+            raise
+    _report(builder, _check_settings.runner_problems(model))
+    return model
+
+
+def _load_first_weights(model: Model) -> None:
+    builder, graph = model.builder, model.graph
+    if initial := listed(model.main.initial_variables):
+        setting = Setting(None, "initial_variables")
+        with _collecting(builder), model.blaming(None, "loading weights"):
+            weights = Weights.read(initial[0], setting)
+            if absent := weights.load_into(graph, setting, partial=True):
+                message = f"{weights.origin} lacks {summarised(absent)}, which start at random"
+                builder.report(Problem(message, setting, severity="warning"))
+        return
+    for part in graph.parts:
+        if part.load_checkpoint is not None:
+            setting = Setting(part, "load_checkpoint")
+            with _collecting(builder), model.blaming(part, "loading weights"):
+                Weights.read(part.load_checkpoint, setting).load_into(
+                    graph, setting, graph.family(part)
+                )
+
+
+def _inspect(
+    model: Model, training: list[Corpus], inferences: list[Inference]
+) -> dict[Corpus, dict[Field, Statistics]]:
+    readers = readers_of(model.nodes)
+    statistics = {}
+    for corpus in [*training, *(inference.corpus for inference in inferences)]:
+        dataset = corpus.dataset
+        with _collecting(model.builder), model.blaming(dataset, f"reading '{dataset.name}'"):
+            statistics[corpus] = found = corpus.statistics()
+            _report(model.builder, _check_data.statistics_problems(dataset, found, readers))
+            _report(model.builder, _check_data.alignment_problems(model, corpus))
+    return statistics
+
+
+def _report(builder: Builder, problems: Iterable[Problem]) -> None:
+    for problem in problems:
+        builder.report(problem)
+
+
+def _has_errors(builder: Builder) -> bool:
+    return any(diagnostic.severity == "error" for diagnostic in builder.diagnostics)
+
+
+@contextmanager
+def _collecting(builder: Builder) -> Iterator[None]:
+    """Note a mistake and go on, so that one pass finds the independent ones."""
+    try:
+        yield
+    except RunnerError as error:
+        builder.add(error.diagnostics)

@@ -1,0 +1,98 @@
+"""A rehearsal on a few real examples, so that what would fail at hour three fails now."""
+
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from runner._workers import Workers
+from runner.dataset import Dataset
+from runner.errors import Problem, Setting, SettingError
+from runner.experiment._check_settings import warning
+from runner.experiment._checkpoints import require_storable, stateful_objects
+from runner.experiment._faults import explain_not_finite
+from runner.experiment._inference import Inference, metrics_of, output_series, write_outputs
+from runner.experiment._model import Model
+from runner.experiment._plan import Plan, dataset_of
+from runner.experiment._weights import Weights, summarised
+from runner.feeding import Field, Statistics
+from runner.trainers._updater import NotFinite
+
+
+def rehearsal_examples(statistics: Mapping[Field, Statistics], size: int) -> list[int]:
+    """The first two examples, and the longest of each field."""
+    longest = (each.longest for each in statistics.values() if each.longest is not None)
+    return sorted({*range(min(size, 2)), *longest})
+
+
+@contextmanager
+def leaving_no_trace(model: Model) -> Iterator[None]:
+    weights = copy.deepcopy(Weights.of(model.graph))
+    states = [(each, copy.deepcopy(each.state_dict())) for each in stateful_objects(model).values()]
+    try:
+        with model.active("blessing"):
+            yield
+    finally:
+        model.graph.zero_grad()
+        weights.load_into(model.graph)
+        for owner, state in states:
+            owner.load_state_dict(state)
+
+
+def bless_trainers(plan: Plan, examples: Mapping[Dataset, list[int]]) -> Iterator[Problem]:
+    """Make one real update with each trainer, and warn of parameters that none of them reaches."""
+    model = plan.model
+    engine, updaters = plan.new_updaters(Workers())
+    model.graph.train()
+    reached = set()
+    for trainer, updater in updaters.items():
+        dataset = dataset_of(model, trainer)
+        assert dataset is not None
+        with model.blaming(trainer, "a training step"):
+            batches = [plan.corpora[dataset].take(examples[dataset])]
+            measured = engine.backward(trainer.objectives, batches)
+        reached |= {name for name, each in updater.parameters.items() if each.grad is not None}
+        with model.blaming(trainer.optimizer or trainer, "an update"):
+            try:
+                updater.apply(batches, measured)
+            except NotFinite as fault:
+                raise SettingError.gather([explain_not_finite(model, dataset, fault)]) from None
+        with model.blaming(trainer, "saving the trainer's state"):
+            require_storable(updater.state_dict())
+        engine.clear_gradients()
+    for owner in stateful_objects(model).values():
+        with model.blaming(owner, "saving this object's state"):
+            require_storable(owner.state_dict())
+    yield from _untrained(plan, reached)
+
+
+def bless_runners(inference: Inference, examples: list[int], writes: bool) -> None:
+    """Run, postprocess, evaluate and, into a scratch folder, write."""
+    model, dataset = inference.model, inference.dataset
+    results = inference.run_on(examples)
+    with model.blaming(dataset, f"reading '{dataset.name}'"):
+        few = dataset.subset(examples)
+    outputs = output_series(model, few, results)
+    metrics_of(model, few, results, outputs)
+    if writes and dataset.outputs:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_outputs(model, dataset, outputs, lambda path: f"{scratch}/{Path(path).name}")
+
+
+def _untrained(plan: Plan, reached: set[str]) -> Iterator[Problem]:
+    graph, trainers = plan.model.graph, plan.parameters
+    names = {id(tensor): name for name, tensor in graph.weights().items()}
+    meant = {name for chosen in trainers.values() for name in chosen}
+    # A part that no trainer reads is a mistake, unless it is frozen or brings its own weights.
+    chooses = any(each.freeze or each.var_scopes is not None for each in trainers)
+    loaded = plan.model.main.initial_variables is not None
+    for part in graph.parts:
+        own = [names[id(each)] for each in part.parameters() if id(each) in names]
+        idle = [name for name in own if name not in reached and name in meant]
+        forgotten = own and not set(own) & (meant | plan.frozen_by_part)
+        if forgotten and not (chooses or loaded or part.load_checkpoint):
+            message = f"no trainer trains '{part.name}', so it gets no gradient"
+            yield warning(message, Setting(part), "is its decoder missing from the trainer?")
+        elif idle and not (loaded or part.load_checkpoint):
+            yield warning(f"no gradient reaches {summarised(idle)}", Setting(part))

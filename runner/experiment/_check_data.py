@@ -1,0 +1,112 @@
+"""What the encoded data says: unknown words, truncation, misaligned series and leaks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from runner.checking import series_setting
+from runner.dataset import Dataset
+from runner.errors import Problem, Setting
+from runner.experiment._check_settings import warning
+from runner.experiment._model import Model
+from runner.feeding import Corpus, Field, Statistics, Tokens
+from runner.graph import Part
+
+_WORRYING_SHARE = 0.2
+_LENGTH_ARGUMENTS = ("max_output_len", "max_input_len", "max_length")
+
+
+def statistics_problems(
+    dataset: Dataset, statistics: Mapping[Field, Statistics], readers: Mapping[Field, Part | None]
+) -> Iterator[Problem]:
+    data = Setting(dataset, "data", remark="the data is named here")
+    for field, summary in statistics.items():
+        if not isinstance(field, Tokens):
+            continue
+        part, where = readers.get(field), f"series '{field.series}' of '{dataset.name}'"
+        share = summary.unknown / (summary.tokens or 1)
+        first = summary.first_unknown
+        if first is not None and field.closed:
+            message = f"{summary.unknown} labels in {where} are not in the vocabulary"
+            problem = warning(message, Setting(part, "vocabulary"), "they are read as <unk>")
+            yield replace(problem, location=dataset.locate(field.series, first))
+        elif share > _WORRYING_SHARE:
+            message = f"{share:.0%} of the tokens in {where} are not in the vocabulary"
+            hint = "is it the right vocabulary, and is the text tokenised and cased as it expects?"
+            yield warning(message, Setting(part, "vocabulary"), hint, data)
+        if summary.truncated > _WORRYING_SHARE * summary.examples:
+            share = summary.truncated / summary.examples
+            message = f"{share:.0%} of the examples in {where} are cut to {field.max_length} tokens"
+            owner = part and (part.built_by or part)
+            argument = next((each for each in _LENGTH_ARGUMENTS if hasattr(owner, each)), None)
+            yield warning(message, Setting(owner, argument), None, data)
+
+
+def alignment_problems(model: Model, corpus: Corpus) -> Iterator[Problem]:
+    """The first example at which series that a part reads position by position differ in length."""
+    dataset = corpus.dataset
+    for part in model.graph.parts:
+        fields = [field for field in part.aligned_fields if field in corpus.fields]
+        if found := _first_misaligned(corpus, fields):
+            index, (one, its_length), (other, length) = found
+            yield Problem(
+                f"example {index + 1} of '{dataset.name}' has {length} positions in series "
+                f"'{other.series}' but {its_length} in '{one.series}', and '{part.name}' needs as "
+                "many",
+                series_setting(part, other.series, f"'{part.name}' reads it here"),
+                "check the line, and that both are cut to the same maximum length",
+                location=dataset.locate(other.series, index),
+            )
+
+
+def _first_misaligned(
+    corpus: Corpus, fields: Sequence[Field]
+) -> tuple[int, tuple[Field, int], tuple[Field, int]] | None:
+    for window in corpus.windows() if len(fields) > 1 else ():
+        known = [
+            (each, found) for each in fields if (found := window.fed_lengths(each)) is not None
+        ]
+        for other, lengths in known[1:]:
+            one, expected = known[0]
+            if len(rows := np.flatnonzero(lengths != expected)):
+                row = rows[0]
+                return (
+                    int(window.indices[row]),
+                    (one, int(expected[row])),
+                    (other, int(lengths[row])),
+                )
+    return None
+
+
+def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
+    """Memory is that of the test set; the training set only streams past."""
+    in_both = (field for field in test.fields if field in train.fields)
+    series = list(dict.fromkeys(field.series for field in in_both if isinstance(field, Tokens)))
+    complete = all(isinstance(field, Tokens) for field in test.fields if field in train.fields)
+    if not series or not complete:
+        return
+    unseen: dict[int, list[int]] = {}
+    for index, key in enumerate(_keys(test.dataset, series)):
+        if key is not None:
+            unseen.setdefault(key, []).append(index)
+    leaked = [index for key in _keys(train.dataset, series) for index in unseen.pop(key or 0, ())]
+    if leaked:
+        name = test.dataset.name
+        message = (
+            f"{len(leaked)} of the {len(test)} examples of '{name}' also occur in "
+            f"'{train.dataset.name}'; the first is example {min(leaked) + 1}"
+        )
+        training = Setting(train.dataset, "data", remark="the training data is named here")
+        yield warning(message, Setting(test.dataset, "data"), None, training)
+
+
+def _keys(dataset: Dataset, series: list[str]) -> Iterator[int | None]:
+    """A hash of each example, or None for an empty one."""
+    for row in zip(*map(dataset.get_series, series), strict=True):
+        yield hash(tuple(map(_text, row))) if any(map(len, row)) else None
+
+
+def _text(example: Any) -> str:
+    return example if isinstance(example, str) else " ".join(example)

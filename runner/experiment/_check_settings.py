@@ -1,0 +1,113 @@
+"""Settings of `[main]` that do not fit one another or the length of the run."""
+
+from collections.abc import Iterator
+
+from runner.arguments import Deferred
+from runner.errors import Problem, Setting
+from runner.experiment._model import Evaluation, Model
+from runner.experiment._plan import Plan, dataset_of, training_nodes
+from runner.runners import Runner
+from runner.schedules import LinearDecay, Schedule
+
+
+def warning(message: str, setting: Setting, hint: str | None = None, *related: Setting) -> Problem:
+    return Problem(message, setting, hint, related, severity="warning")
+
+
+def runner_problems(model: Model) -> Iterator[Problem]:
+    first: dict[str, Runner] = {}
+    for runner in model.runners:
+        if (series := runner.output_series) in first:
+            other = Setting(first[series], "output_series", remark="the other one is here")
+            same = first[series] is runner
+            setting = Setting(None, "runners") if same else Setting(runner, "output_series")
+            yield Problem(f"two runners make series '{series}'", setting, related=(other,))
+        first[series] = runner
+    named: dict[str, Evaluation] = {}
+    for each in model.evaluations:
+        if named.setdefault(each.name, each) is not each:
+            yield warning(
+                f"two evaluations are logged as {each.name}, and only the later one is kept",
+                Setting(None, "evaluation", (each.index,)),
+                "give one evaluator a section, and so a name, of its own",
+            )
+    manager = model.main.tf_manager
+    if manager is not None and not manager.gpu_allow_growth:
+        message = "torch takes GPU memory as it needs it, whatever gpu_allow_growth says"
+        yield warning(message, Setting(manager, "gpu_allow_growth"))
+
+
+def training_problems(model: Model) -> Iterator[Problem]:
+    main, manager = model.main, model.main.tf_manager
+    if any(dataset_of(model, trainer) is None for trainer in model.shares):
+        yield Problem("[main] needs 'train_dataset'", hint="or give each trainer a dataset")
+    elif main.train_dataset is not None and main.train_dataset not in training_nodes(model):
+        message = "every trainer has a dataset of its own, so none reads this one"
+        yield warning(message, Setting(None, "train_dataset"))
+    if main.epochs is None and main.max_steps is None and main.patience is None:
+        yield Problem("[main] needs 'epochs', 'max_steps' or 'patience', to know when to stop")
+    if manager is not None and manager.num_sessions != 1:
+        hint = "an ensemble is made of trained checkpoints, by `runner run`"
+        yield Problem("training needs num_sessions=1", Setting(manager, "num_sessions"), hint)
+    if isinstance(main.initial_variables, list) and len(main.initial_variables) != 1:
+        yield Problem("training starts from one checkpoint", Setting(None, "initial_variables"))
+    if main.average_checkpoints and model.save_n_best == 1:
+        hint = "set save_n_best to the number to average"
+        yield Problem(
+            "there is one checkpoint to average", Setting(None, "average_checkpoints"), hint
+        )
+    if not model.validation_sets:
+        for key in "patience", "average_checkpoints":
+            if getattr(main, key):
+                yield Problem(f"'{key}' needs a val_dataset", Setting(None, key))
+    elif model.main_metric is None:
+        hint = "add an evaluation, or end with a runner that has a loss"
+        yield Problem("nothing can choose the best checkpoint", Setting(None, "runners"), hint)
+    elif model.natural_direction not in (None, model.maximise):
+        owner = manager if main.minimize_metric is None else None
+        better = "higher" if model.natural_direction else "lower"
+        yield warning(
+            f"{model.main_metric} is better when {better}, so this keeps the worst checkpoints",
+            Setting(owner, "minimize_metric"),
+            "leave minimize_metric out",
+            Setting(None, "evaluation", (-1,), "the main metric is the last evaluation"),
+        )
+
+
+def length_problems(plan: Plan) -> Iterator[Problem]:
+    model, steps = plan.model, plan.planned_steps
+    main = model.main
+    limit = Setting(None, "max_steps" if steps == main.max_steps else "epochs")
+    length = Setting(None, limit.argument, remark="the run's length is set here")
+    period = main.validation_period
+    if model.validation_sets and steps and isinstance(period, int) and steps < period:
+        yield warning(
+            f"the run ends after {steps} steps, before its first validation at step {period}",
+            Setting(None, "validation_period"),
+            "it will validate once, at the end; lower validation_period to see a curve",
+            length,
+        )
+    for trainer in model.shares:
+        schedule, updates = trainer.schedule, plan.planned_updates
+        if steps and plan.updates_of(trainer) == 0:
+            message = f"the run ends after {steps} steps, before this trainer's first update"
+            yield Problem(message, Setting(trainer, "batches_per_update"), related=(length,))
+        elif isinstance(schedule, LinearDecay) and updates is None and not schedule.total_steps:
+            message = "the run has no set length, so this schedule needs total_steps"
+            yield Problem(message, Setting(schedule), "or set epochs or max_steps")
+        elif isinstance(schedule, Schedule) and updates and updates < schedule.warmup_steps:
+            yield warning(
+                f"the run ends after {updates} updates, before the warm-up of "
+                f"{schedule.warmup_steps} does",
+                Setting(schedule, "warmup_steps"),
+                None,
+                length,
+            )
+        elif isinstance(schedule, Deferred):
+            # OneCycleLR raises an error on the step after its last.
+            total, own = schedule.keywords.get("total_steps"), plan.updates_of(trainer)
+            if isinstance(total, int) and (own is None or own > total):
+                message = (
+                    f"this scheduler ends after {total} updates, and the run has {own or 'more'}"
+                )
+                yield Problem(message, Setting(schedule, "total_steps"), related=(length,))

@@ -1,0 +1,261 @@
+"""The Python interface to an experiment."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from runner._workers import Workers
+from runner.dataset import Dataset
+from runner.errors import Diagnostic, RunnerError
+from runner.experiment._assembly import assemble_for_training
+from runner.experiment._console import Console, format_metrics
+from runner.experiment._folder import LOG, RunFolder
+from runner.experiment._inference import (
+    Outputs,
+    RunnerResult,
+    SeriesView,
+    metrics_of,
+    write_outputs,
+)
+from runner.experiment._inputs import Inputs
+from runner.experiment._loop import Loop, Scores
+from runner.experiment._model import Model
+from runner.experiment._plan import Plan
+from runner.experiment._settings import Main
+from runner.experiment._source import Changes, Source
+from runner.experiment._starting import prepare_folder
+from runner.experiment._trained import Trained
+from runner.runners import Hypothesis
+
+
+class Experiment:
+    """An experiment, built when it is first needed. Mistakes are raised as `RunnerError`.
+
+    Args:
+        config_path: An INI file, a run folder, or a dict of sections.
+        train_mode: Whether `build_model` builds all that training needs, or only the runners.
+        overwrite_output_dir: Set an earlier run in the output folder aside, in `previous/N/`.
+        config_changes: Overrides: texts such as "encoder.depth=6", or values by "section.key".
+        variables: Values of `[vars]`, in the same two forms.
+        variants: Which `key[variant]=` lines apply.
+        strict: Treat warnings as errors.
+        quiet: Print nothing.
+    """
+
+    def __init__(
+        self,
+        config_path: str | os.PathLike[str] | Mapping[str, Mapping[str, Any]],
+        train_mode: bool = False,
+        overwrite_output_dir: bool = False,
+        config_changes: Changes | None = None,
+        *,
+        variables: Changes = (),
+        variants: Sequence[str] = (),
+        strict: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        self._source = Source(config_path, config_changes or (), variables, variants)
+        self._train_mode, self._overwrite = train_mode, overwrite_output_dir
+        self._strict = strict or bool(os.environ.get("NEURALMONKEY_STRICT"))
+        self._quiet, self._console = quiet, Console(quiet)
+        self._checked: tuple[Plan, list[str]] | None = None
+        self._trained: Trained | None = None
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        config_changes: Changes | None = None,
+        *,
+        checkpoints: Sequence[str] | None = None,
+        quiet: bool = False,
+    ) -> "Experiment":
+        """The model of a run folder, with its best weights or with these `checkpoints`."""
+        if not Path(folder).is_dir():
+            raise RunnerError(f"there is no run folder '{folder}'")
+        experiment = cls(folder, config_changes=config_changes, quiet=quiet)
+        experiment.load_variables(checkpoints)
+        return experiment
+
+    @property
+    def config(self) -> SimpleNamespace:
+        """`config.args` has the values of `[main]` as they were read, before any is built."""
+        main = self._source.read(must_be_sound=True).plain().get("main", {})
+        return SimpleNamespace(args=SimpleNamespace(**{k.lower(): v for k, v in main.items()}))
+
+    @property
+    def model(self) -> Main:
+        """The built `[main]`: its runners, trainer, datasets and other values."""
+        return self._built().main
+
+    def section(self, name: str) -> Any:
+        """The object that a section builds, such as a part or a vocabulary."""
+        return self._built().builder.build_section(name)
+
+    def get_path(self, filename: str, cont_index: int | None = None) -> str:
+        """A path in the run folder or, with `cont_index` N above 0, in `previous/N/`."""
+        folder = self._source.folder().path
+        return str((folder / "previous" / str(cont_index) if cont_index else folder) / filename)
+
+    def build_model(self) -> None:
+        """Build and check now what would otherwise be built on first use."""
+        self._built()
+
+    def check(self) -> list[Diagnostic]:
+        """Make every check that training would, and return the warnings. Nothing is written."""
+        return list(self._plan().model.builder.diagnostics)
+
+    def summary(self) -> str:
+        """The datasets, parts, length and hardware of a run that passes its checks."""
+        self._plan()
+        assert self._checked is not None
+        return "\n".join(self._checked[1])
+
+    def initialize(self) -> None:
+        """Check the experiment and write its folder, but do not train."""
+        plan, folder = self._plan(), self._source.folder()
+        with folder.locked():
+            self._prepare(folder, plan, resume=False, allow_changes=False)
+
+    def train(self, resume: bool = False, allow_changes: bool = False) -> Scores:
+        """Train, load the best weights, and return the metrics of each test set by its name.
+
+        Args:
+            resume: Go on from the folder's last checkpoint, if it has one.
+            allow_changes: Do so even if the INI or the data has changed.
+
+        Raises:
+            Interrupted: Ctrl-C or a signal stopped the run, which can be resumed.
+        """
+        workers = Workers.join()
+        console = self._console = Console(self._quiet or not workers.leads)
+        self._source.fix_time(workers, resume)
+        plan = self._plan(resuming=resume and self._source.has_checkpoint())
+        model, folder = plan.model, RunFolder(plan.model.main.output)
+        console.say(model.main.name or f"Training in {folder.path}")
+        for diagnostic in model.builder.diagnostics:
+            console.show(diagnostic)
+        for line in self.summary().splitlines():
+            console.say(line)
+        with ExitStack() as stack:
+
+            def open_folder() -> None:
+                stack.enter_context(folder.locked())
+                self._prepare(folder, plan, resume, allow_changes)
+                stack.enter_context(console.logging_to(folder / LOG))
+
+            try:
+                workers.by_leader(open_folder)
+                self._checked = self._trained = None  # Its weights will not be the first any more.
+                with model.active("training"):
+                    scores = Loop(plan, folder, workers, console).run(resume)
+            except OSError as error:
+                raise folder.write_failure(error) from error
+            except (RunnerError, KeyboardInterrupt) as error:
+                console.note(str(error))
+                raise
+        self._trained = Trained.after_training(plan, folder)
+        return scores
+
+    def load_variables(self, variable_files: Sequence[str] | None = None) -> None:
+        """Load the run's best weights, or these checkpoints; several make an ensemble."""
+        self._runnable(variable_files).load(variable_files)
+
+    def run_model(
+        self, dataset: Dataset, write_out: bool = False, log_progress: float = 0
+    ) -> tuple[list[RunnerResult], Outputs, Mapping[str, list[Any]]]:
+        """Each runner's result, the outputs by series, and the inputs by series.
+
+        Args:
+            dataset: It needs the model's inputs; references are optional.
+            write_out: Write the dataset's `outputs`.
+            log_progress: Say how far it is every so many seconds; 0 is never.
+        """
+        trained = self._loaded()
+        results, outputs = trained.run(dataset, self._progress(dataset, log_progress))
+        if write_out:
+            with trained.model.active("writing"):
+                write_outputs(trained.model, dataset, outputs)
+        return results, outputs, SeriesView(dataset)
+
+    def evaluate(
+        self,
+        dataset: Dataset | None = None,
+        write_out: bool = False,
+        log_progress: float = 0,
+        name: str | None = None,
+    ) -> dict[str, float]:
+        """The metrics and losses of a dataset, by default of the last validation set.
+
+        With `name`, they are also printed under it. The rest is as in `run_model`.
+        """
+        trained = self._loaded()
+        dataset = trained.validation_set() if dataset is None else dataset
+        results, outputs, _ = self.run_model(dataset, write_out, log_progress)
+        with trained.model.active("evaluating"):
+            metrics = metrics_of(trained.model, dataset, results, outputs)
+        if name is not None:
+            self._console.say(f"{name}:  {format_metrics(metrics)}")
+        return metrics
+
+    def predict(self, inputs: Inputs, series: str | None = None) -> list[Any]:
+        """The outputs of the first runner, or of `series`. Text comes back as strings.
+
+        Args:
+            inputs: Lines as the training files had them, or a dict of such lists by series.
+            series: The output series.
+        """
+        return self._loaded().predict(inputs, series)
+
+    def n_best(self, inputs: Inputs, n: int, series: str | None = None) -> list[list[Hypothesis]]:
+        """For each input, its `n` best outputs with their scores, from a beam of at least `n`."""
+        return self._loaded().n_best(inputs, n, series)
+
+    def score(
+        self, inputs: Inputs, targets: Sequence[Any], series: str | None = None
+    ) -> list[float]:
+        """The log-probability, in nats, of each target given its input."""
+        return self._loaded().score(inputs, targets, series)
+
+    def _plan(self, resuming: bool = False) -> Plan:
+        if self._checked is None:
+            document = self._source.read()
+            self._checked = assemble_for_training(document, self._strict, resuming)
+        return self._checked[0]
+
+    def _prepare(self, folder: RunFolder, plan: Plan, resume: bool, allow_changes: bool) -> None:
+        model = plan.model
+        overwrite = self._overwrite or model.main.overwrite_output_dir
+        with model.blaming(None, "writing the run folder", passing=OSError):
+            prepare_folder(folder, plan, self._console, resume, overwrite, allow_changes)
+
+    def _built(self) -> Model:
+        if self._trained is None and (self._train_mode or self._checked):
+            return self._plan().model
+        return self._runnable().model
+
+    def _runnable(self, checkpoints: Sequence[str] | None = None) -> Trained:
+        if self._trained is None:
+            self._trained = Trained.from_source(self._source, checkpoints, self._strict)
+        return self._trained
+
+    def _loaded(self) -> Trained:
+        trained = self._runnable()
+        if not trained.has_weights:
+            trained.load(None)
+        return trained
+
+    def _progress(self, dataset: Dataset, seconds: float) -> Callable[[int], None] | None:
+        last = time.monotonic()
+
+        def report(done: int) -> None:
+            nonlocal last
+            if time.monotonic() - last >= seconds:
+                last = time.monotonic()
+                self._console.say(f"{dataset.name}: {done:,} of {len(dataset):,} examples")
+
+        return report if seconds else None

@@ -1,0 +1,206 @@
+"""Running a model over a dataset, and scoring and writing its outputs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from runner._workers import Workers
+from runner.dataset import Dataset
+from runner.errors import Setting, SettingError
+from runner.experiment._model import Evaluation, Model
+from runner.feeding import Batch, Corpus, Field
+from runner.graph import Node, fields_of
+from runner.runners import Runner
+
+Outputs = dict[str, list[Any]]
+
+
+@dataclass
+class RunnerResult:
+    """What one runner made of a dataset: an output for each example, and its mean losses."""
+
+    output_series: str
+    outputs: list[Any]
+    losses: dict[str, float]
+
+
+@dataclass
+class _Tally:
+    outputs: dict[int, Any] = field(default_factory=dict)
+    losses: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def add_loss(self, name: str, total: float, size: float) -> None:
+        before = self.losses.get(name, (0.0, 0.0))
+        self.losses[name] = before[0] + total, before[1] + size
+
+
+class Inference:
+    """A dataset, encoded once for the runners and losses whose series it has."""
+
+    def __init__(
+        self,
+        model: Model,
+        dataset: Dataset,
+        runners: Sequence[Runner] | None = None,
+        with_losses: bool = True,
+    ) -> None:
+        self.model, self.dataset = model, dataset
+        candidates = model.runners if runners is None else runners
+        self.runners = [runner for runner in candidates if self._can_compute(runner.fetch)]
+        self._losses = [
+            {name: node for name, node in each.losses.items() if self._can_compute(node)}
+            if with_losses
+            else {}
+            for each in self.runners
+        ]
+        losses = (node for each in self._losses for node in each.values())
+        self._nodes = list(dict.fromkeys([*(runner.fetch for runner in self.runners), *losses]))
+        self.fields: list[Field] = fields_of(self._nodes)
+        with model.blaming(dataset, f"reading '{dataset.name}'"):
+            self.corpus = Corpus(dataset, self.fields)
+
+    def run(
+        self, workers: Workers | None = None, progress: Callable[[int], None] | None = None
+    ) -> list[RunnerResult]:
+        """Each runner's result. `progress` is told how many examples are done."""
+        workers = workers or Workers()
+        batches = self.corpus.batches(self.model.batching(self.dataset))
+        own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
+        with self.model.blaming(self.dataset, f"reading '{self.dataset.name}'"):
+            tallies = self._tally(own, progress)
+        return self._results(workers.gather(tallies))
+
+    def run_on(self, indices: Sequence[int]) -> list[RunnerResult]:
+        """The same for a few examples, given in rising order."""
+        return self._results([self._tally([self.corpus.take(indices)], None)])
+
+    def _can_compute(self, node: Node) -> bool:
+        return all(each.series in self.dataset for each in fields_of([node]))
+
+    @torch.no_grad()
+    def _tally(
+        self, batches: Iterable[Batch], progress: Callable[[int], None] | None
+    ) -> list[_Tally]:
+        model, done = self.model, 0
+        tallies = [_Tally() for _ in self.runners]
+        for graph in model.graph, *model.replicas:
+            graph.eval()
+        for batch in batches:
+            with model.hardware.autocast(), model.blaming(None, "running the model"):
+                computed = model.graph(batch.to(model.hardware.device), self._nodes, model.replicas)
+            values = dict(zip(self._nodes, computed, strict=True))
+            for runner, losses, tally in zip(self.runners, self._losses, tallies, strict=True):
+                with model.blaming(runner, f"making series '{runner.output_series}'"):
+                    outputs = _outputs(runner, values[runner.fetch], len(batch))
+                    tally.outputs.update(zip(batch.indices.tolist(), outputs, strict=True))
+                    for name, node in losses.items():
+                        tally.add_loss(name, *map(float, values[node]))
+            done += len(batch)
+            if progress is not None:
+                progress(done)
+        return tallies
+
+    def _results(self, by_worker: list[list[_Tally]]) -> list[RunnerResult]:
+        results = []
+        for runner, tally, *others in zip(self.runners, *by_worker, strict=True):
+            for other in others:
+                tally.outputs.update(other.outputs)
+                for name, loss in other.losses.items():
+                    tally.add_loss(name, *loss)
+            outputs = [tally.outputs[index] for index in sorted(tally.outputs)]
+            means = {name: total / (size or 1) for name, (total, size) in tally.losses.items()}
+            results.append(RunnerResult(runner.output_series, outputs, means))
+        return results
+
+
+class SeriesView(Mapping[str, list[Any]]):
+    """A dataset's series as lists, each read when it is first asked for."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._read: Outputs = {}
+
+    def __getitem__(self, series: str) -> list[Any]:
+        if series not in self._read:
+            self._read[series] = list(self._dataset.get_series(series))
+        return self._read[series]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dataset.series)
+
+    def __len__(self) -> int:
+        return len(self._dataset.series)
+
+
+def output_series(model: Model, dataset: Dataset, results: list[RunnerResult]) -> Outputs:
+    """The runners' series, and those that `[main] postprocess` makes of them."""
+    outputs = {result.output_series: result.outputs for result in results}
+    for index, (series, function) in enumerate(model.main.postprocess or ()):
+        with model.blaming(_known(model, function), f"making series '{series}'"):
+            outputs[series] = list(function(SeriesView(dataset), outputs))
+            _require_count(outputs[series], len(dataset), Setting(None, "postprocess", (index,)))
+    return outputs
+
+
+def can_evaluate(evaluation: Evaluation, dataset: Dataset, produced: Iterable[str]) -> bool:
+    has_references = evaluation.reference in dataset or not evaluation.needs_references
+    return evaluation.output in produced and has_references
+
+
+def metrics_of(
+    model: Model, dataset: Dataset, results: list[RunnerResult], outputs: Outputs
+) -> dict[str, float]:
+    metrics = {
+        f"{result.output_series}/{name}": value
+        for result in results
+        for name, value in result.losses.items()
+    }
+    inputs = SeriesView(dataset)
+    for each in model.evaluations:
+        if len(dataset) and can_evaluate(each, dataset, outputs):
+            references = inputs[each.reference] if each.needs_references else None
+            try:
+                metrics[each.name] = float(each.evaluator(outputs[each.output], references))
+            except Exception as error:
+                raise model.failure(
+                    error,
+                    f"computing {each.name} on '{dataset.name}'",
+                    Setting(None, "evaluation", (each.index,)),
+                ) from error
+    return metrics
+
+
+def write_outputs(
+    model: Model, dataset: Dataset, outputs: Outputs, place: Callable[[str], str] = str
+) -> list[str]:
+    """Write the dataset's `outputs`, each to `place(path)`, and return those paths."""
+    written = []
+    for index, (series, path, writer) in enumerate(dataset.outputs):
+        if series in outputs:
+            try:
+                writer(place(path), outputs[series])
+            except Exception as error:
+                setting = Setting(dataset, "outputs", (index,))
+                raise model.failure(error, f"writing series '{series}'", setting) from error
+            written.append(place(path))
+    return written
+
+
+def _outputs(runner: Runner, value: Any, size: int) -> list[Any]:
+    outputs = list(runner.outputs(value))
+    _require_count(outputs, size, Setting(runner))
+    if runner.postprocess is not None:
+        outputs = list(runner.postprocess(outputs))
+        _require_count(outputs, size, Setting(runner, "postprocess"))
+    return outputs
+
+
+def _require_count(outputs: list[Any], size: int, setting: Setting) -> None:
+    if len(outputs) != size:
+        raise SettingError(f"this gives {len(outputs)} outputs for {size} examples", setting)
+
+
+def _known(model: Model, function: object) -> object:
+    return function if model.builder.section_of(function) else None

@@ -1,0 +1,188 @@
+"""The training loop: steps, logs, validations and checkpoints, and then the test sets."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+from runner._hardware import reseed
+from runner._workers import Workers
+from runner.dataset import Dataset
+from runner.experiment._checkpoints import Checkpoints
+from runner.experiment._console import Console, format_metrics
+from runner.experiment._folder import AVERAGE, CHECKPOINTS, FINAL, RunFolder
+from runner.experiment._inference import Outputs, metrics_of, output_series, write_outputs
+from runner.experiment._meter import Meter
+from runner.experiment._metrics import MetricsLog
+from runner.experiment._period import Timer
+from runner.experiment._plan import Plan
+from runner.experiment._preview import preview
+from runner.experiment._signals import Interrupted, stop_requests
+from runner.experiment._state import TrainingState
+from runner.experiment._weights import Weights, weights_file
+
+Scores = dict[str, dict[str, float]]
+
+
+class Loop:
+    """Every worker runs it, and only the leader writes."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, workers: Workers, console: Console) -> None:
+        self._plan, self._model = plan, plan.model
+        self._folder, self._workers, self._console = folder, workers, console
+        self._checkpoints = Checkpoints(folder / CHECKPOINTS)
+        self._state = TrainingState(plan, workers)
+        self._metrics: MetricsLog | None = None
+        self._saved_at: int | None = None
+        self._started = time.monotonic()
+
+    def run(self, resume: bool) -> Scores:
+        """Train to the end, and return the scores of the test sets."""
+        state, folder, say = self._state, self._folder, self._console.say
+        saved = self._checkpoints.latest(lambda text: say(f"warning: {text}")) if resume else None
+        if saved is not None:
+            with self._model.blaming(None, "resuming"):
+                state.load_state_dict(saved["state"])
+            self._started -= saved["seconds"]
+            finished = folder.manifest.get("finished")
+            if finished and finished["step"] == state.step and (reason := state.reason_to_end()):
+                say(f"Nothing to resume: the run finished at step {state.step} ({reason}).")
+                return finished["tests"]
+            say(f"Resuming from step {state.step}.")
+        with ExitStack() as stack:
+            if self._workers.leads:
+                offset = saved["metrics_offset"] if saved else 0
+                self._metrics = stack.enter_context(closing(MetricsLog(folder, offset, state.step)))
+                # An average of the slots as they were would hide a later, better checkpoint.
+                weights_file(folder / AVERAGE).unlink(missing_ok=True)
+            del saved
+            with self._console.progress(state.step, self._plan.planned_steps):
+                self._train()
+            return self._finish()
+
+    def _train(self) -> None:
+        state, main, workers = self._state, self._model.main, self._workers
+        periods = main.logging_period, main.validation_period, main.checkpoint_period
+        timers = logging, validation, saving = [Timer(period) for period in periods]
+        with stop_requests() as request:
+            while not (reason := state.reason_to_end()):
+                state.take_step()
+                due = [workers.leads and timer.is_due(state.step) for timer in timers]
+                logs, validates, saves, stops = workers.any(*due, request.signal is not None)
+                validates = validates and bool(self._model.validation_sets)
+                if reading := state.meter.read():
+                    self._console.advance(state.step, self._status(reading))
+                if logs:
+                    self._log()
+                    logging.restart()
+                if validates:
+                    self._validate()
+                    validation.restart()
+                # After a validation too, so that the best weights are never ahead of a checkpoint.
+                if saves or validates or stops:
+                    self._save()
+                    saving.restart()
+                if stops:
+                    self._write_final()
+                    self._console.say(f"Saved step {state.step}; --resume goes on from there.")
+                    raise Interrupted(str(request))
+        self._console.say(f"Training ended at step {state.step} ({reason}).")
+
+    def _finish(self) -> Scores:
+        state, model, folder = self._state, self._model, self._folder
+        if model.validation_sets and state.validated_at != state.step:
+            self._validate()
+            self._saved_at = None
+        if self._saved_at != state.step:
+            self._save()
+        self._write_final()
+        if model.main.average_checkpoints and self._workers.leads:
+            Weights.mean([folder / name for name in state.best.names]).write(folder / AVERAGE)
+        chosen = self._workers.by_leader(folder.default_weights)
+        with model.blaming(None, "loading the best weights"):
+            Weights.read(chosen).load_into(model.graph)
+        if model.main.average_checkpoints:
+            self._console.say(f"Averaged the {len(state.best.names)} best checkpoints.")
+            self._evaluate(model.validation_sets[-1], "average")
+        elif best := state.best.best:
+            self._console.say(f"The best {model.main_metric} was {best[0]:.4g}, at step {best[1]}.")
+        scores = {}
+        for dataset in dict.fromkeys(model.test_sets):
+            scores[dataset.name], outputs = self._evaluate(dataset, "test")
+            for path in write_outputs(model, dataset, outputs) if self._workers.leads else ():
+                self._console.say(f"Wrote {path}.")
+        if self._metrics is not None:
+            for sequence in model.main.visualize_embeddings or ():
+                self._metrics.add_embeddings(sequence)
+            self._metrics.sync()
+            finished = {"step": state.step, "tests": scores}
+            folder.write_manifest({**folder.manifest, "finished": finished})
+        return scores
+
+    def _status(self, reading: Mapping[str, float]) -> str:
+        speed = f"{reading['tokens_per_second']:,.0f} tokens/s"
+        return f"epoch {self._state.epoch}  loss {reading['loss']:.3f}  {speed}"
+
+    def _log(self) -> None:
+        state = self._state
+        if not (reading := state.meter.read()):
+            return  # No update has come since the last line.
+        state.meter = Meter()
+        self._console.say(f"step {state.step}  {self._status(reading)}", routine=True)
+        rate = next(iter(state.updaters.values())).learning_rate
+        self._record({"kind": "train"}, reading | ({} if rate is None else {"learning_rate": rate}))
+
+    def _validate(self) -> None:
+        state, model = self._state, self._model
+        # Running statistics have drifted apart since the last forward pass.
+        self._workers.copy_from_leader(list(model.graph.buffers()))
+        # The last one chooses checkpoints, so it stays last even if it is listed twice.
+        for dataset in reversed(dict.fromkeys(reversed(model.validation_sets))):
+            metrics, outputs = self._evaluate(dataset, "validation")
+        score = self._workers.gather(metrics[model.main_metric or ""])[0]
+        state.validated_at = state.step
+        for updater in state.updaters.values():
+            updater.validated(score)
+        name = state.best.offer(score, state.step)
+        if not self._workers.leads:
+            return
+        for line in preview(model.main, dataset, outputs):
+            self._console.say(line)
+        if name is not None:
+            state.best.write(self._folder, name, Weights.of(model.graph))
+        if state.best.since_best == 0:
+            self._console.say(f"This is the best {model.main_metric} so far.")
+            for part in model.graph.parts:
+                if part.save_checkpoint is not None:
+                    Weights.of(model.graph, model.graph.family(part)).write(part.save_checkpoint)
+
+    def _evaluate(self, dataset: Dataset, kind: str) -> tuple[dict[str, float], Outputs]:
+        model = self._model
+        reseed(model.seed, kind, self._workers.rank, device=model.hardware.device)
+        results = self._plan.inferences[dataset].run(self._workers)
+        outputs = output_series(model, dataset, results)
+        metrics = metrics_of(model, dataset, results, outputs)
+        heading = f"step {self._state.step}  {kind} on {dataset.name}"
+        self._console.say(f"{heading}:  {format_metrics(metrics) or 'nothing to score'}")
+        self._record({"kind": kind, "dataset": dataset.name}, metrics)
+        return metrics, outputs
+
+    def _record(self, labels: dict[str, Any], metrics: Mapping[str, float]) -> None:
+        if self._metrics is not None:
+            seconds = round(time.monotonic() - self._started, 3)
+            labels = {"epoch": self._state.epoch, "seconds": seconds, **labels}
+            self._metrics.write(self._state.step, labels, metrics)
+
+    def _save(self) -> None:
+        self._saved_at = self._state.step
+        if self._metrics is not None:
+            contents = {
+                "state": self._state.state_dict(),
+                "metrics_offset": self._metrics.sync(),
+                "seconds": time.monotonic() - self._started,
+            }
+            self._checkpoints.save(self._state.step, contents)
+
+    def _write_final(self) -> None:
+        if self._workers.leads:
+            Weights.of(self._model.graph).write(self._folder / FINAL)

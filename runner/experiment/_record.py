@@ -1,0 +1,190 @@
+"""What makes a run folder stand alone: writing it, and reading a model's pieces back from it."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from runner import vocabulary
+from runner._storage import atomic, write_text
+from runner.config.document import Document
+from runner.config.printing import format_document, format_value
+from runner.config.values import ObjectRef
+from runner.dataset import Dataset
+from runner.errors import RunnerError
+from runner.experiment._folder import ASSETS, ORIGINAL_INI, RESOLVED_INI, RunFolder
+from runner.experiment._model import Model
+from runner.experiment._plan import Plan
+from runner.experiment._provenance import provenance
+from runner.experiment._settings import TRAINING_KEYS
+from runner.vocabulary import Vocabulary
+
+CODE = f"{ASSETS}/code"
+
+
+def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The values that an INI file can hold, and the `section.key` of each that it cannot."""
+    sections, others = document.plain(), []
+    for name, values in sections.items():
+        for key in list(values):
+            entry = document.sections[name].entries[key]
+            try:
+                format_value(entry.value)
+            except ValueError:
+                del values[key]
+                others.append(f"{name}.{key}")
+    return sections, others
+
+
+def data_hashes(plan: Plan) -> dict[str, dict[str, str]]:
+    return {each.name: each.content_hash() for each in [*plan.corpora, *plan.inferences]}
+
+
+def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = None) -> None:
+    """Write everything but the results. The manifest comes last, and vouches for the rest."""
+    model = plan.model
+    builder, document = model.builder, model.builder.document
+    sections, python_values = writable_sections(document)
+    defaults = {
+        name: [key for key, entry in section.entries.items() if entry.inherited_default]
+        for name, section in document.sections.items()
+    }
+    saved = _save_vocabularies(folder, builder.objects)
+    files = [each for each in builder.model_files() if each[0] not in saved]
+    copies = [
+        {
+            "section": section,
+            "key": key,
+            "index": index,
+            "path": _copy(folder, path, f"{ASSETS}/files/{number}"),
+        }
+        for number, (section, key, index, path) in enumerate(files)
+    ]
+    for relative, source in builder.user_files().items():
+        _copy(folder, source, f"{CODE}/{Path(relative).parent}")
+    text = format_document(sections)
+    if earlier is None:
+        write_text(folder / ORIGINAL_INI, document.text or text)
+    write_text(folder / RESOLVED_INI, text)
+    folder.write_manifest(
+        {
+            "time": document.time,
+            "seed": model.seed,
+            "vocabularies": saved,
+            "files": copies,
+            "pipeline": _pipeline(model, [*reversed(model.validation_sets), *plan.corpora]),
+            "python_values": python_values,
+            "defaults": {name: keys for name, keys in defaults.items() if keys},
+            "outputs": _outputs_inside(folder, model),
+            "data": data_hashes(plan),
+            "starts": [*(earlier or {}).get("starts", []), provenance(model, folder)],
+        }
+    )
+
+
+def adapt_document(document: Document, folder: RunFolder) -> None:
+    """Point a run's own INI at the folder's copies, wherever the folder now is."""
+    manifest = folder.manifest
+    document.folders = [folder / CODE]
+    document.time = manifest["time"]
+    for section, keys in manifest["defaults"].items():
+        for key in keys:
+            if entry := _own_entry(document, section, key):
+                entry.inherited_default = True
+    for copy in manifest["files"]:
+        if entry := _own_entry(document, copy["section"], copy["key"]):
+            entry.value = _replaced(entry.value, copy["index"], str(folder / copy["path"]))
+    if entry := _own_entry(document, "main", "output"):
+        entry.value = str(folder.path)
+
+
+def saved_vocabularies(document: Document, folder: RunFolder) -> dict[str, Any]:
+    """The run's vocabularies, for the sections that the user has not just overridden."""
+    return {
+        name: vocabulary.load(str(folder / path))
+        for name, path in folder.manifest["vocabularies"].items()
+        if name in document.sections
+        if not any(entry.from_override for entry in document.sections[name].entries.values())
+    }
+
+
+def require_python_values(document: Document, folder: RunFolder) -> None:
+    """Refuse to run without values that were Python objects, which the folder cannot hold."""
+    needed = _sections_for_running(document)
+    absent = [
+        name
+        for name in folder.manifest["python_values"]
+        for section, _, key in [name.partition(".")]
+        if section in needed and section not in folder.manifest["vocabularies"]
+        if not (section == "main" and key in TRAINING_KEYS)
+        if not document.sections[section].entry(key)
+    ]
+    if absent:
+        raise RunnerError(
+            f"the run was given Python objects for {', '.join(absent)}, and cannot keep them",
+            f"pass them again: Experiment.load(folder, config_changes={{'{absent[0]}': ...}})",
+        )
+
+
+def _sections_for_running(document: Document) -> set[str]:
+    sections = document.plain()
+    main = sections.get("main", {})
+    found, values = {"main"}, [value for key, value in main.items() if key not in TRAINING_KEYS]
+    while values:
+        value = values.pop()
+        if isinstance(value, list | tuple):
+            values += value
+        elif isinstance(value, ObjectRef) and value.name in sections.keys() - found:
+            found.add(value.name)
+            values += sections[value.name].values()
+    return found & sections.keys()
+
+
+def _own_entry(document: Document, section: str, key: str) -> Any:
+    entry = document.sections[section].entry(key) if section in document.sections else None
+    return None if entry is None or entry.from_override else entry
+
+
+def _replaced(value: Any, index: list[int], item: str) -> Any:
+    if not index:
+        return item
+    items = list(value)
+    items[index[0]] = _replaced(items[index[0]], index[1:], item)
+    return type(value)(items)
+
+
+def _save_vocabularies(folder: RunFolder, objects: dict[str, Any]) -> dict[str, str]:
+    saved: dict[str, str] = {}
+    for name, built in objects.items():
+        # A class of the user's own would come back without its methods, so its section reruns.
+        if isinstance(built, Vocabulary) and type(built).__module__.startswith("runner."):
+            saved[name] = f"{ASSETS}/vocabularies/{len(saved)}.json"
+            built.save(folder / saved[name])
+            built.write_requested_files()
+    return saved
+
+
+def _copy(folder: RunFolder, source: str | Path, into: str) -> str:
+    relative = (Path(into) / Path(source).name).as_posix()
+    target = folder / relative
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not (target.exists() and target.samefile(source)):
+        with atomic(target) as scratch:
+            shutil.copyfile(source, scratch)
+    return relative
+
+
+def _pipeline(model: Model, datasets: list[Dataset]) -> str | None:
+    """The section whose readers and preprocessors new inputs go through, if it has any."""
+    return model.builder.section_of(datasets[0]) if datasets[0].has_pipeline else None
+
+
+def _outputs_inside(folder: RunFolder, model: Model) -> list[str]:
+    paths = [output.path for dataset in model.test_sets for output in dataset.outputs]
+    paths += [part.save_checkpoint for part in model.graph.parts if part.save_checkpoint]
+    home = folder.path.resolve()
+    resolved = (Path(path + suffix).resolve() for path in paths for suffix in _SUFFIXES)
+    return [path.relative_to(home).as_posix() for path in resolved if path.is_relative_to(home)]
+
+
+# What a writer may add to the name that it is given.
+_SUFFIXES = ("", ".npy", ".npz", ".safetensors")

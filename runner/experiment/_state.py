@@ -1,0 +1,118 @@
+"""Everything that changes while a run trains, and one step of it."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from runner._hardware import reseed
+from runner._workers import Workers
+from runner.dataset import Dataset
+from runner.errors import SettingError
+from runner.experiment._best import BestCheckpoints
+from runner.experiment._checkpoints import stateful_objects
+from runner.experiment._faults import explain_not_finite, explain_out_of_memory, is_out_of_memory
+from runner.experiment._meter import Meter
+from runner.experiment._plan import Plan, dataset_of
+from runner.experiment._weights import Weights
+from runner.feeding import Batch
+from runner.trainers import GenericTrainer
+from runner.trainers._updater import NotFinite
+
+
+class TrainingState:
+    """Random generators are not part of it: each step seeds them from its own number."""
+
+    def __init__(self, plan: Plan, workers: Workers) -> None:
+        self._plan, self._model, self._workers = plan, plan.model, workers
+        self.step = 0
+        self.validated_at: int | None = None
+        self.feeds = plan.new_feeds()
+        self.engine, self.updaters = plan.new_updaters(workers)
+        self.best = BestCheckpoints(plan.model.save_n_best, plan.model.maximise)
+        self.meter = Meter()
+
+    @property
+    def epochs_done(self) -> int:
+        return self.feeds[self._plan.leading].epoch
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last batch, counted from 1."""
+        return max(1, self.epochs_done + (self.feeds[self._plan.leading].batch > 0))
+
+    def reason_to_end(self) -> str | None:
+        main = self._model.main
+        if main.max_steps is not None and self.step >= main.max_steps:
+            return f"max_steps={main.max_steps}"
+        if main.epochs is not None and self.epochs_done >= main.epochs:
+            return f"epochs={main.epochs}"
+        if main.patience is not None and self.best.since_best >= main.patience:
+            return f"patience={main.patience}"
+        return None
+
+    def take_step(self) -> None:
+        """Give each trainer whose turn it is a batch. Those of one dataset get the same."""
+        model, started = self._model, time.perf_counter()
+        if not model.graph.training:
+            model.graph.train()
+        batches: dict[Dataset, Batch] = {}
+        for number, trainer in enumerate(each.turn(self.step) for each in model.trainers):
+            dataset = dataset_of(model, trainer)
+            assert dataset is not None
+            if dataset not in batches:
+                with model.blaming(dataset, f"reading '{dataset.name}'"):
+                    batches[dataset] = self.feeds[dataset].next()
+            reseed(model.seed, self.step, number, self._workers.rank, device=model.hardware.device)
+            with model.blaming(trainer, f"step {self.step + 1}"):
+                self._update(trainer, dataset, batches[dataset])
+        self.step += 1
+        self.meter.add_time(time.perf_counter() - started)
+
+    def _update(self, trainer: GenericTrainer, dataset: Dataset, batch: Batch) -> None:
+        try:
+            measured = self.updaters[trainer].feed(batch)
+        except NotFinite as fault:
+            problem = explain_not_finite(self._model, dataset, fault, self.step + 1)
+            raise SettingError.gather([problem]) from None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            problem = explain_out_of_memory(self._model, dataset, batch, self.step + 1)
+            raise SettingError.gather([problem]) from None
+        if measured is not None:
+            self.meter.add(trainer.objectives, measured)
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = Weights.of(self._model.graph)
+        objects = stateful_objects(self._model).items()
+        return {
+            "step": self.step,
+            "validated_at": self.validated_at,
+            "weights": weights.tensors,
+            "vocabularies": weights.vocabularies,
+            "feeds": [feed.state_dict() for feed in self.feeds.values()],
+            "updaters": [updater.state_dict() for updater in self.updaters.values()],
+            "updates": self.engine.updates,
+            "scaler": self.engine.scaler.state_dict(),
+            "best": self.best.state_dict(),
+            "meter": self.meter.state_dict(),
+            "objects": {name: each.state_dict() for name, each in objects},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["feeds"]) != len(self.feeds) or len(state["updaters"]) != len(self.updaters):
+            raise SettingError("the checkpoint is of other trainers or training sets", "trainer")
+        Weights(state["weights"], state["vocabularies"]).load_into(self._model.graph)
+        self.step, self.validated_at = state["step"], state["validated_at"]
+        for feed, saved in zip(self.feeds.values(), state["feeds"], strict=True):
+            feed.load_state_dict(saved)
+        for updater, saved in zip(self.updaters.values(), state["updaters"], strict=True):
+            updater.load_state_dict(saved)
+        self.engine.updates = state["updates"]
+        if state["scaler"]:
+            self.engine.scaler.load_state_dict(state["scaler"])
+        self.best.load_state_dict(state["best"])
+        self.meter.load_state_dict(state["meter"])
+        for name, each in stateful_objects(self._model).items():
+            if name in state["objects"]:
+                each.load_state_dict(state["objects"][name])

@@ -1,0 +1,143 @@
+"""The nodes of a model's graph."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, Final, TypeAlias, TypeVar, Union
+
+from torch import Tensor, nn
+
+from runner.arguments import Deferred, common_options
+from runner.errors import Setting, SettingError
+from runner.feeding import Field
+
+
+class _WholeBatch(enum.Enum):
+    BATCH = enum.auto()
+
+
+# As an edge, it gives the `Batch` itself.
+BATCH: Final = _WholeBatch.BATCH
+
+Node: TypeAlias = Union["Part", "Fetch", Field, _WholeBatch]
+Edge: TypeAlias = Node | Sequence[Node] | None
+Initializer: TypeAlias = Deferred[Tensor] | Callable[[Tensor], Any]
+SomePart = TypeVar("SomePart", bound="Part")
+
+
+class Part(nn.Module):
+    """A module that names its inputs and never calls them.
+
+    Each keyword of the constructor is an edge: a part, a field of the data, a fetch, a list of
+    them or None. `forward` gets their values under the same keywords. Another part that is
+    kept as an attribute is linked, and does not become a submodule.
+
+    Attributes:
+        size: The width of the states or the vector that the part gives.
+        size_source: The setting that decides `size`, to be shown when sizes conflict.
+        aligned_fields: Fields whose examples must have equal lengths; a check verifies it.
+        name: The prefix of its parameters' names; by default, the section's name.
+    """
+
+    kind_description = "a part of a model"
+    size: int
+
+    def __init__(self, **edges: Edge) -> None:
+        super().__init__()
+        self.edges = edges
+        self.size_source = Setting(self)
+        self.aligned_fields: Sequence[Field] = ()
+        self.built_by: Part | None = None
+        self._name: str | None = None
+        self._output_size: int | None = None
+        self.reuse: Part | None = None
+        self.initializers: list[tuple[str, Initializer]] = []
+        self.load_checkpoint: str | None = None
+        self.save_checkpoint: str | None = None
+
+    @common_options
+    def configure(
+        self,
+        name: str = "",
+        reuse: "Part | None" = None,
+        initializers: list[tuple[str, Initializer]] | None = None,
+        load_checkpoint: str | None = None,
+        save_checkpoint: str | None = None,
+    ) -> None:
+        """Take the options that every part's section accepts.
+
+        Args:
+            name: The prefix of the part's parameters in checkpoints.
+            reuse: A part of the same shape, whose parameters this one shares.
+            initializers: Pairs of a parameter's path or pattern, and what fills it.
+            load_checkpoint: Weights to read this part's parameters from before training.
+            save_checkpoint: Where to write its parameters at each new best validation.
+        """
+        if reuse is not None and initializers:
+            raise SettingError(
+                "a part that reuses another's parameters cannot initialise them",
+                "initializers",
+                hint=f"move the initializers to '{reuse.name}'",
+                related=[Setting(None, "reuse", remark="they are reused here")],
+            )
+        self._name = name or self._name
+        self.reuse = reuse
+        self.initializers += initializers or []
+        self.load_checkpoint, self.save_checkpoint = load_checkpoint, save_checkpoint
+
+    @property
+    def name(self) -> str:
+        if self.built_by is not None:
+            return f"{self.built_by.name}_{self._name}"
+        return self._name or type(self).__name__
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def output_size(self) -> int:
+        """The width of the part's vector, which is `size` unless it is set."""
+        return self.size if self._output_size is None else self._output_size
+
+    @output_size.setter
+    def output_size(self, size: int) -> None:
+        self._output_size = size
+
+    def adopt(self, part: SomePart, suffix: str) -> SomePart:
+        """Answer for a part that has no section of its own. Its name is ours with `_suffix`."""
+        part.built_by, part.name = self, suffix
+        return part
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Part):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+class Fetch:
+    """A value that is computed only when asked for, such as a loss or a search's result.
+
+    Args:
+        function: Gets the edges' values. If it uses parameters, it is a method of their part.
+        **edges: As a part's.
+    """
+
+    joint = False
+
+    def __init__(self, function: Callable[..., Any], /, **edges: Edge) -> None:
+        self.function = function
+        self.edges = edges
+
+    @classmethod
+    def across_models(cls, function: Callable[..., Any], /, **edges: Edge) -> "Fetch":
+        """A fetch that an ensemble computes once: each edge gives a list, one value a model."""
+        fetch = cls(function, **edges)
+        fetch.joint = True
+        return fetch
+
+    @property
+    def owner(self) -> Part | None:
+        """The part whose method this is."""
+        owner = getattr(self.function, "__self__", None)
+        return owner if isinstance(owner, Part) else None

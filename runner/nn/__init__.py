@@ -1,0 +1,45 @@
+"""Layers and tensor functions that know nothing of experiments. The fast paths live here."""
+
+from runner.nn._attention import MultiHeadProjections, attend, visible
+from runner.nn._cross_entropy import projected_cross_entropy
+from runner.nn._dropout import Dropout
+from runner.nn._layers import (
+    Activation,
+    FeedForward,
+    LayerNorm,
+    Perceptron,
+    dense,
+    embedding_table,
+    sinusoids,
+)
+from runner.nn._packing import Packing
+from runner.nn._recurrent import Cell, Direction, RecurrentLayer, recurrent_cell
+from runner.nn._tensors import compute_dtype, lengths_of, map_tensors, masked_softmax, shift_right
+from runner.nn._transformer import KeysValues, TransformerAttention
+
+__all__ = [
+    "Activation",
+    "Cell",
+    "Direction",
+    "Dropout",
+    "FeedForward",
+    "KeysValues",
+    "LayerNorm",
+    "MultiHeadProjections",
+    "Packing",
+    "Perceptron",
+    "RecurrentLayer",
+    "TransformerAttention",
+    "attend",
+    "compute_dtype",
+    "dense",
+    "embedding_table",
+    "lengths_of",
+    "map_tensors",
+    "masked_softmax",
+    "projected_cross_entropy",
+    "recurrent_cell",
+    "shift_right",
+    "sinusoids",
+    "visible",
+]

@@ -1,0 +1,57 @@
+"""Scaled dot-product attention with several heads."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.nn._layers import dense
+
+
+class MultiHeadProjections(nn.Module):
+    """The four projections around `attend`. As in Neural Monkey, one head has none."""
+
+    def __init__(self, size: int, heads: int, bias: bool = False) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.key, self.value, self.output = (
+            dense(size, size, bias) if heads > 1 else nn.Identity() for _ in range(4)
+        )
+        for layer in (self.query, self.key, self.value) if heads > 1 else ():
+            # As if the three were one matrix; attention then starts out less peaked.
+            nn.init.xavier_uniform_(layer.weight, gain=0.5**0.5)  # type: ignore[arg-type]
+
+    def split(self, states: Tensor) -> Tensor:
+        """[batch, time, size] as [batch, heads, time, size / heads]."""
+        return states.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+
+def visible(mask: Tensor) -> Tensor:
+    """A mask [batch, time] of keys in the form that `attend` takes."""
+    # Some fused kernels give NaN where nothing is visible. Padding is zeros, so show one of those.
+    first = mask[:, :1] | ~mask.any(dim=1, keepdim=True)
+    return torch.cat([first, mask[:, 1:]], dim=1)[:, None, None, :]
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+) -> Tensor:
+    """Contexts [rows, time, size] from inputs of [batch, heads, time, size / heads].
+
+    The queries may have several consecutive rows for each row of keys, as a beam does. With
+    `causal` they are the last positions of the keys, and see nothing later than themselves.
+    """
+    rows, heads, time, width = queries.shape
+    group = rows // len(keys)
+    if group > 1:
+        queries = queries.unflatten(0, (-1, group)).transpose(1, 2).flatten(2, 3)
+    if causal and 1 < time < keys.shape[2]:
+        shape = (time, keys.shape[2])
+        mask = torch.ones(shape, dtype=torch.bool, device=keys.device).tril(shape[1] - time)
+    contexts = nn.functional.scaled_dot_product_attention(
+        queries, keys, values, mask, dropout, is_causal=causal and time == keys.shape[2]
+    )
+    return contexts.transpose(1, 2).reshape(rows, time, heads * width)

@@ -1,0 +1,59 @@
+"""Torch's fused recurrent layers, on padded batches."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from runner.nn._tensors import lengths_of
+
+Cell = Literal["GRU", "LSTM", "NematusGRU"]
+Direction = Literal["bidirectional", "forward", "backward"]
+
+
+def recurrent_cell(cell: Cell, input_size: int, size: int) -> nn.GRU | nn.LSTM:
+    """One batch-first layer, with orthogonal recurrent weights. Both GRUs are torch's."""
+    layer = (nn.LSTM if cell == "LSTM" else nn.GRU)(input_size, size, batch_first=True)
+    weights = {name: weight.detach() for name, weight in layer.named_parameters()}
+    for gate in weights["weight_ih_l0"].split(size):
+        nn.init.xavier_uniform_(gate)
+    for gate in weights["weight_hh_l0"].split(size):
+        nn.init.orthogonal_(gate)
+    weights["bias_ih_l0"].zero_()
+    weights["bias_hh_l0"].zero_()
+    if cell == "LSTM":
+        weights["bias_ih_l0"][size : 2 * size] = 1.0  # The forget gate starts open.
+    return layer
+
+
+class RecurrentLayer(nn.Module):
+    """A GRU or LSTM in one or both directions. `size` is the width of its states."""
+
+    def __init__(
+        self, input_size: int, size: int, direction: Direction = "bidirectional", cell: Cell = "GRU"
+    ) -> None:
+        super().__init__()
+        self.ahead = None if direction == "backward" else recurrent_cell(cell, input_size, size)
+        self.back = None if direction == "forward" else recurrent_cell(cell, input_size, size)
+        self.size = size * 2 if direction == "bidirectional" else size
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """States [batch, time, size], zero at padding, and the final ones [batch, size]."""
+        # Reversing each row within its length avoids packed sequences, which are slow on a CPU
+        # and make a GPU wait.
+        lengths = lengths_of(mask)[:, None]
+        positions = torch.arange(mask.shape[1], device=mask.device)
+        last = (lengths - 1).clamp(min=0)
+        states, finals = [], []
+        if self.ahead is not None:
+            states.append(self.ahead(inputs)[0])
+            finals.append(_at(states[-1], last))
+        if self.back is not None:
+            mirrored = torch.where(positions < lengths, last - positions, positions)
+            states.append(_at(self.back(_at(inputs, mirrored))[0], mirrored))
+            finals.append(states[-1][:, :1])
+        return torch.cat(states, 2) * mask[..., None], torch.cat(finals, 2)[:, 0] * (lengths > 0)
+
+
+def _at(states: Tensor, positions: Tensor) -> Tensor:
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))

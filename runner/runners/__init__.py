@@ -1,0 +1,16 @@
+"""What is fetched from a model to make an output series."""
+
+from runner.runners._base import Runner
+from runner.runners._beam import BeamSearchRunner, Hypothesis, NBestRunner, beam_search_runner_range
+from runner.runners._text import GreedyRunner, PlainRunner, XentRunner
+
+__all__ = [
+    "BeamSearchRunner",
+    "GreedyRunner",
+    "Hypothesis",
+    "NBestRunner",
+    "PlainRunner",
+    "Runner",
+    "XentRunner",
+    "beam_search_runner_range",
+]

@@ -1,0 +1,69 @@
+"""How the learning rate moves. The optimizer's own rate is the peak."""
+
+import math
+
+from runner.arguments import Count, PositiveInt
+
+__all__ = ["Constant", "CosineDecay", "InverseSquareRoot", "LinearDecay", "Schedule"]
+
+
+class Schedule:
+    """A linear warm-up over `warmup_steps` updates, and then whatever `decay` says."""
+
+    kind_description = "a learning rate schedule"
+    # What answers for it in messages, if it has no section of its own.
+    built_by: object = None
+
+    def __init__(self, warmup_steps: Count = 0) -> None:
+        self.warmup_steps = warmup_steps
+
+    def factor(self, update: int, planned: int | None) -> float:
+        """The share of the peak rate for this update, counted from 1, of `planned` in the run."""
+        if update <= self.warmup_steps:
+            return update / self.warmup_steps
+        return self.decay(update, planned)
+
+    def decay(self, update: int, planned: int | None) -> float:
+        """The same, after the warm-up."""
+        raise NotImplementedError
+
+
+class Constant(Schedule):
+    """Warm up, and stay at the peak."""
+
+    def decay(self, update: int, planned: int | None) -> float:
+        return 1.0
+
+
+class InverseSquareRoot(Schedule):
+    """Warm up, and fall with the square root of the number of updates."""
+
+    def __init__(self, warmup_steps: PositiveInt) -> None:
+        super().__init__(warmup_steps)
+
+    def decay(self, update: int, planned: int | None) -> float:
+        return math.sqrt(self.warmup_steps / update)
+
+
+class LinearDecay(Schedule):
+    """Warm up, and fall in a straight line to zero after `total_steps` updates.
+
+    By default that is the end of the run, as `epochs` or `max_steps` sets it.
+    """
+
+    def __init__(self, warmup_steps: Count = 0, total_steps: PositiveInt | None = None) -> None:
+        super().__init__(warmup_steps)
+        self.total_steps = total_steps
+
+    def decay(self, update: int, planned: int | None) -> float:
+        total = self.total_steps or planned
+        if total is None:
+            raise ValueError("the run has no set length, so its schedule needs total_steps")
+        return max(0.0, (total + 1 - update) / max(1, total - self.warmup_steps))
+
+
+class CosineDecay(LinearDecay):
+    """As `LinearDecay`, along half a cosine wave."""
+
+    def decay(self, update: int, planned: int | None) -> float:
+        return (1 - math.cos(math.pi * super().decay(update, planned))) / 2

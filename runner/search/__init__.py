@@ -1,0 +1,16 @@
+"""Greedy search, sampling, beam search and ensembles, over one step protocol."""
+
+from runner.search._beam import beam_search
+from runner.search._decoding import Decoding, Hypotheses, Stepper, ensemble, token_log_probs
+from runner.search._single import greedy_search, sample
+
+__all__ = [
+    "Decoding",
+    "Hypotheses",
+    "Stepper",
+    "beam_search",
+    "ensemble",
+    "greedy_search",
+    "sample",
+    "token_log_probs",
+]

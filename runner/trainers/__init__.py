@@ -1,0 +1,20 @@
+"""What is minimised, and how."""
+
+from runner.trainers._objective import CostObjective, Objective
+from runner.trainers._trainers import (
+    CrossEntropyTrainer,
+    DelayedUpdateTrainer,
+    GenericTrainer,
+    MultitaskTrainer,
+    Trainer,
+)
+
+__all__ = [
+    "CostObjective",
+    "CrossEntropyTrainer",
+    "DelayedUpdateTrainer",
+    "GenericTrainer",
+    "MultitaskTrainer",
+    "Objective",
+    "Trainer",
+]

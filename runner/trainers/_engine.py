@@ -1,0 +1,99 @@
+"""The forward and backward passes of training, over any number of batches and workers."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runner._hardware import Hardware
+from runner._workers import Workers
+from runner.errors import Setting, SettingError
+from runner.feeding import Batch
+from runner.graph import Graph, Loss
+from runner.trainers._objective import Objective
+
+
+class Engine:
+    """What the trainers of one run share.
+
+    Attributes:
+        updates: How many updates all of them have made.
+        planned_updates: How many the run will have, if that is set.
+    """
+
+    def __init__(
+        self, graph: Graph, hardware: Hardware, workers: Workers, planned_updates: int | None
+    ) -> None:
+        self.graph, self.hardware, self.workers = graph, hardware, workers
+        self.updates, self.planned_updates = 0, planned_updates
+        self.scaler = torch.amp.GradScaler(
+            hardware.device.type, enabled=hardware.dtype == torch.float16
+        )
+        self._parameters = list(graph.parameters())
+        self._model: nn.Module = graph
+        if workers.size > 1:
+            # Each trainer of a multitask run leaves the others' parts unused.
+            self._model = DistributedDataParallel(graph, find_unused_parameters=True)
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def backward(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
+        """Leave the gradient of the objectives' weighted means over all batches and workers.
+
+        Returns each objective's total and size, as [objectives, 2].
+        """
+        sizes = None
+        if len(batches) > 1 and len(objectives) > 1:
+            sizes = self._sizes_ahead(objectives, batches)
+        sums = []
+        for number, batch in enumerate(batches, 1):
+            waits = number < len(batches) and isinstance(self._model, DistributedDataParallel)
+            with self._model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                losses, weight = self._losses(self._model, objectives, batch)
+                sums.append(self._summed(losses, weight))
+                if sizes is None:
+                    sizes = sums[0][:, 1].clamp(min=1) * len(batches)
+                terms = zip(objectives, losses, sizes, strict=True)
+                means = [loss.total * (each.weight / size) for each, loss, size in terms]
+                # DistributedDataParallel takes the mean over workers, where we need the sum.
+                total = torch.stack(means).sum() * (weight * self.workers.size)
+                self.scaler.scale(total).backward()
+        measured = torch.stack(sums).sum(dim=0)
+        if len(batches) > 1 and len(objectives) == 1 and sizes is not None:
+            # The first batch's size stood in for the others'.
+            correction = sizes[0] / measured[0, 1].clamp(min=1)
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(correction)
+        return measured
+
+    def _sizes_ahead(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
+        """Once several objectives' gradients are mixed they cannot be rescaled, so count first."""
+        self.graph.eval()
+        with torch.no_grad():
+            sums = [self._summed(*self._losses(self.graph, objectives, each)) for each in batches]
+        self.graph.train()
+        return torch.stack(sums).sum(dim=0)[:, 1].clamp(min=1)
+
+    def _losses(
+        self, model: nn.Module, objectives: Sequence[Objective], batch: Batch
+    ) -> tuple[list[Loss], float]:
+        share, weight = self.workers.share(batch)
+        with self.hardware.autocast():
+            losses = model(share.to(self.hardware.device), [each.loss for each in objectives])
+        for objective, loss in zip(objectives, losses, strict=True):
+            if not isinstance(loss, Loss) or loss.total.dim():
+                raise SettingError(
+                    f"'{objective.name}' must be a Loss of one number, and its count",
+                    Setting(objective.decoder),
+                )
+        return losses, weight
+
+    def _summed(self, losses: list[Loss], weight: float) -> Tensor:
+        device = self.hardware.device
+        numbers = [torch.as_tensor(each, device=device).float() for loss in losses for each in loss]
+        return self.workers.sum(torch.stack(numbers).detach().view(-1, 2) * weight)

@@ -1,0 +1,72 @@
+"""Which parameters a trainer updates, and at what rates."""
+
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from runner.errors import Setting, SettingError, did_you_mean
+from runner.graph import Graph, parts_of
+from runner.trainers._trainers import GenericTrainer
+
+Parameters = dict[str, nn.Parameter]
+
+
+def trained_parameters(trainer: GenericTrainer, graph: Graph) -> Parameters:
+    parts = parts_of(objective.loss for objective in trainer.objectives)
+    reached = {id(tensor) for tensor in graph.weights(parts).values()}
+    everything = {k: v for k, v in graph.weights().items() if isinstance(v, nn.Parameter)}
+    chosen = {k: v for k, v in everything.items() if id(v) in reached and v.requires_grad}
+    if trainer.var_scopes is not None:
+        scoped = _matching(trainer, "var_scopes", trainer.var_scopes, everything, _in_scope)
+        chosen = {name: value for name, value in chosen.items() if name in scoped}
+    frozen = _matching(trainer, "freeze", trainer.freeze, everything, _fits)
+    chosen = {name: value for name, value in chosen.items() if name not in frozen}
+    if not chosen:
+        raise SettingError("this trainer has no parameter left to train", Setting(trainer))
+    return chosen
+
+
+def parameter_groups(trainer: GenericTrainer, parameters: Parameters) -> list[dict[str, Any]]:
+    """The optimizer's groups. That of the default rate is first, if it has any parameter."""
+    patterns = [pattern for pattern, _ in trainer.learning_rates]
+    matches = _matching(trainer, "learning_rates", patterns, parameters, _fits)
+    groups: list[dict[str, Any]] = [{"params": []}]
+    groups += [{"params": [], "lr": rate} for _, rate in trainer.learning_rates]
+    for name, parameter in parameters.items():
+        groups[matches.get(name, -1) + 1]["params"].append(parameter)
+    return [group for group in groups if group["params"]]
+
+
+def _matching(
+    trainer: GenericTrainer,
+    argument: str,
+    patterns: list[str],
+    parameters: Parameters,
+    matches: Callable[[str, str], bool],
+) -> dict[str, int]:
+    """For each name that matches, the number of the first pattern that does."""
+    found: dict[str, int] = {}
+    for index, pattern in enumerate(patterns):
+        names = [name for name in parameters if matches(name, pattern)]
+        if not names:
+            parts = dict.fromkeys(name.partition(".")[0] for name in parameters)
+            raise SettingError(
+                f"'{pattern}' matches no parameter",
+                Setting(trainer, argument, (index,)),
+                hint=did_you_mean(pattern, [*parts, *parameters])
+                or f"their names begin with {', '.join(parts)}",
+            )
+        found = dict.fromkeys(names, index) | found
+    return found
+
+
+def _in_scope(name: str, scope: str) -> bool:
+    # TensorFlow's scopes are separated by slashes.
+    return bool(re.match(scope, name) or re.match(scope, name.replace(".", "/")))
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -1,0 +1,162 @@
+"""A trainer at work: its optimizer, its schedule and the batches that wait for an update."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from runner.arguments import Deferred
+from runner.feeding import Batch, Field
+from runner.graph import fields_of
+from runner.schedules import Schedule
+from runner.trainers._engine import Engine
+from runner.trainers._selection import Parameters, parameter_groups
+from runner.trainers._trainers import GenericTrainer
+
+
+class NotFinite(Exception):
+    """An update was abandoned. `parameter` names a bad gradient, if the loss itself was finite."""
+
+    def __init__(
+        self, trainer: GenericTrainer, batches: list[Batch], parameter: str | None
+    ) -> None:
+        self.trainer, self.batches, self.parameter = trainer, batches, parameter
+
+
+class Updater:
+    def __init__(self, trainer: GenericTrainer, parameters: Parameters, engine: Engine) -> None:
+        self.trainer, self.parameters, self._engine = trainer, parameters, engine
+        self.optimizer = _optimizer(trainer, parameters)
+        self._peaks = [group.get("lr", 0.0) for group in self.optimizer.param_groups]
+        self._scheduler: LRScheduler | None = None
+        self._fields = fields_of(objective.loss for objective in trainer.objectives)
+        self._penalised = [p for name, p in parameters.items() if "bias" not in name.lower()]
+        # Batches wait, not gradients: trainers then never mix theirs, and all use fresh weights.
+        self._pending: list[Batch] = []
+
+    def start_scheduler(self, maximise: bool) -> None:
+        """`maximise` is the direction of the main metric, which a scheduler on plateaus needs."""
+        schedule = self.trainer.schedule
+        if isinstance(schedule, Deferred):
+            on_plateau = schedule.function is ReduceLROnPlateau
+            defaults = {"mode": "max" if maximise else "min"} if on_plateau else {}
+            self._scheduler = schedule(self.optimizer, **defaults)
+
+    @property
+    def learning_rate(self) -> float | None:
+        rate = self.optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
+
+    def feed(self, batch: Batch) -> Tensor | None:
+        """Take a batch. If that makes an update, return what `Engine.backward` does."""
+        self._pending.append(batch)
+        if len(self._pending) < self.trainer.batches_per_update:
+            return None
+        batches, self._pending = self._pending, []
+        try:
+            return self.apply(batches, self._engine.backward(self.trainer.objectives, batches))
+        finally:
+            self._engine.clear_gradients()
+
+    def apply(self, batches: list[Batch], measured: Tensor) -> Tensor:
+        """Update from the gradients that `batches` left, whose losses were `measured`."""
+        engine = self._engine
+        if any(parameter.grad is not None for parameter in self.parameters.values()):
+            engine.scaler.unscale_(self.optimizer)
+            self._prepare_gradients(batches, measured)
+            if isinstance(self.trainer.schedule, Schedule):
+                factor = self.trainer.schedule.factor(engine.updates + 1, engine.planned_updates)
+                for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+                    group["lr"] = peak * factor
+            engine.scaler.step(self.optimizer)
+            engine.scaler.update()
+        if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step()
+        engine.updates += 1
+        return measured
+
+    def validated(self, score: float) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "pending": [_stored(batch, self._fields) for batch in self._pending],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = dict(state["optimizer"])
+        # The options are the INI's, which a resume may change. Only a scheduler keeps state there.
+        if self._scheduler is None and type(self.optimizer).__module__.startswith("torch."):
+            saved["param_groups"] = self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict(saved)
+        if self._scheduler is not None and state["scheduler"] is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
+        self._pending = [_restored(batch, self._fields) for batch in state["pending"]]
+
+    @torch.no_grad()
+    def _prepare_gradients(self, batches: list[Batch], measured: Tensor) -> None:
+        trainer = self.trainer
+        for parameter in self._penalised if trainer.l1_weight or trainer.l2_weight else ():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_dense().add_(
+                    parameter, alpha=2 * trainer.l2_weight
+                )
+                if trainer.l1_weight:
+                    parameter.grad.add_(parameter.sign(), alpha=trainer.l1_weight)
+        gradients = {
+            name: _values(parameter)
+            for name, parameter in self.parameters.items()
+            if parameter.grad is not None
+        }
+        norms = torch.stack([torch.linalg.vector_norm(each) for each in gradients.values()])
+        # With loss scaling an overflow is routine: the scaler skips the update.
+        watched = measured.sum() + (0 if self._engine.scaler.is_enabled() else norms.sum())
+        if not watched.isfinite():
+            bad = (name for name, norm in zip(gradients, norms, strict=True) if not norm.isfinite())
+            culprit = next(bad, None) if measured.isfinite().all() else None
+            raise NotFinite(trainer, batches, culprit)
+        if trainer.clip_norm is None and trainer.max_grad_norm is None:
+            return
+        scales = torch.ones_like(norms)
+        if trainer.clip_norm is not None:
+            scales = (trainer.clip_norm / norms).clamp(max=1)
+        if trainer.max_grad_norm is not None:
+            scales *= (trainer.max_grad_norm / (norms * scales).norm()).clamp(max=1)
+        for gradient, scale in zip(gradients.values(), scales, strict=True):
+            gradient.mul_(scale)
+
+
+def _optimizer(trainer: GenericTrainer, parameters: Parameters) -> torch.optim.Optimizer:
+    deferred = trainer.optimizer or Deferred(torch.optim.Adam, lr=1e-4)
+    chosen = {"fused", "foreach", "differentiable", "capturable"} & deferred.keywords.keys()
+    can_fuse = deferred.function in (torch.optim.Adam, torch.optim.AdamW)
+    defaults = {"fused": True} if can_fuse and not chosen else {}
+    return deferred(parameter_groups(trainer, parameters), **defaults)
+
+
+def _values(parameter: Tensor) -> Tensor:
+    """The numbers of a gradient, to be changed in place."""
+    assert parameter.grad is not None
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+        return parameter.grad.values()
+    return parameter.grad
+
+
+def _stored(batch: Batch, fields: Sequence[Field]) -> dict[str, Any]:
+    lengths = [batch.lengths[each].tolist() if each in batch.lengths else None for each in fields]
+    tensors = [batch[field] for field in fields]
+    return {"tensors": tensors, "indices": batch.indices.tolist(), "lengths": lengths}
+
+
+def _restored(stored: Mapping[str, Any], fields: Sequence[Field]) -> Batch:
+    pairs = zip(fields, stored["lengths"], strict=True)
+    lengths = {field: np.array(each) for field, each in pairs if each is not None}
+    tensors = dict(zip(fields, stored["tensors"], strict=True))
+    return Batch(tensors, np.array(stored["indices"]), lengths)
