@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from runner.nn._layers import dense
 
+# Beyond this many keys, the memory of the weights matters more than speed.
+_LONGEST_PLAIN = 512
+
 
 class MultiHeadProjections(nn.Module):
     """The four projections around `attend`. As in Neural Monkey, one head has none."""
@@ -48,10 +51,25 @@ def attend(
     group = rows // len(keys)
     if group > 1:
         queries = queries.unflatten(0, (-1, group)).transpose(1, 2).flatten(2, 3)
-    if causal and 1 < time < keys.shape[2]:
-        shape = (time, keys.shape[2])
-        mask = torch.ones(shape, dtype=torch.bool, device=keys.device).tril(shape[1] - time)
-    contexts = nn.functional.scaled_dot_product_attention(
-        queries, keys, values, mask, dropout, is_causal=causal and time == keys.shape[2]
-    )
+    length = keys.shape[2]
+    # On a CPU the fused kernel is up to seven times slower than plain products in bfloat16.
+    plain = keys.is_cpu and keys.dtype != torch.float32 and length <= _LONGEST_PLAIN
+    if causal and time > 1 and (plain or time < length):
+        mask = torch.ones(time, length, dtype=torch.bool, device=keys.device).tril(length - time)
+    if plain:
+        contexts = _plain_attention(queries, keys, values, mask, dropout)
+    else:
+        contexts = nn.functional.scaled_dot_product_attention(
+            queries, keys, values, mask, dropout, is_causal=causal and time == length
+        )
     return contexts.transpose(1, 2).reshape(rows, time, heads * width)
+
+
+def _plain_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float
+) -> Tensor:
+    energies = (queries.contiguous() @ keys.contiguous().mT).mul_(keys.shape[3] ** -0.5)
+    if mask is not None:
+        energies += torch.where(mask, 0.0, -torch.inf).to(energies.dtype)
+    weights = energies.softmax(dim=3)
+    return (nn.functional.dropout(weights, dropout) if dropout else weights) @ values

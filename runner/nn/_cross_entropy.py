@@ -68,13 +68,15 @@ class _Chunked(torch.autograd.Function):
             part = slice(start, start + size)
             wanted, scale = targets[part, None], scales[part, None]
             logits = torch.nn.functional.linear(rows[part], matrix, offset)
-            log_probs = logits.log_softmax(dim=1, dtype=exact)
-            losses = log_probs.gather(1, wanted) * (smoothing - 1)
+            wide = logits.to(exact)
+            errors = wide.softmax(dim=1)
+            # The normaliser, read off the likeliest class: one exponential serves both passes.
+            losses = wide.amax(dim=1, keepdim=True) - errors.amax(dim=1, keepdim=True).log()
+            losses -= (1 - smoothing) * wide.gather(1, wanted)
             if smoothing:
-                losses -= smoothing * log_probs.mean(dim=1, keepdim=True)
+                losses -= smoothing * wide.mean(dim=1, keepdim=True)
             total += (losses * scale).sum()
             if with_gradients:
-                errors = log_probs.exp_()
                 if smoothing:
                     errors -= smoothing / classes
                 errors.scatter_add_(1, wanted, torch.full_like(scale, smoothing - 1))
