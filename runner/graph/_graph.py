@@ -15,6 +15,8 @@ from runner.graph._values import Loss
 from runner.graph._walk import in_order, inputs_of, owner_of, parts_of
 
 Observer = Callable[[Part | None, Any], None]
+# Fetches that are made for one request, such as an n-best search, must not pile up.
+_KEPT_ORDERS = 256
 
 
 class PartError(Exception):
@@ -80,11 +82,13 @@ class Graph(nn.Module):
             observer: Is called with each part and each value, in the order of computing.
         """
         key = tuple(fetches)
-        if key not in self._orders:
-            self._orders[key] = in_order(key)
+        if (order := self._orders.get(key)) is None:
+            if len(self._orders) >= _KEPT_ORDERS:
+                self._orders.clear()
+            order = self._orders[key] = in_order(key)
         models = [{}, *(dict(zip(self.parts, each.parts, strict=True)) for each in replicas)]
         values: list[dict[Node, Any]] = [{} for _ in models]
-        for node in self._orders[key]:
+        for node in order:
             if node is BATCH or isinstance(node, Field):
                 results = [batch if node is BATCH else batch[node]] * len(models)
             else:

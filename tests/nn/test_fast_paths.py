@@ -1,0 +1,90 @@
+"""Each fast path against plain torch, in values and gradients."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.testing import assert_close
+
+from runner import nn
+from runner.nn import _cross_entropy
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_chunked_cross_entropy(monkeypatch, smoothing, with_bias):
+    monkeypatch.setattr(_cross_entropy, "_CPU_LOGITS", 1)
+    shapes = [(150, 8), (11, 8), (11,)][: 2 + with_bias]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    targets, scales = torch.randint(11, (150,)), torch.randn(150, dtype=torch.float64)
+    hidden, weight, bias = [*inputs, None][:3]
+    ours = nn.projected_cross_entropy(hidden, weight, bias, targets, scales, smoothing)
+    logits = functional.linear(hidden, weight, bias)
+    each = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    plain = (each * scales).sum()
+    assert_close(ours, plain)
+    assert_close(torch.autograd.grad(3 * ours, inputs), torch.autograd.grad(3 * plain, inputs))
+
+
+def test_cross_entropy_of_a_hopeless_target_is_finite():
+    hidden, weight = torch.ones(1, 1), torch.tensor([[500.0], [-500.0]])
+    loss = nn.projected_cross_entropy(hidden, weight, None, torch.tensor([1]), torch.ones(1))
+    assert loss == 1000
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (20, 9), (16, 8)])
+@pytest.mark.parametrize("density", [0.0, 0.6, 1.0])
+def test_packing_equals_masking(shape, density):
+    mask = torch.rand(shape) < density
+    padded, layer = torch.randn(*shape, 5, requires_grad=True), torch.nn.Linear(5, 7)
+    packing = nn.Packing(mask)
+    ours, plain = packing.unpack(layer(packing.pack(padded))), layer(padded) * mask[..., None]
+    assert_close(ours, plain)
+    inputs, outer = [padded, *layer.parameters()], torch.randn_like(plain)
+    assert_close(*(torch.autograd.grad(each, inputs, outer) for each in (ours, plain)))
+
+
+def test_dropout_has_the_right_rate_and_mean_and_obeys_the_seed():
+    dropout, ones = nn.Dropout(0.1), torch.ones(100, 200)
+    draws = torch.stack([dropout(ones) for _ in range(300)])
+    # A byte alone would give 0.0977 or 0.1016.
+    assert float((draws == 0).double().mean()) == pytest.approx(0.1, abs=6e-4)
+    assert float(draws.double().mean()) == pytest.approx(1.0, abs=1e-3)
+    assert not torch.equal(draws[0], draws[1])
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), draws[0])
+    assert dropout.eval()(ones) is ones
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)])
+@pytest.mark.parametrize(("group", "time", "causal"), [(1, 6, True), (1, 2, True), (3, 2, False)])
+def test_attention(dtype, tolerance, group, time, causal):
+    shapes = [(2 * group, 2, time, 4), (2, 2, 6, 4), (2, 2, 6, 4)]
+    inputs = queries, keys, values = [torch.randn(each, requires_grad=True) for each in shapes]
+    mask = None if causal else nn.visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool())
+    ours = nn.attend(*(each.to(dtype) for each in inputs), mask, causal=causal).float()
+    seen = torch.ones(time, 6).tril(6 - time).bool() if causal else mask.repeat_interleave(group, 0)
+    energies = queries @ keys.repeat_interleave(group, 0).mT / 2
+    weights = energies.masked_fill(~seen, -torch.inf).softmax(3)
+    plain = (weights @ values.repeat_interleave(group, 0)).transpose(1, 2).flatten(2)
+    assert_close(ours, plain, atol=tolerance, rtol=tolerance)
+    gradients = (torch.autograd.grad(each.sum(), inputs) for each in (ours, plain))
+    assert_close(*gradients, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("cell", ["GRU", "LSTM"])
+def test_recurrent_layer_equals_packed_sequences(cell):
+    layer = nn.RecurrentLayer(3, 4, "bidirectional", cell)
+    plain = getattr(torch.nn, cell)(3, 4, batch_first=True, bidirectional=True)
+    backward = {f"{name}_reverse": value for name, value in layer.back.state_dict().items()}
+    plain.load_state_dict(layer.ahead.state_dict() | backward)
+    inputs, lengths = torch.randn(3, 5, 3), torch.tensor([2, 5, 1])
+    states, final = layer(inputs, torch.arange(5) < lengths[:, None])
+    packed, last = plain(pack_padded_sequence(inputs, lengths, True, enforce_sorted=False))
+    assert_close(states, pad_packed_sequence(packed, batch_first=True)[0])
+    assert_close(final, torch.cat(list(last[0] if cell == "LSTM" else last), dim=1))
+
+
+def test_position_signal():
+    expected = torch.tensor([[2.0, 2e-4]])
+    assert_close(nn.sinusoids(2, 1, 4, "cpu"), torch.cat([expected.sin(), expected.cos()], 1))

@@ -1,0 +1,116 @@
+import itertools
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from runner.search import Decoding, beam_search, ensemble, greedy_search, sample, token_log_probs
+from runner.vocabulary import END, PAD, START
+
+WORDS, STEPS = [3, 4, 5], 4
+
+
+class Table:
+    """A model whose scores depend on the example and on everything read so far."""
+
+    def __init__(self, examples=3):
+        self.scores = torch.randn(examples, 101, 6) * 1.5
+
+    def start(self, empty=None):
+        count = len(self.scores)
+        empty = torch.tensor(empty or [False] * count)
+        return Decoding(self, self.scores, torch.zeros(count, dtype=torch.long), empty)
+
+    def step(self, memory, state, tokens):
+        rows = memory.repeat_interleave(len(tokens) // len(memory), dim=0)
+        hidden = []
+        for column in tokens.T:
+            state = (state * 7 + column) % 101
+            hidden.append(rows[torch.arange(len(rows)), state])
+        return torch.stack(hidden, dim=1), state
+
+    def logits(self, hidden):
+        return hidden
+
+    def next(self, example, prefix):
+        state = 0
+        for token in (START, *prefix):
+            state = (state * 7 + token) % 101
+        return self.scores[example, state].softmax(0).tolist()
+
+
+def log_probability(models, example, tokens):
+    return sum(
+        math.log(sum(each.next(example, tokens[:at])[token] for each in models) / len(models))
+        for at, token in enumerate(tokens)
+    )
+
+
+def score(models, example, tokens, alpha):
+    return log_probability(models, example, tokens) / ((5 + len(tokens)) / 6) ** alpha
+
+
+def unpadded(row):
+    return tuple(token for token in row.tolist() if token != PAD)
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1.0])
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_wide_beam_equals_exhaustive_search(alpha, members):
+    models = [Table() for _ in range(members)]
+    ended = [(*each, END) for n in range(STEPS) for each in itertools.product(WORDS, repeat=n)]
+    every = [*ended, *itertools.product(WORDS, repeat=STEPS)]
+    found = beam_search(ensemble([each.start() for each in models]), 200, STEPS, alpha)
+    for example in range(3):
+        scores = {tokens: score(models, example, tokens, alpha) for tokens in every}
+        ranked = sorted(every, key=scores.get, reverse=True)
+        assert [unpadded(row) for row in found.tokens[example, :10]] == ranked[:10]
+        expected = [scores[each] for each in ranked] + [-math.inf] * (200 - len(every))
+        assert found.scores[example].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_narrow_beam_equals_a_naive_one(size):
+    model = Table(12)
+    found = beam_search(model.start(), size, 7, 0.6)
+    for example in range(12):
+        beam = [()]
+        for _ in range(7):
+            longer = [(*each, token) for each in beam if END not in each for token in (END, *WORDS)]
+            beam = longer + [each for each in beam if END in each]
+            beam = sorted(beam, key=lambda each: -score([model], example, each, 0.6))[:size]
+        assert [unpadded(row) for row in found.tokens[example]] == beam
+
+
+def test_greedy_search_is_a_beam_of_one_and_scores_as_forcing_does():
+    decoding = Table(12).start()
+    greedy = greedy_search(decoding, 7)
+    assert torch.equal(greedy.tokens, beam_search(decoding, 1, 7).tokens)
+    forced = token_log_probs(decoding, greedy.tokens[:, 0]).sum(dim=1)
+    torch.testing.assert_close(greedy.scores[:, 0], forced)
+
+
+@pytest.mark.parametrize("search", [greedy_search, sample, lambda d, n: beam_search(d, 3, n)])
+def test_an_empty_input_gets_an_empty_output(search):
+    model = Table()
+    model.scores[..., END] = -20
+    tokens = search(model.start([False, True, False]), 5).tokens[:, 0]
+    assert [len(unpadded(row)) for row in tokens] == [5, 1, 5]
+    assert tokens[1, 0] == END
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.2, 0.3, 0.4]),
+        ({"temperature": 0.5}, [1 / 30, 4 / 30, 9 / 30, 16 / 30]),
+        ({"top_k": 2}, [0, 0, 3 / 7, 4 / 7]),
+        ({"top_p": 0.75}, [0, 2 / 9, 3 / 9, 4 / 9]),
+    ],
+)
+def test_sampling_follows_its_distribution(options, expected):
+    model = Table(4000)
+    model.scores[:] = torch.tensor([5, 5, 0.1, 0.2, 0.3, 0.4]).log()
+    counts = Counter(sample(model.start(), 1, **options).tokens.flatten().tolist())
+    assert [counts[token] / 4000 for token in (END, *WORDS)] == pytest.approx(expected, abs=0.025)
