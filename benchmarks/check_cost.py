@@ -1,6 +1,6 @@
 """What `runner check` costs: against importing torch, and as data and sections grow tenfold.
 
-    python -m benchmarks.check_cost path/to/multi30k/raw
+python -m benchmarks.check_cost path/to/multi30k/raw
 """
 
 import argparse
@@ -60,7 +60,10 @@ def main() -> None:
         ]
         base, ours = (statistics.median(pair[side].seconds for pair in pairs) for side in (0, 1))
         print(f"import torch {base:.2f} s, check {ours:.2f} s: {ours / base:.2f} times")
-        for what, make, sizes in ("data", _with_data, (4, 40)), ("sections", _with_sections, (40, 400)):
+        for what, make, sizes in (
+            ("data", _with_data, (4, 40)),
+            ("sections", _with_sections, (40, 400)),
+        ):
             small, large = (measure(make(data, folder, size), cache) for size in sizes)
             print(
                 f"{what} x{sizes[0]}: {small}; x{sizes[1]}: {large}; "

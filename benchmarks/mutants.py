@@ -109,7 +109,9 @@ def main() -> int:
             tally[outcome(mutant)] += 1
         except Exception as error:
             tally["broke the promise"] += 1
-            print(mutant.example, mutant.change, *traceback.format_exception_only(error), flush=True)
+            print(
+                mutant.example, mutant.change, *traceback.format_exception_only(error), flush=True
+            )
     print(", ".join(f"{number} {name}" for name, number in tally.items()))
     return int("broke the promise" in tally)
 

@@ -12,7 +12,7 @@ EXAMPLES = sorted(_HOME.glob("*.ini"))
 
 
 def lay_out(example: str, folder: Path) -> list[str]:
-    """Put the examples' modules and this one's data in `folder`; return overrides to run it with."""
+    """Put the modules and this example's data in `folder`; return overrides to run it with."""
     for module in _HOME.glob("*.py"):
         shutil.copy(module, folder)
     return _LAYOUTS[example](folder)

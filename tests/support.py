@@ -15,6 +15,7 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.feeding import Corpus
 from runner.graph import Graph, fields_of
+from runner.schedules import LinearDecay
 from runner.trainers import CrossEntropyTrainer
 from runner.vocabulary import Vocabulary
 
@@ -73,7 +74,8 @@ def fit(trainer, runners, train, test, steps=150, batch_size=32, **main):
 
 def accuracy_after_training(decoder, runner, train, test, steps=150, rate=1e-2, target="target"):
     """The share of `test` that `runner` gets exactly right once `decoder` is trained."""
-    trainer = CrossEntropyTrainer([decoder]).configure(optimizer=adam(rate), max_grad_norm=1.0)
+    trainer = CrossEntropyTrainer([decoder])
+    trainer.configure(optimizer=adam(rate), schedule=LinearDecay(10), max_grad_norm=1.0)
     outputs, _ = fit(trainer, [runner], train, test, steps)
     pairs = list(zip(outputs[runner.output_series], test[target], strict=True))
     return sum(output == wanted for output, wanted in pairs) / len(pairs)
@@ -166,7 +168,11 @@ class Project:
         self.ini = self.folder / "exp.ini"
         self.ini.write_text(INI)
         distinct = list(dict.fromkeys(map(tuple, sentences(400, shortest=2, longest=4))))
-        for name, part in ("train", distinct[:160]), ("val", distinct[160:180]), ("test", distinct[180:190]):
+        for name, part in (
+            ("train", distinct[:160]),
+            ("val", distinct[160:180]),
+            ("test", distinct[180:190]),
+        ):
             self.write(f"{name}.src", [" ".join(each) for each in part])
             self.write(f"{name}.tgt", [" ".join(each[::-1]) for each in part])
 

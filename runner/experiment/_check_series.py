@@ -44,10 +44,13 @@ def input_problems(model: Model, tests: Sequence[Dataset]) -> Iterator[Problem]:
 
 def produced_series(model: Model, dataset: Dataset | None = None) -> list[str]:
     """The series that the model makes, or those that it can make of `dataset`."""
+    # A missing input is an error of its own, so only missing targets count here.
+    inputs = readers_of(model.nodes, targets=False)
     runners = [
         runner
         for runner in model.runners
-        if dataset is None or all(field.series in dataset for field in fields_of([runner.fetch]))
+        if dataset is None
+        or all(each in inputs or each.series in dataset for each in fields_of([runner.fetch]))
     ]
     later = [series for series, _ in model.main.postprocess or ()]
     return [*(runner.output_series for runner in runners), *later]
@@ -55,6 +58,7 @@ def produced_series(model: Model, dataset: Dataset | None = None) -> list[str]:
 
 def evaluation_problems(model: Model) -> Iterator[Problem]:
     produced, validation = produced_series(model), model.validation_sets
+    read = {field.series for field in fields_of(n for r in model.runners for n in nodes_of(r))}
     for each in model.evaluations:
         is_main = bool(validation) and each is model.evaluations[-1]
         severity: Severity = "error" if is_main else "warning"
@@ -63,6 +67,8 @@ def evaluation_problems(model: Model) -> Iterator[Problem]:
             message = f"no runner makes series '{each.output}', so {each.name} cannot be computed"
             setting = Setting(None, "evaluation", (each.index, 0))
             yield Problem(message, setting, series_hint(each.output, produced), severity=severity)
+        elif each.reference in read and not any(each.reference in one for one in validation):
+            continue  # It is reported as a series that a part reads.
         elif datasets and not any(can_evaluate(each, dataset, produced) for dataset in datasets):
             last = datasets[-1]
             yield Problem(

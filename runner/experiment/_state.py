@@ -7,7 +7,7 @@ from typing import Any
 from runner._hardware import reseed
 from runner._workers import Workers
 from runner.dataset import Dataset
-from runner.errors import SettingError
+from runner.errors import RunnerError, SettingError
 from runner.experiment._best import BestCheckpoints
 from runner.experiment._checkpoints import stateful_objects
 from runner.experiment._faults import explain_not_finite, explain_out_of_memory, is_out_of_memory
@@ -78,7 +78,7 @@ class TrainingState:
             if not is_out_of_memory(error):
                 raise
             problem = explain_out_of_memory(self._model, dataset, batch, self.step + 1)
-            raise SettingError.gather([problem]) from None
+            raise RunnerError([self._model.builder.explain(problem)]) from None
         if measured is not None:
             self.meter.add(trainer.objectives, measured)
 

@@ -1,10 +1,11 @@
 """A dataset, encoded for the fields that a model reads."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 
 import numpy as np
 
+from runner._hardware import isolated
 from runner.dataset import BatchingScheme, Dataset, Mixture
 from runner.feeding._batch import Batch
 from runner.feeding._batching import inference_batches
@@ -65,13 +66,22 @@ class Corpus:
                 break
         return Window.join(found)[order].collate(self.fields)
 
-    def windows(self) -> Iterator[Window]:
-        """All examples in order, as many at a time as may be in memory. No window is empty."""
+    def windows(self, *place: int | str) -> Iterator[Window]:
+        """All examples in order, as many at a time as may be in memory. No window is empty.
+
+        `place` seeds the random preprocessors of streamed data, so that a pass can be repeated.
+        """
         if self.parts:
             for part, offset in zip(self.parts, self.part_offsets, strict=True):
-                yield from (window.shifted(offset) for window in part.windows())
+                yield from (window.shifted(offset) for window in part.windows(*place))
         elif self.buffer_size is not None:
-            yield from self._read(self.buffer_size)
+            windows = self._read(self.buffer_size)
+            for number in count():
+                with isolated(*place, "window", number):
+                    window = next(windows, None)
+                if window is None:
+                    return
+                yield window
         else:
             yield from self._loaded or []
 

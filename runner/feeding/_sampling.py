@@ -70,7 +70,7 @@ class _Whole:
 
     def _epoch(self, epoch: int) -> Iterator[Window]:
         random = generator(*self._place, "examples", epoch)
-        for window in self._corpus.windows():
+        for window in self._corpus.windows(*self._place, epoch):
             window = apply_filters(window, self._corpus.fields, self._filters)[0]
             if self.shuffled:
                 window = window[random.permutation(len(window))]

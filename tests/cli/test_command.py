@@ -21,7 +21,13 @@ def test_help_needs_no_torch():
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["train"], ["train", "x", "-f", "--resume"], ["run", "x", "--json", "-"], ["run", "x", "--input", "y"]],
+    [
+        [],
+        ["train"],
+        ["train", "x", "-f", "--resume"],
+        ["run", "x", "--json", "-"],
+        ["run", "x", "--input", "y"],
+    ],
 )
 def test_wrong_usage_exits_2(arguments):
     with pytest.raises(SystemExit) as stop:

@@ -99,7 +99,7 @@ def test_learns_to_reverse(make):
     decoder = make()
     runner = BeamSearchRunner("target", BeamSearchDecoder(decoder, 2))
     train, test = reversal(2000, longest=3), reversal(50, seed=1, longest=3)
-    assert accuracy_after_training(decoder, runner, train, test, steps=200, rate=6e-3) >= 0.9
+    assert accuracy_after_training(decoder, runner, train, test, steps=200) >= 0.9
 
 
 @pytest.mark.parametrize("make", STRATEGIES.values(), ids=STRATEGIES)

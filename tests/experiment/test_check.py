@@ -31,8 +31,10 @@ def unwritable(path, data): raise ValueError("no ink")
 EVALUATION = '("target", evaluators.AccuracySeqLevel)'
 ERRORS = [
     ('data_id="target"', 'data_id="traget"', "missing from 'train', 'validation'"),
-    ('series=["source"]\ndata=["test.src"]', 'data=["test.src"]\nseries=["src"]', "no series 'source'"),
-    ('series=["source", "target"]\ndata=["val.src", "val.tgt"]', 'data=["val.src"]\nseries=["source"]', "no series 'target'"),
+    ('series=["source"]\ndata=["test.src"]',
+     'data=["test.src"]\nseries=["src"]', "no series 'source'"),
+    ('series=["source", "target"]\ndata=["val.src", "val.tgt"]',
+     'data=["val.src"]\nseries=["source"]', "no series 'target'"),
     (EVALUATION, '("taget", evaluators.BLEU)', "did you mean 'target'"),
     (EVALUATION, '("target", "reference", evaluators.BLEU)', "no references"),
     (EVALUATION, '("target", evaluators.MSE)', "computing target/MeanSquaredError"),
@@ -174,7 +176,9 @@ def test_a_decoder_that_no_trainer_trains(project):
 def test_check_dataset_and_coders(project):
     runners = project.experiment(train_mode=True).model.runners
     check_dataset_and_coders(Dataset("whole", {"source": [], "target": []}), runners)
-    with pytest.raises(CheckingException, match=r"'source', read by 'embedded'; 'target', read by 'decoder'"):
+    with pytest.raises(
+        CheckingException, match=r"'source', read by 'embedded'; 'target', read by 'decoder'"
+    ):
         check_dataset_and_coders(Dataset("other", {"x": []}), runners)
 
 

@@ -25,7 +25,9 @@ def run(tmp_path_factory):
         patch.chdir(home)
         project = Project(home)
         project.write("helper.py", ["def fold(word): return word.lower()"])
-        project.write("mine.py", ["import helper", "def lower(x): return list(map(helper.fold, x))"])
+        project.write(
+            "mine.py", ["import helper", "def lower(x): return list(map(helper.fold, x))"]
+        )
         project.write("merges", ["x y"])
         project.append('[bpe]\nclass=processors.BPEPreprocessor\nmerge_file="merges"')
         for name in "train", "val":

@@ -130,7 +130,7 @@ def test_each_trainer_can_have_its_own_corpus(project):
         "epochs=10",
     )
     experiment.train()
-    assert project.metrics()[-1]["step"] == 200
+    assert project.metrics()[-1]["step"] == 199  # The first corpus ends its tenth epoch.
     inputs = project.lines("train.src")
     copies, reversals = experiment.predict(inputs, "copy"), experiment.predict(inputs)
     assert sum(a == b for a, b in zip(copies, inputs, strict=True)) > 100
@@ -148,7 +148,9 @@ def test_a_part_is_saved_and_loaded_alone(project):
     changes = 'encoder.load_checkpoint="encoder"', "max_steps=0", 'output="next"', "random_seed=5"
     project.experiment(*changes).train()
     before, after = project.weights(), project.weights("next")
-    same = {name for name in before if "norm" not in name and torch.equal(before[name], after[name])}
+    same = {
+        name for name in before if "norm" not in name and torch.equal(before[name], after[name])
+    }
     assert same == {name for name in before if "norm" not in name and name.startswith("encoder.")}
 
 

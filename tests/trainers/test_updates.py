@@ -48,7 +48,9 @@ class Bench:
 
     def gradients(self, penalty=lambda name, weight: 0):
         losses, weights = self.graph(self.corpus.take(range(12)), self.losses), self.graph.weights()
-        total = sum(w * each.total / each.size for w, each in zip(self.weights, losses, strict=True))
+        total = sum(
+            w * each.total / each.size for w, each in zip(self.weights, losses, strict=True)
+        )
         total = total + sum(penalty(*each) for each in weights.items())
         return dict(zip(weights, torch.autograd.grad(total, list(weights.values())), strict=True))
 

@@ -1,0 +1,227 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from runner import Experiment
+from runner.errors import RunnerError
+from runner.experiment._folder import RunFolder
+from runner.experiment._state import TrainingState
+from tests.support import distance
+
+COUNTER = """
+class Counter:
+    name = "count"
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, outputs, references):
+        self.calls += 1
+        return self.calls % 3
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+"""
+SECTIONS = """
+[cosine]
+class=torch.optim.lr_scheduler.CosineAnnealingLR
+T_max=9
+[plateau]
+class=torch.optim.lr_scheduler.ReduceLROnPlateau
+patience=0
+[second:trainer]
+dataset=<validation>
+batches_per_update=2
+[both]
+class=trainers.MultitaskTrainer
+trainers=[<trainer>, <trainer>, <second>]
+[counter]
+class=counter.Counter
+"""
+KINDS = {
+    "plain": ["trainer.schedule=<cosine>"],
+    "streamed, accumulating": ["train.buffer_size=50", "trainer.batches_per_update=3"],
+    "multitask": ["trainer=<both>", "trainer.schedule=<plateau>"],
+    "own state": ['evaluation=[("target", <counter>)]', "save_n_best=2", "patience=3"],
+    "loss scaling": ['precision="float16"'],
+    "noisy stream": [
+        "train.buffer_size=50",
+        'train.series=["clean", "target", "source"]',
+        'train.data=["train.src", "train.tgt", (processors.preprocess_add_noise, "clean")]',
+    ],
+}
+PERIODS = "checkpoint_period=2", "validation_period=5", "logging_period=3"
+
+
+class Killed(BaseException):
+    pass
+
+
+def train_until(project, step, *changes):
+    """Die in the middle of a step, with no chance to save."""
+    take_step = TrainingState.take_step
+
+    def dying(state):
+        take_step(state)
+        if state.step == step:
+            raise Killed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(TrainingState, "take_step", dying)
+        project.experiment(*PERIODS, *changes).train(resume=True)
+
+
+def assert_same_run(project, one="whole", other="out"):
+    names = [path.stem for path in (project.folder / one).glob("*.safetensors")]
+    assert len(names) >= 2
+    for name in names:
+        assert distance(project.weights(one, name), project.weights(other, name)) == 0
+    assert project.metrics(one) == project.metrics(other)
+    assert project.lines(f"{one}/variables.data.best") == project.lines(
+        f"{other}/variables.data.best"
+    )
+
+
+@pytest.mark.parametrize("changes", KINDS.values(), ids=KINDS)
+def test_a_resumed_run_equals_an_unbroken_one(project, changes):
+    project.write("counter.py", [COUNTER])
+    project.append(SECTIONS)
+    project.experiment(*PERIODS, *changes, 'output="whole"').train()
+    for step in 1, 6, 9, 15:
+        train_until(project, step, *changes)
+    project.experiment(*PERIODS, *changes).train(resume=True)
+    assert_same_run(project)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:9000] + b"??" + b[9002:]]
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(project, damage):
+    project.experiment(*PERIODS, 'output="whole"').train()
+    train_until(project, 11)
+    newest = project.folder / "out/checkpoints/step-10.pt"
+    newest.write_bytes(damage(newest.read_bytes()))
+    project.experiment(*PERIODS).train(resume=True)
+    log = (project.folder / "out/experiment.log").read_text()
+    assert "step-10.pt' is damaged" in log and "Resuming from step 8" in log
+    assert_same_run(project)
+
+
+class Stranger:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+def test_a_checkpoint_cannot_run_code(project):
+    train_until(project, 3)
+    torch.save({"format": 1, "state": Stranger()}, "out/checkpoints/step-2.pt")
+    with pytest.raises(RunnerError, match="no checkpoint"):
+        project.experiment(*PERIODS).train(resume=True)
+    assert not (project.folder / "unpickled").exists()
+
+
+def test_a_finished_run_is_left_alone_or_extended(project):
+    def stamps():
+        return {
+            path: path.stat().st_mtime_ns
+            for path in project.folder.glob("out/**/*.*")
+            if path.suffix not in (".log", "")
+        }
+
+    project.experiment('output="whole"').train()
+    scores = project.experiment("epochs=1").train()
+    before = stamps()
+    assert project.experiment("epochs=1").train(resume=True) == scores
+    assert stamps() == before
+    Experiment("out", config_changes=["epochs=2"], quiet=True).train(resume=True)
+    assert_same_run(project)
+
+
+def test_changes_are_shown_and_refused_unless_allowed(project):
+    train_until(project, 5)
+    project.write("val.tgt", project.lines("val.tgt")[::-1])
+    line = project.edit("lr=5e-3", "lr=1e-3")
+    with pytest.raises(RunnerError) as refusal:
+        project.experiment(*PERIODS).train(resume=True)
+    rate, data = refusal.value.diagnostics
+    assert (rate.message, rate.location.line) == ("adam.lr was 0.005 and is now 0.001", line)
+    assert "val.tgt" in data.message
+    project.experiment(*PERIODS).train(resume=True, allow_changes=True)
+    assert [each["learning_rate"] for each in project.metrics(kind="train")][:2] == [5e-3, 1e-3]
+
+
+def test_time_is_fixed_for_a_run(project, monkeypatch):
+    project.edit("[main]", '[main]\nname="at {TIME}"')
+    train_until(project, 3)
+    monkeypatch.setattr("runner.experiment._source.current_time", lambda: "later")
+    project.experiment(*PERIODS).train(resume=True)
+    assert "later" not in (project.folder / "out/experiment.ini").read_text()
+    with pytest.raises(RunnerError, match=r"depends on \{TIME}"):
+        project.experiment('output="at {TIME}"').train(resume=True)
+
+
+def test_a_locked_folder_is_refused(project):
+    with RunFolder("out").locked(), pytest.raises(RunnerError, match="another process"):
+        project.experiment().train()
+
+
+def test_divergence_stops_the_run_before_it_spoils_a_checkpoint(project):
+    changes = "adam.class=torch.optim.SGD", "adam.lr=1e6", "checkpoint_period=1"
+    with pytest.raises(RunnerError, match=r"not finite at step \d+, on examples \d+.* of 'train'"):
+        project.experiment(*changes).train()
+    for path in project.folder.glob("out/checkpoints/*.pt"):
+        assert all(each.isfinite().all() for each in torch.load(path)["state"]["weights"].values())
+
+
+def test_running_out_of_memory_names_the_setting(project):
+    project.write(
+        "greedy.py",
+        ["import torch", "from runner.encoders import TransformerEncoder",
+         "class Encoder(TransformerEncoder):", "    def forward(self, sequence, other):",
+         "        torch.empty(1 << 58 if len(sequence.mask) == 16 else 1)",
+         "        return super().forward(sequence, other)"],
+    )  # fmt: skip
+    with pytest.raises(RunnerError, match="out of memory at step 1, on a batch of 16") as refusal:
+        project.experiment("encoder.class=greedy.Encoder").train()
+    assert refusal.value.diagnostics[0].location.text == "batch_size=16"
+
+
+def test_the_record_has_only_the_environment_that_was_used(project, monkeypatch):
+    monkeypatch.setenv("USED", "one")
+    monkeypatch.setenv("UNUSED", "private-value")
+    project.experiment('name="{USED}"', "max_steps=1").train()
+    (start,) = json.loads((project.folder / "out/run.json").read_text())["starts"]
+    assert start["environment"] == {"USED": "one"} and "torch" in start["versions"]
+    files = (path for path in project.folder.glob("out/**/*") if path.is_file())
+    assert not any(b"private-value" in path.read_bytes() for path in files)
+
+
+def test_two_workers_match_one_and_resume_as_one(project):
+    project.write("counter.py", [COUNTER])
+    project.append(SECTIONS)
+    changes = [
+        *["encoder.dropout=0.0", "adam.class=torch.optim.SGD", "adam.lr=0.1", "trainer=<both>"],
+        *["batch_size=53", "runners_batch_size=7", "validation_period=4", "epochs=9"],
+    ]
+    project.experiment(*changes, "max_steps=12", 'output="whole"').train()
+    flags = [piece for change in [*changes, "max_steps=8"] for piece in ("-s", change)]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    subprocess.run(
+        [*launch, "--nproc-per-node=2", "-m", "runner", "train", "exp.ini", *flags], check=True
+    )
+    project.experiment(*changes, "max_steps=12").train(resume=True)
+    assert distance(project.weights(), project.weights("whole")) < 1e-4
+    for ours, theirs in zip(project.metrics(), project.metrics("whole"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
