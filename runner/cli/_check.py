@@ -5,7 +5,7 @@ import sys
 
 from runner.cli._reporting import (
     is_stdout,
-    require_writable,
+    require_json_path,
     show_diagnostics,
     show_error,
     write_json,
@@ -16,7 +16,7 @@ from runner.experiment import Experiment
 
 
 def execute(options: argparse.Namespace) -> int:
-    require_writable(options.json, options.ini)
+    require_json_path(options.json)
     results = sys.stderr if is_stdout(options.json) else sys.stdout
     found, failed = [], False
     for path in options.ini:

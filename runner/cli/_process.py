@@ -1,6 +1,8 @@
 """Settings of the whole process, which a library must leave alone but a command may choose."""
 
+import atexit
 import ctypes
+import gc
 import io
 import platform
 import sys
@@ -9,6 +11,9 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def tune_process() -> None:
+    # Importing torch makes a million lasting objects, which the collector would keep revisiting.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

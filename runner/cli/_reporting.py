@@ -1,9 +1,11 @@
 """What commands print: results on stdout, and all else on stderr."""
 
 import json
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from runner.config.display import printable, render, wants_color
@@ -55,13 +57,23 @@ def write_json(path: str, value: Any) -> None:
 
 def require_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
     """Refuse a path for results now, and not after the work."""
-    from pathlib import Path
-
     from runner.experiment._check_paths import why_unwritable
 
     if path is None or is_stdout(path):
         return
     if cause := why_unwritable(path):
         raise RunnerError(f"cannot write '{path}': {cause}")
-    if Path(path).resolve() in (Path(each).resolve() for each in inputs):
+    target = Path(path).resolve()
+    if target in (Path(each).resolve() for each in inputs):
         raise RunnerError(f"writing '{path}' would overwrite an input")
+
+
+def require_json_path(path: str | None) -> None:
+    """Replace only what `--json` could have written: one who takes it for a switch names an INI."""
+    require_writable(path)
+    if path is None or is_stdout(path) or not Path(path).is_file():
+        return
+    with Path(path).open("rb") as file:
+        if not re.fullmatch(rb"(\[]\n|\[\n \{.*)?", file.read(8), re.S):
+            hint = "--json takes the file to write, or - for stdout"
+            raise RunnerError(f"'{path}' exists, and is not an earlier result", hint)

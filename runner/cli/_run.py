@@ -7,12 +7,21 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from runner.cli._reporting import is_stdout, require_writable, show_scores
+from runner.cli._reporting import (
+    is_stdout,
+    require_json_path,
+    require_writable,
+    show_diagnostics,
+    show_scores,
+)
 from runner.config.display import printable
 from runner.errors import RunnerError
 from runner.experiment import _inputs
+from runner.experiment._assembly import check_data
+from runner.experiment._check_paths import why_forbidden
 from runner.experiment._console import Console
 from runner.experiment._data_file import Slice, run_data_file
+from runner.experiment._inference import Inference
 from runner.experiment._source import Source
 from runner.experiment._trained import Trained
 from runner.readers import lines_of
@@ -28,7 +37,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.data is None:
         _run_on_series(source, options)
         return 0
-    require_writable(options.json, [options.model, options.data])
+    require_json_path(options.json)
     part = _grid_slice() if options.grid else None
     checkpoints = options.checkpoint or None
     scores = run_data_file(source, options.data, checkpoints, options.strict, Console(), part)
@@ -41,6 +50,9 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
     for path in outputs.values():
         require_writable(path, [options.model, *files.values(), *filter(None, [options.score])])
     trained = Trained.from_source(source, options.checkpoint, options.strict)
+    for path in outputs.values():
+        if not is_stdout(path) and (cause := why_forbidden(trained.model, path)):
+            raise RunnerError(cause)
     trained.load(options.checkpoint)
     outputs = outputs or {trained.model.runners[0].output_series: "-"}
     runners = _runners(trained, list(outputs), options)
@@ -59,10 +71,15 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
         raise RunnerError("only one series can use standard input, and one standard output")
     files = {series: path for series, path in files.items() if path != "-"}
     streams = piped and not files and all(map(is_stdout, outputs.values()))
+
+    def vet(inference: Inference) -> None:
+        check_data(inference, options.strict)
+        show_diagnostics(trained.model.builder.diagnostics)
+
     done = 0
     for lines in _chunks(_CHUNK if streams else None) if piped else [[]]:
         dataset = trained.dataset(runners, dict.fromkeys(piped, lines), files)
-        results = trained.outputs(runners, dataset)
+        results = trained.outputs(runners, dataset, None if done else vet)
         for series, path in outputs.items():
             _write(path, _formatted(results[series], done, options))
         done += len(dataset)

@@ -7,7 +7,7 @@ import time
 from torch import distributed
 
 from runner._workers import Workers
-from runner.cli._reporting import require_writable, show_diagnostics, show_scores
+from runner.cli._reporting import require_json_path, show_diagnostics, show_scores
 from runner.config import ConfigBuildException
 from runner.experiment import Experiment
 
@@ -15,7 +15,7 @@ _GRACE_SECONDS = 5
 
 
 def execute(options: argparse.Namespace) -> int:
-    require_writable(options.json, [options.ini])
+    require_json_path(options.json)
     workers = Workers.join()
     experiment = Experiment(
         options.ini,
@@ -33,6 +33,7 @@ def execute(options: argparse.Namespace) -> int:
         else:
             scores = experiment.train(options.resume, options.allow_changes)
             if workers.leads:
+                require_json_path(options.json)  # The run may have written that very file.
                 show_scores(scores.items(), options.json)
     except ConfigBuildException:
         # Every worker finds the same mistake, and once for each node is enough.

@@ -58,6 +58,8 @@ class AutoregressiveDecoder(TextDecoder):
             self.embedding_size = embeddings_source.size
             embeddings_source.require_tables([vocabulary], [self.embedding_size])
             self.size_source = embeddings_source.size_source
+            if embedding_size not in (None, self.embedding_size):
+                self.warn(f"embeddings_source makes this {self.embedding_size}", "embedding_size")
             scale_embeddings = embeddings_source.scale_embeddings_by_depth
         elif embedding_size is not None:
             self.embedding_size = embedding_size

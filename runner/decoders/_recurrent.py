@@ -111,6 +111,11 @@ class Decoder(AutoregressiveDecoder):
         if conditional_gru and self.attentions and rnn_cell != "LSTM":
             self.second_cell = recurrent_cell("GRU", self._context_size, rnn_size)
 
+        if conditional_gru and self.second_cell is None:
+            self.warn("this has no effect without both a GRU and an attention", "conditional_gru")
+        if attention_on_input and not self.attentions:
+            self.warn("this has no effect without an attention", "attention_on_input")
+
         default_size = self.embedding_size if tie_embeddings else rnn_size
         projection = output_projection or nonlinear_output(default_size)
         self.projection = projection.build(rnn_size + self.embedding_size + self._context_size)

@@ -14,7 +14,6 @@ from runner.experiment._blessing import (
     bless_runners,
     bless_trainers,
     leaving_no_trace,
-    rehearsal_examples,
 )
 from runner.experiment._inference import Inference
 from runner.experiment._model import Model
@@ -34,17 +33,14 @@ def assemble_for_training(
     model = _build(builder, skip=())
     tests = model.test_sets
     _report(builder, _check_series.input_problems(model, tests))
-    if model.runners:
+    if model.is_sound("output", "postprocess"):
         _report(builder, _check_paths.output_problems(model, tests))
-    if "output" not in builder.failed_keys:
-        _report(builder, _check_paths.folder_problems(model))
-    if not _has_errors(builder):
-        _report(builder, _check_settings.training_problems(model))
-    if model.runners and "postprocess" not in builder.failed_keys:
+    _report(builder, _check_settings.training_problems(model))
+    if model.is_sound("runners", "postprocess"):
         _report(builder, _check_series.evaluation_problems(model))
     with model.active("preparing"):
         # A resumed run takes all from its checkpoint, and the first weights may be gone.
-        if not resuming and not _has_errors(builder):
+        if not resuming:
             _load_first_weights(model)
         builder.raise_errors()
         with _collecting(builder):
@@ -56,17 +52,13 @@ def assemble_for_training(
             for dataset in dict.fromkeys(tests):
                 _report(builder, _check_data.leak_problems(train, plan.inferences[dataset].corpus))
     builder.raise_errors()
-    examples = {
-        corpus: rehearsal_examples(each, len(corpus)) for corpus, each in statistics.items()
-    }
     with _collecting(builder), leaving_no_trace(model):
-        by_dataset = {dataset: examples[corpus] for dataset, corpus in plan.corpora.items()}
-        _report(builder, bless_trainers(plan, by_dataset))
+        _report(builder, bless_trainers(plan))
     with leaving_no_trace(model):
         for dataset, inference in plan.inferences.items():
             if not _has_errors(builder):
                 with _collecting(builder):
-                    bless_runners(inference, examples[inference.corpus], dataset in tests)
+                    bless_runners(inference, writes=dataset in tests)
     builder.raise_errors(strict)
     return plan, summarize(plan, statistics)
 
@@ -89,11 +81,16 @@ def check_test_sets(model: Model, tests: Sequence[Dataset], strict: bool) -> lis
     for dataset in tests:
         with _collecting(builder), model.active("blessing"):
             inferences.append(inference := Inference(model, dataset))
-            statistics = _inspect(model, [], [inference])[inference.corpus]
-            builder.raise_errors()
-            bless_runners(inference, rehearsal_examples(statistics, len(dataset)), writes=True)
+            check_data(inference)
+            bless_runners(inference, writes=True)
     builder.raise_errors(strict)
     return inferences
+
+
+def check_data(inference: Inference, strict: bool = False) -> None:
+    """Look for unknown words, truncation and misaligned series."""
+    _inspect(inference.model, [], [inference])
+    inference.model.builder.raise_errors(strict)
 
 
 def _build(builder: Builder, skip: Sequence[str]) -> Model:
@@ -117,11 +114,12 @@ def _build(builder: Builder, skip: Sequence[str]) -> Model:
 
 def _load_first_weights(model: Model) -> None:
     builder, graph = model.builder, model.graph
+    is_whole = model.is_sound("runners", "trainer")
     if initial := listed(model.main.initial_variables):
         setting = Setting(None, "initial_variables")
         with _collecting(builder), model.blaming(None, "loading weights"):
             weights = Weights.read(initial[0], setting)
-            if absent := weights.load_into(graph, setting, partial=True):
+            if is_whole and (absent := weights.load_into(graph, setting, partial=True)):
                 message = f"{weights.origin} lacks {summarised(absent)}, which start at random"
                 builder.report(Problem(message, setting, severity="warning"))
         return
@@ -144,7 +142,9 @@ def _inspect(
         with _collecting(model.builder), model.blaming(dataset, f"reading '{dataset.name}'"):
             statistics[corpus] = found = corpus.statistics()
             _report(model.builder, _check_data.statistics_problems(dataset, found, readers))
-            _report(model.builder, _check_data.alignment_problems(model, corpus))
+            _report(
+                model.builder, _check_data.alignment_problems(model, corpus, corpus in training)
+            )
     return statistics
 
 

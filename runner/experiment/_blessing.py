@@ -2,28 +2,33 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from runner._workers import Workers
 from runner.dataset import Dataset
-from runner.errors import Problem, Setting, SettingError
+from runner.decoders import AutoregressiveDecoder
+from runner.errors import Problem, RunnerError, Setting, SettingError
 from runner.experiment._check_settings import warning
 from runner.experiment._checkpoints import require_storable, stateful_objects
 from runner.experiment._faults import explain_not_finite
-from runner.experiment._inference import Inference, metrics_of, output_series, write_outputs
+from runner.experiment._inference import (
+    Inference,
+    can_evaluate,
+    metrics_of,
+    output_series,
+    write_outputs,
+)
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan, dataset_of
+from runner.experiment._preview import preview
 from runner.experiment._weights import Weights, summarised
-from runner.feeding import Field, Statistics
+from runner.search._decoding import step_limit
 from runner.trainers._updater import NotFinite
 
-
-def rehearsal_examples(statistics: Mapping[Field, Statistics], size: int) -> list[int]:
-    """The first two examples, and the longest of each field."""
-    longest = (each.longest for each in statistics.values() if each.longest is not None)
-    return sorted({*range(min(size, 2)), *longest})
+_REHEARSED_STEPS = 6
 
 
 @contextmanager
@@ -40,7 +45,7 @@ def leaving_no_trace(model: Model) -> Iterator[None]:
             owner.load_state_dict(state)
 
 
-def bless_trainers(plan: Plan, examples: Mapping[Dataset, list[int]]) -> Iterator[Problem]:
+def bless_trainers(plan: Plan) -> Iterator[Problem]:
     """Make one real update with each trainer, and warn of parameters that none of them reaches."""
     model = plan.model
     engine, updaters = plan.new_updaters(Workers())
@@ -50,7 +55,8 @@ def bless_trainers(plan: Plan, examples: Mapping[Dataset, list[int]]) -> Iterato
         dataset = dataset_of(model, trainer)
         assert dataset is not None
         with model.blaming(trainer, "a training step"):
-            batches = [plan.corpora[dataset].take(examples[dataset])]
+            corpus = plan.corpora[dataset]
+            batches = [corpus.take(corpus.telling_examples(training=True))]
             measured = engine.backward(trainer.objectives, batches)
         reached |= {name for name, each in updater.parameters.items() if each.grad is not None}
         with model.blaming(trainer.optimizer or trainer, "an update"):
@@ -61,23 +67,55 @@ def bless_trainers(plan: Plan, examples: Mapping[Dataset, list[int]]) -> Iterato
         with model.blaming(trainer, "saving the trainer's state"):
             require_storable(updater.state_dict())
         engine.clear_gradients()
+        allowed, planned = updater.last_update, plan.updates_of(trainer)
+        if allowed is not None and (planned is None or planned > allowed):
+            message = (
+                f"this scheduler ends after {allowed} updates; the run has {planned or 'more'}"
+            )
+            yield Problem(message, Setting(trainer.schedule, "total_steps"))
     for owner in stateful_objects(model).values():
         with model.blaming(owner, "saving this object's state"):
             require_storable(owner.state_dict())
     yield from _untrained(plan, reached)
 
 
-def bless_runners(inference: Inference, examples: list[int], writes: bool) -> None:
+def bless_runners(inference: Inference, writes: bool) -> None:
     """Run, postprocess, evaluate and, into a scratch folder, write."""
     model, dataset = inference.model, inference.dataset
-    results = inference.run_on(examples)
     with model.blaming(dataset, f"reading '{dataset.name}'"):
+        examples = inference.corpus.telling_examples()
         few = dataset.subset(examples)
+    # An untrained model seldom stops. Ours have no position limit, but a user's decoder might.
+    decoders = (part for part in model.graph.parts if isinstance(part, AutoregressiveDecoder))
+    all_ours = all(type(part).__module__.startswith("runner.") for part in decoders)
+    with step_limit(_REHEARSED_STEPS if all_ours else None):
+        results = inference.run_on(examples)
     outputs = output_series(model, few, results)
-    metrics_of(model, few, results, outputs)
+    metrics = metrics_of(model, few, results, outputs)
+    _read_references(model, dataset, outputs)
+    if dataset in model.validation_sets:
+        with model.blaming(dataset, f"reading '{dataset.name}'"):
+            list(preview(model.main, dataset, {}))
+    if [dataset] == model.validation_sets[-1:] and model.main_metric not in metrics:
+        message = f"the main metric, {model.main_metric}, cannot be computed on '{dataset.name}'"
+        hint = "the last validation set chooses checkpoints"
+        problem = Problem(message, Setting(None, "val_dataset", (-1,)), hint)
+        raise RunnerError([model.builder.explain(problem)])
     if writes and dataset.outputs:
         with tempfile.TemporaryDirectory() as scratch:
             write_outputs(model, dataset, outputs, lambda path: f"{scratch}/{Path(path).name}")
+
+
+def _read_references(model: Model, dataset: Dataset, produced: Iterable[str]) -> None:
+    """Go through all references. Our own evaluators can judge them against empty outputs."""
+    for each in model.evaluations:
+        if each.needs_references and can_evaluate(each, dataset, produced):
+            is_ours = type(each.evaluator).__module__.startswith("runner.")
+            references = iter(dataset.get_series(each.reference))
+            with model.blaming(dataset, f"reading the references of {each.name}"):
+                while chunk := list(islice(references, 1000)):
+                    if is_ours:
+                        each.evaluator([[] for _ in chunk], chunk)
 
 
 def _untrained(plan: Plan, reached: set[str]) -> Iterator[Problem]:

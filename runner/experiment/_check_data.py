@@ -12,6 +12,7 @@ from runner.errors import Problem, Setting
 from runner.experiment._check_settings import warning
 from runner.experiment._model import Model
 from runner.feeding import Corpus, Field, Statistics, Tokens
+from runner.feeding._window import Window
 from runner.graph import Part
 
 _WORRYING_SHARE = 0.2
@@ -44,12 +45,12 @@ def statistics_problems(
             yield warning(message, Setting(owner, argument), None, data)
 
 
-def alignment_problems(model: Model, corpus: Corpus) -> Iterator[Problem]:
+def alignment_problems(model: Model, corpus: Corpus, training: bool) -> Iterator[Problem]:
     """The first example at which series that a part reads position by position differ in length."""
     dataset = corpus.dataset
     for part in model.graph.parts:
         fields = [field for field in part.aligned_fields if field in corpus.fields]
-        if found := _first_misaligned(corpus, fields):
+        if found := _first_misaligned(corpus.kept() if training else corpus.windows(), fields):
             index, (one, its_length), (other, length) = found
             yield Problem(
                 f"example {index + 1} of '{dataset.name}' has {length} positions in series "
@@ -62,9 +63,9 @@ def alignment_problems(model: Model, corpus: Corpus) -> Iterator[Problem]:
 
 
 def _first_misaligned(
-    corpus: Corpus, fields: Sequence[Field]
+    windows: Iterator[Window], fields: Sequence[Field]
 ) -> tuple[int, tuple[Field, int], tuple[Field, int]] | None:
-    for window in corpus.windows() if len(fields) > 1 else ():
+    for window in windows if len(fields) > 1 else ():
         known = [
             (each, found) for each in fields if (found := window.fed_lengths(each)) is not None
         ]

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from runner.checking import missing_series, nodes_of
 from runner.dataset import Dataset
+from runner.decoders import BaseDecoder
 from runner.errors import Problem, Setting, Severity, did_you_mean
 from runner.experiment._check_settings import warning
 from runner.experiment._inference import can_evaluate
 from runner.experiment._model import Model
 from runner.experiment._plan import training_nodes
-from runner.graph import fields_of, readers_of
+from runner.feeding import Field
+from runner.graph import Part, fields_of, parts_of, readers_of
 
 
 def input_problems(model: Model, tests: Sequence[Dataset]) -> Iterator[Problem]:
     nodes = [node for runner in model.runners for node in nodes_of(runner)]
-    inputs, everything = readers_of(nodes, targets=False), readers_of(nodes)
+    inputs, everything = readers_of(nodes, targets=False), _validated(model)
     trained = training_nodes(model)
     needs = [(dataset, readers_of(losses)) for dataset, losses in trained.items()]
     for dataset in model.validation_sets:
@@ -42,6 +44,13 @@ def input_problems(model: Model, tests: Sequence[Dataset]) -> Iterator[Problem]:
                 yield warning(message, setting, did_you_mean(series, dataset.series))
 
 
+def _validated(model: Model) -> dict[Field, Part | None]:
+    """What validation must have: the runners' inputs, and the targets of their decoders."""
+    nodes = [node for runner in model.runners for node in nodes_of(runner)]
+    costs = [part.cost for part in parts_of(nodes) if isinstance(part, BaseDecoder)]
+    return readers_of([*nodes, *costs])
+
+
 def produced_series(model: Model, dataset: Dataset | None = None) -> list[str]:
     """The series that the model makes, or those that it can make of `dataset`."""
     # A missing input is an error of its own, so only missing targets count here.
@@ -58,7 +67,7 @@ def produced_series(model: Model, dataset: Dataset | None = None) -> list[str]:
 
 def evaluation_problems(model: Model) -> Iterator[Problem]:
     produced, validation = produced_series(model), model.validation_sets
-    read = {field.series for field in fields_of(n for r in model.runners for n in nodes_of(r))}
+    read = {field.series for field in _validated(model)}
     for each in model.evaluations:
         is_main = bool(validation) and each is model.evaluations[-1]
         severity: Severity = "error" if is_main else "warning"

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from runner.arguments import Deferred
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from runner.errors import Problem, Setting
 from runner.experiment._model import Evaluation, Model
 from runner.experiment._plan import Plan, dataset_of, training_nodes
@@ -15,6 +16,7 @@ def warning(message: str, setting: Setting, hint: str | None = None, *related: S
 
 
 def runner_problems(model: Model) -> Iterator[Problem]:
+    yield from (problem for part in model.graph.parts for problem in part.warnings)
     first: dict[str, Runner] = {}
     for runner in model.runners:
         if (series := runner.output_series) in first:
@@ -38,40 +40,57 @@ def runner_problems(model: Model) -> Iterator[Problem]:
 
 
 def training_problems(model: Model) -> Iterator[Problem]:
+    """A key that has a mistake of its own is not also said to be missing."""
     main, manager = model.main, model.main.tf_manager
     if any(dataset_of(model, trainer) is None for trainer in model.shares):
-        yield Problem("[main] needs 'train_dataset'", hint="or give each trainer a dataset")
-    elif main.train_dataset is not None and main.train_dataset not in training_nodes(model):
+        if model.is_sound("train_dataset"):
+            yield Problem("[main] needs 'train_dataset'", hint="or give each trainer a dataset")
+    elif model.shares and main.train_dataset not in (None, *training_nodes(model)):
         message = "every trainer has a dataset of its own, so none reads this one"
         yield warning(message, Setting(None, "train_dataset"))
-    if main.epochs is None and main.max_steps is None and main.patience is None:
+    limits = "epochs", "max_steps", "patience"
+    if model.is_sound(*limits) and all(getattr(main, key) is None for key in limits):
         yield Problem("[main] needs 'epochs', 'max_steps' or 'patience', to know when to stop")
     if manager is not None and manager.num_sessions != 1:
         hint = "an ensemble is made of trained checkpoints, by `runner run`"
         yield Problem("training needs num_sessions=1", Setting(manager, "num_sessions"), hint)
     if isinstance(main.initial_variables, list) and len(main.initial_variables) != 1:
         yield Problem("training starts from one checkpoint", Setting(None, "initial_variables"))
-    if main.average_checkpoints and model.save_n_best == 1:
-        hint = "set save_n_best to the number to average"
-        yield Problem(
-            "there is one checkpoint to average", Setting(None, "average_checkpoints"), hint
-        )
-    if not model.validation_sets:
+    if (
+        main.average_checkpoints
+        and model.save_n_best == 1
+        and model.is_sound("save_n_best", "tf_manager")
+    ):
+        setting, hint = Setting(None, "average_checkpoints"), "set save_n_best to the number wanted"
+        yield Problem("there is one checkpoint to average", setting, hint)
+    if not model.validation_sets and model.is_sound("val_dataset"):
         for key in "patience", "average_checkpoints":
             if getattr(main, key):
                 yield Problem(f"'{key}' needs a val_dataset", Setting(None, key))
-    elif model.main_metric is None:
+        for trainer in model.shares:
+            if getattr(trainer.schedule, "function", None) is ReduceLROnPlateau:
+                yield Problem("this scheduler needs a val_dataset", Setting(trainer, "schedule"))
+    elif model.is_sound("runners", "evaluation", "minimize_metric", "tf_manager"):
+        yield from _selection_problems(model)
+
+
+def _selection_problems(model: Model) -> Iterator[Problem]:
+    metric, natural = model.main_metric, model.natural_direction
+    last = Setting(None, "evaluation", (-1,), "the main metric is the last evaluation")
+    if metric is None:
         hint = "add an evaluation, or end with a runner that has a loss"
         yield Problem("nothing can choose the best checkpoint", Setting(None, "runners"), hint)
-    elif model.natural_direction not in (None, model.maximise):
-        owner = manager if main.minimize_metric is None else None
-        better = "higher" if model.natural_direction else "lower"
-        yield warning(
-            f"{model.main_metric} is better when {better}, so this keeps the worst checkpoints",
-            Setting(owner, "minimize_metric"),
-            "leave minimize_metric out",
-            Setting(None, "evaluation", (-1,), "the main metric is the last evaluation"),
-        )
+    elif natural is None and model.stated_direction is None:
+        message = f"{metric} does not say which way is better, and higher is assumed"
+        yield warning(message, last, "set minimize_metric to True or False")
+    elif natural not in (None, model.maximise):
+        owner = model.main.tf_manager if model.main.minimize_metric is None else None
+        better = "higher" if natural else "lower"
+        message = f"{metric} is better when {better}, so this keeps the worst checkpoints"
+        yield warning(message, Setting(owner, "minimize_metric"), "leave it out", last)
+    elif not model.evaluations and natural:
+        message = f"checkpoints are chosen by {metric}, which never sees a reference"
+        yield warning(message, Setting(None, "runners"), "add an evaluation")
 
 
 def length_problems(plan: Plan) -> Iterator[Problem]:
@@ -103,11 +122,3 @@ def length_problems(plan: Plan) -> Iterator[Problem]:
                 None,
                 length,
             )
-        elif isinstance(schedule, Deferred):
-            # OneCycleLR raises an error on the step after its last.
-            total, own = schedule.keywords.get("total_steps"), plan.updates_of(trainer)
-            if isinstance(total, int) and (own is None or own > total):
-                message = (
-                    f"this scheduler ends after {total} updates, and the run has {own or 'more'}"
-                )
-                yield Problem(message, Setting(schedule, "total_steps"), related=(length,))

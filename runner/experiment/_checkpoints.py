@@ -72,10 +72,9 @@ class Checkpoints:
         for number in files.keys() - kept:
             files[number].unlink()
 
-    def latest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """The newest one that is whole, or None if none was ever saved."""
-        files = self._files()
-        for path in files.values():
+    def latest(self, warn: Callable[[str], None]) -> dict[str, Any]:
+        """The newest one that is whole."""
+        for path in self._files().values():
             try:
                 with zipfile.ZipFile(path) as archive:
                     if archive.testzip() is not None:
@@ -89,10 +88,8 @@ class Checkpoints:
             if version > _FORMAT_VERSION:
                 raise RunnerError(f"'{path}' needs a later version of runner")
             return state
-        if files:
-            hint = "start again with --overwrite; initial_variables can name the best weights"
-            raise RunnerError(f"no checkpoint in '{self._folder}' is whole", hint)
-        return None
+        hint = "start again with --overwrite; initial_variables can name the best weights"
+        raise RunnerError(f"no checkpoint in '{self._folder}' is whole", hint)
 
     def _files(self) -> dict[int, Path]:
         """By step, the newest first."""

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,9 +10,10 @@ from typing import Any
 from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.errors import Diagnostic, RunnerError
+from runner.experiment import _starting
 from runner.experiment._assembly import assemble_for_training
 from runner.experiment._console import Console, format_metrics
-from runner.experiment._folder import LOG, RunFolder
+from runner.experiment._folder import RunFolder
 from runner.experiment._inference import (
     Outputs,
     RunnerResult,
@@ -22,12 +22,12 @@ from runner.experiment._inference import (
     write_outputs,
 )
 from runner.experiment._inputs import Inputs
-from runner.experiment._loop import Loop, Scores
+from runner.experiment._loop import Scores
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._settings import Main
 from runner.experiment._source import Changes, Source
-from runner.experiment._starting import prepare_folder
+from runner.experiment._starting import Start
 from runner.experiment._trained import Trained
 from runner.runners import Hypothesis
 
@@ -119,7 +119,7 @@ class Experiment:
         """Check the experiment and write its folder, but do not train."""
         plan, folder = self._plan(), self._source.folder()
         with folder.locked():
-            self._prepare(folder, plan, resume=False, allow_changes=False)
+            _starting.admit(folder, plan, Start(self._overwrite), self._console)
 
     def train(self, resume: bool = False, allow_changes: bool = False) -> Scores:
         """Train, load the best weights, and return the metrics of each test set by its name.
@@ -141,23 +141,9 @@ class Experiment:
             console.show(diagnostic)
         for line in self.summary().splitlines():
             console.say(line)
-        with ExitStack() as stack:
-
-            def open_folder() -> None:
-                stack.enter_context(folder.locked())
-                self._prepare(folder, plan, resume, allow_changes)
-                stack.enter_context(console.logging_to(folder / LOG))
-
-            try:
-                workers.by_leader(open_folder)
-                self._checked = self._trained = None  # Its weights will not be the first any more.
-                with model.active("training"):
-                    scores = Loop(plan, folder, workers, console).run(resume)
-            except OSError as error:
-                raise folder.write_failure(error) from error
-            except (RunnerError, KeyboardInterrupt) as error:
-                console.note(str(error))
-                raise
+        self._checked = self._trained = None  # Its weights will not be the first any more.
+        start = Start(self._overwrite, resume, allow_changes)
+        scores = _starting.train(plan, start, workers, console)
         self._trained = Trained.after_training(plan, folder)
         return scores
 
@@ -184,17 +170,18 @@ class Experiment:
 
     def evaluate(
         self,
-        dataset: Dataset | None = None,
+        dataset: Dataset | str | None = None,
         write_out: bool = False,
         log_progress: float = 0,
         name: str | None = None,
     ) -> dict[str, float]:
-        """The metrics and losses of a dataset, by default of the last validation set.
+        """The metrics and losses of a dataset or a section; by default, the last validation set.
 
         With `name`, they are also printed under it. The rest is as in `run_model`.
         """
         trained = self._loaded()
-        dataset = trained.validation_set() if dataset is None else dataset
+        if not isinstance(dataset, Dataset):
+            dataset = trained.stored_dataset(dataset)
         results, outputs, _ = self.run_model(dataset, write_out, log_progress)
         with trained.model.active("evaluating"):
             metrics = metrics_of(trained.model, dataset, results, outputs)
@@ -226,12 +213,6 @@ class Experiment:
             document = self._source.read()
             self._checked = assemble_for_training(document, self._strict, resuming)
         return self._checked[0]
-
-    def _prepare(self, folder: RunFolder, plan: Plan, resume: bool, allow_changes: bool) -> None:
-        model = plan.model
-        overwrite = self._overwrite or model.main.overwrite_output_dir
-        with model.blaming(None, "writing the run folder", passing=OSError):
-            prepare_folder(folder, plan, self._console, resume, overwrite, allow_changes)
 
     def _built(self) -> Model:
         if self._trained is None and (self._train_mode or self._checked):

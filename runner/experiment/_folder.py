@@ -49,6 +49,10 @@ class RunFolder:
     def holds_run(self) -> bool:
         return (self / MANIFEST).is_file()
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.holds_run and any((self / CHECKPOINTS).glob("step-*.pt"))
+
     def in_the_way(self) -> list[Path]:
         """What is here under a name that a run writes."""
         entries = sorted(self.path.iterdir()) if self.path.is_dir() else []
@@ -74,11 +78,9 @@ class RunFolder:
 
     def default_weights(self) -> Path:
         """The average if there is one, else the best, else the last."""
-        best = self / BEST
-        names = [AVERAGE, *([best.read_text("utf-8").strip()] if best.is_file() else []), FINAL]
-        for name in names:
-            if weights_file(self / name).is_file():
-                return self / name
+        for name in AVERAGE, BEST, FINAL:
+            if (path := weights_file(self / name)).is_file():
+                return path
         hint = "train first; or, if `output` depends on the time, name the run folder itself"
         raise RunnerError(f"there are no trained weights in '{self.path}'", hint)
 

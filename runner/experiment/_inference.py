@@ -160,8 +160,8 @@ def metrics_of(
     inputs = SeriesView(dataset)
     for each in model.evaluations:
         if len(dataset) and can_evaluate(each, dataset, outputs):
-            references = inputs[each.reference] if each.needs_references else None
             try:
+                references = inputs[each.reference] if each.needs_references else None
                 metrics[each.name] = float(each.evaluator(outputs[each.output], references))
             except Exception as error:
                 raise model.failure(

@@ -24,10 +24,8 @@ def root_series(pipeline: Dataset, runners: Sequence[Runner], targets: bool = Tr
 def target_series(pipeline: Dataset, runners: Sequence[Runner]) -> str:
     """The series that a scoring runner scores."""
     sources = root_series(pipeline, runners, targets=False)
-    return (
-        next((each for each in root_series(pipeline, runners) if each not in sources), "")
-        or sources[-1]
-    )
+    targets = [each for each in root_series(pipeline, runners) if each not in sources]
+    return (targets or sources)[-1]
 
 
 def by_series(inputs: Inputs, needed: Sequence[str]) -> dict[str, Sequence[Any]]:
@@ -56,9 +54,9 @@ def dataset_of_inputs(
         if series not in known:
             hint = did_you_mean(series, known) or f"it reads: {', '.join(dict.fromkeys(known))}"
             raise RunnerError(f"the model knows no series '{series}'", hint)
-    for series, examples in given.items():
-        if isinstance(examples, str):
-            raise RunnerError(f"series '{series}' must be a list of inputs, not one string")
+    if strings := [series for series, examples in given.items() if isinstance(examples, str)]:
+        raise RunnerError(f"series '{strings[0]}' must be a list of inputs, not one string")
+    given = {series: list(examples) for series, examples in given.items()}
     lines = {key: each for key, each in given.items() if all(isinstance(x, str) for x in each)}
     examples_given = {key: each for key, each in given.items() if key not in lines}
     dataset = pipeline.with_inputs(files, lines, examples_given)

@@ -8,6 +8,7 @@ from typing import Any
 from runner._hardware import reseed
 from runner._workers import Workers
 from runner.dataset import Dataset
+from runner.errors import RunnerError
 from runner.experiment._checkpoints import Checkpoints
 from runner.experiment._console import Console, format_metrics
 from runner.experiment._folder import AVERAGE, CHECKPOINTS, FINAL, RunFolder
@@ -17,7 +18,7 @@ from runner.experiment._metrics import MetricsLog
 from runner.experiment._period import Timer
 from runner.experiment._plan import Plan
 from runner.experiment._preview import preview
-from runner.experiment._signals import Interrupted, stop_requests
+from runner.experiment._signals import Interrupted, StopRequest, stop_requests
 from runner.experiment._state import TrainingState
 from runner.experiment._weights import Weights, weights_file
 
@@ -34,28 +35,33 @@ class Loop:
         self._state = TrainingState(plan, workers)
         self._metrics: MetricsLog | None = None
         self._saved_at: int | None = None
+        self._metrics_offset = 0
         self._started = time.monotonic()
 
-    def run(self, resume: bool) -> Scores:
+    def restore(self) -> Scores | None:
+        """Load the last checkpoint. If the run is already finished, return its scores."""
+        state, say = self._state, self._console.say
+        saved = self._checkpoints.latest(lambda text: say(f"warning: {text}"))
+        with self._model.blaming(None, "resuming"):
+            state.load_state_dict(saved["state"])
+        self._started -= saved["seconds"]
+        self._metrics_offset = saved["metrics_offset"]
+        finished = self._workers.by_leader(lambda: self._folder.manifest.get("finished"))
+        if finished and finished["step"] == state.step and (reason := state.reason_to_end()):
+            say(f"Nothing to resume: the run finished at step {state.step} ({reason}).")
+            return finished["tests"]
+        say(f"Resuming from step {state.step}.")
+        return None
+
+    def run(self) -> Scores:
         """Train to the end, and return the scores of the test sets."""
-        state, folder, say = self._state, self._folder, self._console.say
-        saved = self._checkpoints.latest(lambda text: say(f"warning: {text}")) if resume else None
-        if saved is not None:
-            with self._model.blaming(None, "resuming"):
-                state.load_state_dict(saved["state"])
-            self._started -= saved["seconds"]
-            finished = folder.manifest.get("finished")
-            if finished and finished["step"] == state.step and (reason := state.reason_to_end()):
-                say(f"Nothing to resume: the run finished at step {state.step} ({reason}).")
-                return finished["tests"]
-            say(f"Resuming from step {state.step}.")
+        state, folder = self._state, self._folder
         with ExitStack() as stack:
             if self._workers.leads:
-                offset = saved["metrics_offset"] if saved else 0
-                self._metrics = stack.enter_context(closing(MetricsLog(folder, offset, state.step)))
+                log = MetricsLog(folder, self._metrics_offset, state.step)
+                self._metrics = stack.enter_context(closing(log))
                 # An average of the slots as they were would hide a later, better checkpoint.
                 weights_file(folder / AVERAGE).unlink(missing_ok=True)
-            del saved
             with self._console.progress(state.step, self._plan.planned_steps):
                 self._train()
             return self._finish()
@@ -65,37 +71,46 @@ class Loop:
         periods = main.logging_period, main.validation_period, main.checkpoint_period
         timers = logging, validation, saving = [Timer(period) for period in periods]
         with stop_requests() as request:
+            if state.validation_is_due:
+                self._validate()
             while not (reason := state.reason_to_end()):
                 state.take_step()
                 due = [workers.leads and timer.is_due(state.step) for timer in timers]
                 logs, validates, saves, stops = workers.any(*due, request.signal is not None)
-                validates = validates and bool(self._model.validation_sets)
                 if reading := state.meter.read():
                     self._console.advance(state.step, self._status(reading))
                 if logs:
                     self._log()
                     logging.restart()
-                if validates:
+                state.validation_is_due = validates and bool(self._model.validation_sets)
+                if stops:  # A scheduler's grace may be too short for a validation.
+                    self._stop(request)
+                if state.validation_is_due:
                     self._validate()
                     validation.restart()
-                # After a validation too, so that the best weights are never ahead of a checkpoint.
-                if saves or validates or stops:
+                    saving.restart()
+                elif saves:
                     self._save()
                     saving.restart()
-                if stops:
-                    self._write_final()
-                    self._console.say(f"Saved step {state.step}; --resume goes on from there.")
-                    raise Interrupted(str(request))
-        self._console.say(f"Training ended at step {state.step} ({reason}).")
+            self._console.say(f"Training ended at step {state.step} ({reason}).")
+            if self._model.validation_sets and state.validated_at != state.step:
+                self._validate()
+            if workers.any(request.signal is not None)[0]:
+                self._stop(request)
+            if self._saved_at != state.step:
+                self._save()
+            self._write_final()
+
+    def _stop(self, request: StopRequest) -> None:
+        self._save()
+        self._write_final()
+        self._console.say(f"Saved step {self._state.step}; --resume goes on from there.")
+        raise Interrupted(str(request))
 
     def _finish(self) -> Scores:
         state, model, folder = self._state, self._model, self._folder
-        if model.validation_sets and state.validated_at != state.step:
-            self._validate()
-            self._saved_at = None
-        if self._saved_at != state.step:
-            self._save()
-        self._write_final()
+        if not model.validation_sets:
+            self._write_parts()
         if model.main.average_checkpoints and self._workers.leads:
             Weights.mean([folder / name for name in state.best.names]).write(folder / AVERAGE)
         chosen = self._workers.by_leader(folder.default_weights)
@@ -133,28 +148,33 @@ class Loop:
         self._record({"kind": "train"}, reading | ({} if rate is None else {"learning_rate": rate}))
 
     def _validate(self) -> None:
+        """Validate, and save, so that the best weights are never ahead of a checkpoint."""
         state, model = self._state, self._model
         # Running statistics have drifted apart since the last forward pass.
         self._workers.copy_from_leader(list(model.graph.buffers()))
-        # The last one chooses checkpoints, so it stays last even if it is listed twice.
-        for dataset in reversed(dict.fromkeys(reversed(model.validation_sets))):
-            metrics, outputs = self._evaluate(dataset, "validation")
+        offset = self._metrics.sync() if self._metrics else 0
+        try:
+            # The last one chooses checkpoints, so it stays last even if it is listed twice.
+            for dataset in reversed(dict.fromkeys(reversed(model.validation_sets))):
+                metrics, outputs = self._evaluate(dataset, "validation")
+        except RunnerError:
+            self._save(offset)  # The weights are not at fault, and the cause may be mended.
+            raise
         score = self._workers.gather(metrics[model.main_metric or ""])[0]
-        state.validated_at = state.step
+        state.validated_at, state.validation_is_due = state.step, False
         for updater in state.updaters.values():
             updater.validated(score)
         name = state.best.offer(score, state.step)
-        if not self._workers.leads:
-            return
-        for line in preview(model.main, dataset, outputs):
-            self._console.say(line)
-        if name is not None:
+        if name is not None and self._workers.leads:
             state.best.write(self._folder, name, Weights.of(model.graph))
         if state.best.since_best == 0:
+            self._write_parts()
+        self._save()
+        with model.blaming(dataset, "showing examples", passing=OSError):
+            for line in preview(model.main, dataset, outputs):
+                self._console.say(line)
+        if state.best.since_best == 0:
             self._console.say(f"This is the best {model.main_metric} so far.")
-            for part in model.graph.parts:
-                if part.save_checkpoint is not None:
-                    Weights.of(model.graph, model.graph.family(part)).write(part.save_checkpoint)
 
     def _evaluate(self, dataset: Dataset, kind: str) -> tuple[dict[str, float], Outputs]:
         model = self._model
@@ -173,15 +193,22 @@ class Loop:
             labels = {"epoch": self._state.epoch, "seconds": seconds, **labels}
             self._metrics.write(self._state.step, labels, metrics)
 
-    def _save(self) -> None:
+    def _save(self, metrics_offset: int | None = None) -> None:
         self._saved_at = self._state.step
         if self._metrics is not None:
+            end = self._metrics.sync()
             contents = {
                 "state": self._state.state_dict(),
-                "metrics_offset": self._metrics.sync(),
+                "metrics_offset": end if metrics_offset is None else metrics_offset,
                 "seconds": time.monotonic() - self._started,
             }
             self._checkpoints.save(self._state.step, contents)
+
+    def _write_parts(self) -> None:
+        graph = self._model.graph
+        for part in graph.parts if self._workers.leads else ():
+            if part.save_checkpoint is not None:
+                Weights.of(graph, graph.family(part)).write(part.save_checkpoint)
 
     def _write_final(self) -> None:
         if self._workers.leads:

@@ -11,7 +11,7 @@ from runner._hardware import Hardware, isolated
 from runner.checking import nodes_of
 from runner.config.builder import Builder
 from runner.dataset import BatchingScheme, Dataset
-from runner.errors import Problem, RunnerError, Setting, SettingError
+from runner.errors import Problem, RunnerError, Setting, SettingError, did_you_mean
 from runner.experiment._settings import DEFAULT_SEED, Main, listed
 from runner.graph import Graph, PartError
 from runner.runners import Runner
@@ -87,17 +87,29 @@ class Model:
         return (self.main_metric or "").endswith("_score")
 
     @property
-    def maximise(self) -> bool:
+    def stated_direction(self) -> bool | None:
+        """The same, if the INI says so."""
         manager = self.main.tf_manager
-        for minimize in self.main.minimize_metric, manager and manager.minimize_metric:
-            if minimize is not None:
-                return not minimize
-        return self.natural_direction is not False
+        stated = self.main.minimize_metric, manager.minimize_metric if manager else None
+        return next((not minimize for minimize in stated if minimize is not None), None)
+
+    @property
+    def maximise(self) -> bool:
+        stated = self.stated_direction
+        return self.natural_direction is not False if stated is None else stated
 
     @property
     def save_n_best(self) -> int:
         manager = self.main.tf_manager
         return self.main.save_n_best or (manager.save_n_best if manager else 1)
+
+    def is_sound(self, *keys: str) -> bool:
+        """Whether these keys of `[main]` have their values, or were really left out."""
+        section = self.builder.document.sections.get("main")
+        if section is None or section.damaged or set(keys) & set(self.builder.failed_keys):
+            return False
+        strays = (key for key in section.entries if not hasattr(self.main, key.lower()))
+        return not any(did_you_mean(stray, keys) for stray in strays)
 
     def input_files(self, others: Sequence[Dataset] = ()) -> list[str]:
         """The data, model files and modules that the experiment, or `others`, read."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import vocabulary
-from runner._storage import atomic, write_text
+from runner._storage import atomic, file_digest, write_text
 from runner.config.document import Document
 from runner.config.printing import format_document, format_value
 from runner.config.values import ObjectRef
@@ -37,6 +37,16 @@ def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], li
 
 def data_hashes(plan: Plan) -> dict[str, dict[str, str]]:
     return {each.name: each.content_hash() for each in [*plan.corpora, *plan.inferences]}
+
+
+def file_hashes(model: Model) -> dict[str, str]:
+    builder = model.builder
+    files = {
+        f"the file of {name}.{key}{list(index) or ''}": path
+        for name, key, index, path in builder.model_files()
+    }
+    modules = {name: str(path) for name, path in builder.user_files().items()}
+    return {name: file_digest(path) for name, path in (files | modules).items()}
 
 
 def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = None) -> None:
@@ -76,6 +86,7 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
             "defaults": {name: keys for name, keys in defaults.items() if keys},
             "outputs": _outputs_inside(folder, model),
             "data": data_hashes(plan),
+            "hashes": file_hashes(model),
             "starts": [*(earlier or {}).get("starts", []), provenance(model, folder)],
         }
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
-from runner.arguments import Count, NonEmpty, PositiveInt
+from runner.arguments import Count, NonEmpty, PositiveInt, Range
 from runner.compat.manager import TensorFlowManager
 from runner.dataset import Dataset
 from runner.encoders import EmbeddedFactorSequence
@@ -33,7 +33,7 @@ class Main:
     random_seed: int | None = DEFAULT_SEED
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Range(at_least=1, at_most=1024)] | None = None
     tf_manager: TensorFlowManager | None = None
 
     trainer: Trainer | Annotated[list[Trainer], NonEmpty()]

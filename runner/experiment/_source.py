@@ -12,7 +12,6 @@ from runner.config.reading import read
 from runner.errors import Diagnostic, RunnerError
 from runner.experiment._folder import RESOLVED_INI, RunFolder
 from runner.experiment._record import adapt_document
-from runner.experiment._starting import has_checkpoint
 
 Changes = Sequence[str] | Mapping[str, Any]
 
@@ -63,7 +62,7 @@ class Source:
 
     def has_checkpoint(self) -> bool:
         folder = self.output()
-        return folder is not None and has_checkpoint(folder)
+        return folder is not None and folder.has_checkpoint
 
     def fix_time(self, workers: Workers, resume: bool) -> None:
         """Give `{TIME}` one value for all workers, and for all starts of a run."""

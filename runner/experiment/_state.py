@@ -26,6 +26,7 @@ class TrainingState:
         self._plan, self._model, self._workers = plan, plan.model, workers
         self.step = 0
         self.validated_at: int | None = None
+        self.validation_is_due = False
         self.feeds = plan.new_feeds()
         self.engine, self.updaters = plan.new_updaters(workers)
         self.best = BestCheckpoints(plan.model.save_n_best, plan.model.maximise)
@@ -82,12 +83,19 @@ class TrainingState:
         if measured is not None:
             self.meter.add(trainer.objectives, measured)
 
+    def _selection(self) -> str:
+        model = self._model
+        extreme = "highest" if model.maximise else "lowest"
+        return f"the {model.save_n_best} checkpoints of {extreme} {model.main_metric}"
+
     def state_dict(self) -> dict[str, Any]:
         weights = Weights.of(self._model.graph)
         objects = stateful_objects(self._model).items()
         return {
             "step": self.step,
             "validated_at": self.validated_at,
+            "validation_is_due": self.validation_is_due,
+            "selection": self._selection(),
             "weights": weights.tensors,
             "vocabularies": weights.vocabularies,
             "feeds": [feed.state_dict() for feed in self.feeds.values()],
@@ -102,6 +110,12 @@ class TrainingState:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state["feeds"]) != len(self.feeds) or len(state["updaters"]) != len(self.updaters):
             raise SettingError("the checkpoint is of other trainers or training sets", "trainer")
+        if state["selection"] != self._selection():
+            raise SettingError(
+                f"the run kept {state['selection']}, and cannot go on with {self._selection()}",
+                hint="start a new run, with its weights as initial_variables",
+            )
+        self.validation_is_due = state["validation_is_due"]
         Weights(state["weights"], state["vocabularies"]).load_into(self._model.graph)
         self.step, self.validated_at = state["step"], state["validated_at"]
         for feed, saved in zip(self.feeds.values(), state["feeds"], strict=True):

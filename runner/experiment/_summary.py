@@ -31,6 +31,9 @@ def summarize(plan: Plan, statistics: Mapping[Corpus, Mapping[Field, Statistics]
     total = sum(each.numel() for each in model.graph.parameters())
     steps = "" if plan.planned_steps is None else f", {plan.planned_steps:,} in all"
     length = f"{plan.steps_per_epoch:,} steps an epoch{steps}"
+    if model.validation_sets:
+        extreme = "highest" if model.maximise else "lowest"
+        lines.append(f"The best checkpoint is that of the {extreme} {model.main_metric}.")
     return [*lines, f"{total:,} parameters; {length}; {model.hardware}"]
 
 

@@ -83,13 +83,19 @@ class Trained:
                 builder.document, existing=builder.objects, data_files=False
             ).build_section(section)
 
-    def validation_set(self) -> Dataset:
+    def stored_dataset(self, section: str | None) -> Dataset:
+        """The dataset of a section, or else the last validation set."""
         builder = self.model.builder
-        if self.model.validation_sets:
+        if section is None and self.model.validation_sets:
             return self.model.validation_sets[-1]
-        if (section := self._main_dataset(["val_dataset"])) is None:
+        if (section := section or self._main_dataset(["val_dataset"])) is None:
             raise RunnerError("the experiment has no val_dataset, so name a dataset to evaluate")
-        return Builder(builder.document, existing=builder.objects).build_section(section)
+        if not isinstance(section, str):
+            raise RunnerError(f"expected a dataset or a section, not {type(section).__name__}")
+        built = Builder(builder.document, existing=builder.objects).build_section(section)
+        if not isinstance(built, Dataset):
+            raise RunnerError(f"[{section}] is not a dataset")
+        return built
 
     def run(
         self, dataset: Dataset, progress: Callable[[int], None] | None = None
@@ -115,11 +121,19 @@ class Trained:
             given = _inputs.by_series(inputs, _inputs.root_series(self.pipeline, runners))
             return _inputs.dataset_of_inputs(self.pipeline, runners, given, files or {})
 
-    def outputs(self, runners: Sequence[Runner], dataset: Dataset) -> Outputs:
+    def outputs(
+        self,
+        runners: Sequence[Runner],
+        dataset: Dataset,
+        vet: Callable[[Inference], None] | None = None,
+    ) -> Outputs:
         """Only these runners' series; given all of the model's, those of `postprocess` too."""
         model = self.model
         with model.active("running"):
-            results = Inference(model, dataset, runners, with_losses=False).run()
+            inference = Inference(model, dataset, runners, with_losses=False)
+            if vet is not None:
+                vet(inference)
+            results = inference.run()
             if runners is model.runners:
                 return output_series(model, dataset, results)
             return {result.output_series: result.outputs for result in results}

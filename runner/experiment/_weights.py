@@ -20,6 +20,9 @@ _FORMAT_VERSION = 1
 
 
 def weights_file(name: str | Path) -> Path:
+    """The file that a name stands for. `variables.data.best` holds the name of another."""
+    if (pointer := Path(name)).suffix == ".best" and pointer.is_file():
+        name = pointer.parent / pointer.read_text("utf-8", "replace").strip()
     return Path(str(name).removesuffix(SUFFIX) + SUFFIX)
 
 

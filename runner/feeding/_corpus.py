@@ -10,6 +10,7 @@ from runner.dataset import BatchingScheme, Dataset, Mixture
 from runner.feeding._batch import Batch
 from runner.feeding._batching import inference_batches
 from runner.feeding._fields import Field
+from runner.feeding._filtering import apply_filters
 from runner.feeding._reading import column_reader
 from runner.feeding._statistics import Statistics, summarize
 from runner.feeding._window import Window, source_of
@@ -84,6 +85,27 @@ class Corpus:
                 yield window
         else:
             yield from self._loaded or []
+
+    def kept(self) -> Iterator[Window]:
+        """As `windows`, without the examples that training drops for their length."""
+        parts = zip(self.parts, self.part_offsets, strict=True)
+        mixed = (window.shifted(offset) for part, offset in parts for window in part.kept())
+        filters = list(filter(None, [self.dataset.length_filter]))
+        for window in mixed if self.parts else self.windows():
+            if len(window := apply_filters(window, self.fields, filters)[0]):
+                yield window
+
+    def telling_examples(self, training: bool = False) -> list[int]:
+        """The first two examples, and the longest of each field."""
+        first: list[int] = []
+        longest: dict[Field, tuple[int, int]] = {}
+        for window in self.kept() if training else self.windows():
+            first += window.indices[: 2 - len(first)].tolist()
+            for field in self.fields:
+                lengths = window.fed_lengths(field)
+                if lengths is not None and lengths.max() > longest.get(field, (0, 0))[0]:
+                    longest[field] = lengths.max(), int(window.indices[lengths.argmax()])
+        return sorted({*first, *(index for _, index in longest.values())})
 
     def _read(self, size: int) -> Iterator[Window]:
         total = len(self)

@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias, TypeVar, Union
 from torch import Tensor, nn
 
 from runner.arguments import Deferred, common_options
-from runner.errors import Setting, SettingError
+from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Field
 
 
@@ -46,6 +46,7 @@ class Part(nn.Module):
         self.edges = edges
         self.size_source = Setting(self)
         self.aligned_fields: Sequence[Field] = ()
+        self.warnings: list[Problem] = []
         self.built_by: Part | None = None
         self._name: str | None = None
         self._output_size: int | None = None
@@ -102,6 +103,10 @@ class Part(nn.Module):
     @output_size.setter
     def output_size(self, size: int) -> None:
         self._output_size = size
+
+    def warn(self, message: str, argument: str) -> None:
+        """Have a check warn about one of the constructor's arguments."""
+        self.warnings.append(Problem(message, Setting(self, argument), severity="warning"))
 
     def adopt(self, part: SomePart, suffix: str) -> SomePart:
         """Answer for a part that has no section of its own. Its name is ours with `_suffix`."""

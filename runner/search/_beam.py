@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from runner.search._decoding import Decoding, Hypotheses
+from runner.search._decoding import Decoding, Hypotheses, limited
 from runner.vocabulary import END, PAD, START
 
 
@@ -28,6 +28,7 @@ def beam_search(
     history = tokens.new_empty(batch, 1, 0)
     results: list[tuple[Tensor, Tensor, Tensor]] = []
 
+    max_steps = limited(max_steps)
     for step in range(max_steps):
         log_probs, decoding = decoding.advance(tokens.flatten(), first=step == 0)
         gains, candidates = _continuations(log_probs, finished, beam_size)

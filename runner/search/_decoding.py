@@ -1,7 +1,9 @@
 """What a search needs to know of a model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +12,22 @@ from torch import Tensor
 
 from runner.nn import map_tensors, shift_right
 from runner.vocabulary import END, PAD, START
+
+_STEP_LIMIT: ContextVar[int | None] = ContextVar("step_limit", default=None)
+
+
+@contextmanager
+def step_limit(steps: int | None) -> Iterator[None]:
+    """End every search after this many steps at the latest, as a rehearsal may."""
+    token = _STEP_LIMIT.set(steps)
+    try:
+        yield
+    finally:
+        _STEP_LIMIT.reset(token)
+
+
+def limited(max_steps: int) -> int:
+    return min(max_steps, _STEP_LIMIT.get() or max_steps)
 
 
 class Stepper(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from runner.search._decoding import Decoding, Hypotheses
+from runner.search._decoding import Decoding, Hypotheses, limited
 from runner.vocabulary import END, PAD, START
 
 
@@ -55,7 +55,7 @@ def _follow(decoding: Decoding, max_steps: int, choose: Callable[[Tensor], Tenso
     tokens = torch.full_like(live, START)
     scores = torch.zeros(batch, device=device)
     columns = []
-    for step in range(max_steps):
+    for step in range(limited(max_steps)):
         log_probs, decoding = decoding.advance(tokens, first=step == 0)
         tokens = choose(log_probs)
         scores.index_add_(0, live, log_probs.gather(1, tokens[:, None])[:, 0].float())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -22,17 +23,20 @@ def trained_parameters(trainer: GenericTrainer, graph: Graph) -> Parameters:
     if trainer.var_scopes is not None:
         scoped = _matching(trainer, "var_scopes", trainer.var_scopes, everything, _in_scope)
         chosen = {name: value for name, value in chosen.items() if name in scoped}
-    frozen = _matching(trainer, "freeze", trainer.freeze, everything, _fits)
+    frozen = _matching(trainer, "freeze", trainer.freeze, everything, partial(_fits, graph))
     chosen = {name: value for name, value in chosen.items() if name not in frozen}
     if not chosen:
         raise SettingError("this trainer has no parameter left to train", Setting(trainer))
+    parameter_groups(trainer, chosen, graph)  # A pattern that matches nothing is refused here.
     return chosen
 
 
-def parameter_groups(trainer: GenericTrainer, parameters: Parameters) -> list[dict[str, Any]]:
+def parameter_groups(
+    trainer: GenericTrainer, parameters: Parameters, graph: Graph
+) -> list[dict[str, Any]]:
     """The optimizer's groups. That of the default rate is first, if it has any parameter."""
     patterns = [pattern for pattern, _ in trainer.learning_rates]
-    matches = _matching(trainer, "learning_rates", patterns, parameters, _fits)
+    matches = _matching(trainer, "learning_rates", patterns, parameters, partial(_fits, graph))
     groups: list[dict[str, Any]] = [{"params": []}]
     groups += [{"params": [], "lr": rate} for _, rate in trainer.learning_rates]
     for name, parameter in parameters.items():
@@ -68,5 +72,10 @@ def _in_scope(name: str, scope: str) -> bool:
     return bool(re.match(scope, name) or re.match(scope, name.replace(".", "/")))
 
 
-def _fits(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+def _fits(graph: Graph, name: str, pattern: str) -> bool:
+    """A part's name also covers the parts that it built for itself."""
+    names = [name]
+    for part in graph.parts:
+        if part.built_by is not None and name.startswith(f"{part.name}."):
+            names.append(part.built_by.name + name.removeprefix(part.name))
+    return any(fnmatchcase(each, pattern) or fnmatchcase(each, f"{pattern}.*") for each in names)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.arguments import Deferred
+from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Field
 from runner.graph import fields_of
 from runner.schedules import Schedule
@@ -29,7 +30,7 @@ class NotFinite(Exception):
 class Updater:
     def __init__(self, trainer: GenericTrainer, parameters: Parameters, engine: Engine) -> None:
         self.trainer, self.parameters, self._engine = trainer, parameters, engine
-        self.optimizer = _optimizer(trainer, parameters)
+        self.optimizer = _optimizer(trainer, parameter_groups(trainer, parameters, engine.graph))
         self._peaks = [group.get("lr", 0.0) for group in self.optimizer.param_groups]
         self._scheduler: LRScheduler | None = None
         self._fields = fields_of(objective.loss for objective in trainer.objectives)
@@ -44,6 +45,11 @@ class Updater:
             on_plateau = schedule.function is ReduceLROnPlateau
             defaults = {"mode": "max" if maximise else "min"} if on_plateau else {}
             self._scheduler = schedule(self.optimizer, **defaults)
+
+    @property
+    def last_update(self) -> int | None:
+        """How many updates the scheduler allows, if it fails beyond them as `OneCycleLR` does."""
+        return getattr(self._scheduler, "total_steps", None)
 
     @property
     def learning_rate(self) -> float | None:
@@ -86,10 +92,14 @@ class Updater:
         return {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "peaks": self._peaks,
             "pending": [_stored(batch, self._fields) for batch in self._pending],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._scheduler is not None and state["peaks"] != self._peaks:
+            message = "this scheduler keeps its own rates, so a resumed run cannot change them"
+            raise SettingError(message, Setting(self.trainer, "schedule"))
         saved = dict(state["optimizer"])
         # The options are the INI's, which a resume may change. Only a scheduler keeps state there.
         if self._scheduler is None and type(self.optimizer).__module__.startswith("torch."):
@@ -132,12 +142,12 @@ class Updater:
             gradient.mul_(scale)
 
 
-def _optimizer(trainer: GenericTrainer, parameters: Parameters) -> torch.optim.Optimizer:
+def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     deferred = trainer.optimizer or Deferred(torch.optim.Adam, lr=1e-4)
     chosen = {"fused", "foreach", "differentiable", "capturable"} & deferred.keywords.keys()
     can_fuse = deferred.function in (torch.optim.Adam, torch.optim.AdamW)
     defaults = {"fused": True} if can_fuse and not chosen else {}
-    return deferred(parameter_groups(trainer, parameters), **defaults)
+    return deferred(groups, **defaults)
 
 
 def _values(parameter: Tensor) -> Tensor:

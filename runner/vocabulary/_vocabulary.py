@@ -91,6 +91,11 @@ class Vocabulary:
         # In ASCII, no word can hold a character that the writer takes for a line break.
         text_writer()(os.fspath(path), json.dumps(document, indent=0).splitlines())
 
+    @property
+    def requested_files(self) -> list[str]:
+        """The paths that `write_requested_files` writes."""
+        return list(self._requested_files)
+
     def write_requested_files(self) -> None:
         """Write `from_dataset`'s `save_file`. Training calls this; a check leaves nothing."""
         for path, lines in self._requested_files.items():

@@ -24,8 +24,10 @@ class Mine(Part):
         values = self.dense(states.values) + self.positions(torch.arange(states.mask.shape[1]))
         return States(values.log() if self.fault == "nan" else values, states.mask)
 
+def constant(outputs, references): return 1
 def fewer(batch): return batch[1:]
 def broken(outputs, references): return 1 / 0
+broken.higher_is_better = True
 def unwritable(path, data): raise ValueError("no ink")
 """
 EVALUATION = '("target", evaluators.AccuracySeqLevel)'
@@ -54,11 +56,15 @@ ERRORS = [
     ("epochs=2", "epochs=2\nbatch_tokens=99", "not both"),
     ("epochs=2", "epochs=2\naverage_checkpoints=True", "save_n_best"),
     ("logging_period=4", 'logging_period="4 min"', "1h30m"),
+    ("n_heads=2", 'n_heads=2\nsave_checkpoint="out/variables.data"', "run folder needs"),
+    ('_ids=["source"]', '_ids=["source"]\noverwrite=True\nsave_file="test.src"', "an input"),
+    ("epochs=2", "epochs=2\nthreads=99999999999", "at most 1024"),
     ("[<greedy>]", "[<greedy>, <greedy>]", "two runners"),
     ("optimizer=<adam>", "optimizer=<adam>\nbatches_per_update=21", "first update"),
     ("optimizer=<adam>", 'optimizer=<adam>\nfreeze=["encodr"]', "did you mean 'encoder'"),
 ]  # fmt: skip
 WARNINGS = [
+    (EVALUATION, '("target", own.constant)', "which way is better"),
     ("validation_period=10", "validation_period=21", "before its first validation"),
     ("epochs=2", "epochs=2\nminimize_metric=True", "worst checkpoints"),
     ("max_output_len=9", "max_output_len=3", "are cut to 3"),
@@ -127,6 +133,43 @@ def test_the_longest_example_meets_position_limits(project, file):
     lines[7] = "a " * 12
     project.write(file, lines)
     assert "running 'mine'" in only(project).message
+
+
+def test_an_example_that_training_drops_is_not_rehearsed(project):
+    with_own_part(project, "")
+    project.write("train.src", ["a " * 99, *project.lines("train.src")[1:]])
+    assert project.diagnostics("train.max_length=10") == []
+
+
+def test_every_reference_is_read(project):
+    project.write("tags", ["B I"] * 7 + ["?"] + ["O"] * 12)
+    changes = (
+        'validation.series=["source", "target", "tags"]',
+        'validation.data=["val.src", "val.tgt", "tags"]',
+        'evaluation=[("target", "tags", evaluators.BIOF1Score)]',
+    )
+    (found,) = project.diagnostics(*changes)
+    assert found.severity == "error" and "references of target/F1" in found.message
+
+
+def test_a_scheduler_that_ends_too_soon(project):
+    project.append("[cycle]\nclass=torch.optim.lr_scheduler.OneCycleLR\nmax_lr=0.01\nepochs=2")
+    (found,) = project.diagnostics("trainer.schedule=<cycle>", "cycle.steps_per_epoch=8")
+    assert "ends after 16 updates; the run has 20" in found.message
+
+
+def test_a_mistake_in_a_part_hides_none_in_main(project):
+    project.edit("epochs=2", 'initial_variables="nothing"')
+    project.edit("depth=1", "dpth=1")
+    assert len(project.diagnostics()) == 3
+
+
+def test_json_never_replaces_another_kind_of_file(project):
+    text = project.ini.read_text()
+    assert main(["check", "--json", "exp.ini", "other.ini"]) == 1
+    assert project.ini.read_text() == text
+    for _ in range(2):
+        assert main(["check", "exp.ini", "--json", "found.json"]) == 0
 
 
 def test_a_conflict_points_to_both_sides(project):

@@ -156,6 +156,37 @@ def test_changes_are_shown_and_refused_unless_allowed(project):
     assert [each["learning_rate"] for each in project.metrics(kind="train")][:2] == [5e-3, 1e-3]
 
 
+@pytest.mark.parametrize("change", ["encoder.ff_hidden_size=8", "save_n_best=3", "adam.lr=0.1"])
+def test_a_change_that_cannot_apply_leaves_the_run_whole(project, change):
+    project.append(SECTIONS)
+    project.experiment("trainer.schedule=<cosine>", "max_steps=2").train()
+    recorded = project.lines("out/experiment.ini")
+    with pytest.raises(RunnerError, match=r"shape|cannot"):
+        project.experiment("trainer.schedule=<cosine>", change).train(True, allow_changes=True)
+    assert project.lines("out/experiment.ini") == recorded
+    assert len(Experiment.load("out").predict(iter(["a", "b"]))) == 2
+
+
+def test_a_failed_validation_loses_nothing_and_changed_code_is_noticed(project):
+    project.append(SECTIONS)
+    changes = 'evaluation=[("target", <counter>)]', "minimize_metric=False"
+    project.write("counter.py", [COUNTER])
+    project.experiment(*changes, 'output="whole"').train()
+    project.write(
+        "counter.py",
+        [COUNTER.replace("self.calls += 1", "self.calls += 1; assert len(outputs) < 20")],
+    )
+    with pytest.raises(RunnerError, match="AssertionError"):
+        project.experiment(*changes).train()
+    project.write("counter.py", [COUNTER])
+    with pytest.raises(RunnerError, match=r"counter\.py has changed"):
+        project.experiment(*changes).train(resume=True)
+    project.experiment(*changes).train(resume=True, allow_changes=True)
+    assert "Resuming from step 10" in (project.folder / "out/experiment.log").read_text()
+    assert distance(project.weights(), project.weights("whole")) == 0
+    assert [each["step"] for each in project.metrics(kind="validation")] == [10, 20]
+
+
 def test_time_is_fixed_for_a_run(project, monkeypatch):
     project.edit("[main]", '[main]\nname="at {TIME}"')
     train_until(project, 3)

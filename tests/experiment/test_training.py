@@ -127,10 +127,10 @@ def test_each_trainer_can_have_its_own_corpus(project):
         "runners=[<greedy>, <copying>]",
         "val_dataset=[<copy_validation>, <validation>]",
         "validation_period=1000",
-        "epochs=10",
+        "epochs=20",
     )
     experiment.train()
-    assert project.metrics()[-1]["step"] == 199  # The first corpus ends its tenth epoch.
+    assert project.metrics()[-1]["step"] == 399  # The first corpus ends its last epoch.
     inputs = project.lines("train.src")
     copies, reversals = experiment.predict(inputs, "copy"), experiment.predict(inputs)
     assert sum(a == b for a, b in zip(copies, inputs, strict=True)) > 100

@@ -91,9 +91,9 @@ def test_max_grad_norm_clips_all_together():
 @pytest.mark.parametrize(
     ("options", "rate"),
     [
-        ({"freeze": ["encoder*"]}, 0.0),
+        ({"freeze": ["encoder"]}, 0.0),
         ({"var_scopes": ["Decoder/"]}, 0.0),
-        ({"learning_rates": [("encoder", 0.25), ("encoder*", 0.25)]}, 0.25),
+        ({"learning_rates": [("encoder", 0.25), ("encoder*", 0.5)]}, 0.25),
     ],
 )
 def test_parameters_by_pattern(options, rate):

@@ -1,0 +1,48 @@
+"""How an experiment differs from the run that it is to resume."""
+
+from collections.abc import Iterator
+
+from runner.config.printing import format_value
+from runner.config.reading import read
+from runner.errors import Problem, Setting
+from runner.experiment._folder import RESOLVED_INI, RunFolder
+from runner.experiment._plan import Plan
+from runner.experiment._record import adapt_document, data_hashes, file_hashes, writable_sections
+
+# Keys of [main] that may differ: they say where the run is and when it ends.
+_FREE_KEYS = {"epochs", "max_steps", "output", "overwrite_output_dir"}
+_HINT = "undo the change, go on regardless with --allow-changes, or start again with --overwrite"
+
+
+def changes_since_start(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
+    yield from _changed_settings(folder, plan)
+    datasets = {dataset.name: dataset for dataset in [*plan.corpora, *plan.inferences]}
+    for name, hashes in data_hashes(plan).items():
+        for series, found in hashes.items():
+            if folder.manifest["data"].get(name, {}).get(series, found) != found:
+                files = ", ".join(datasets[name].files(series)) or "not from files"
+                message = f"series '{series}' of '{name}' has changed ({files})"
+                yield Problem(message, Setting(datasets[name], "data"), _HINT)
+    for name, found in file_hashes(plan.model).items():
+        if folder.manifest["hashes"].get(name, found) != found:
+            yield Problem(f"{name} has changed", hint=_HINT)
+
+
+def _changed_settings(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
+    builder = plan.model.builder
+    recorded = read(folder / RESOLVED_INI)
+    if builder.document.path == recorded.path:
+        adapt_document(recorded, folder)
+    before, now = recorded.plain(), writable_sections(builder.document)[0]
+    for name in {**before, **now}:
+        if name != "main" and name not in builder.objects:
+            continue  # Nothing uses it, or the change is in what did.
+        old, new = (
+            {key.lower(): format_value(value) for key, value in each.get(name, {}).items()}
+            for each in (before, now)
+        )
+        for key in {**old, **new}:
+            if old.get(key) != new.get(key) and not (name == "main" and key in _FREE_KEYS):
+                change = f"was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
+                setting = Setting(builder.objects.get(name), key)
+                yield Problem(f"{name}.{key} {change}", setting, _HINT)
