@@ -16,6 +16,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from benchmarks.slivers import EXAMPLES, lay_out
@@ -102,9 +103,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("NUMBER", "OF"))
     options = parser.parse_args()
     tally: Counter[str] = Counter()
-    for mutant in mutants(options.count, options.seed):
+    number, shards = options.shard
+    for mutant in islice(mutants(options.count, options.seed), number, None, shards):
         try:
             tally[outcome(mutant)] += 1
         except Exception as error:

@@ -9,7 +9,13 @@ from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import Dataset
 from runner.errors import Problem, RunnerError, Setting
-from runner.experiment import _check_data, _check_paths, _check_series, _check_settings
+from runner.experiment import (
+    _check_data,
+    _check_memory,
+    _check_paths,
+    _check_series,
+    _check_settings,
+)
 from runner.experiment._blessing import (
     bless_runners,
     bless_trainers,
@@ -48,6 +54,7 @@ def assemble_for_training(
         builder.raise_errors()
         statistics = _inspect(model, [*plan.corpora.values()], [*plan.inferences.values()])
         _report(builder, _check_settings.length_problems(plan))
+        _report(builder, _check_memory.memory_problems(plan))
         for train in plan.corpora.values():
             for dataset in dict.fromkeys(tests):
                 _report(builder, _check_data.leak_problems(train, plan.inferences[dataset].corpus))
@@ -99,7 +106,7 @@ def _build(builder: Builder, skip: Sequence[str]) -> Model:
     main = builder.document.sections.get("main")
     entry = main and main.entry("random_seed")
     seed = entry.value if entry and isinstance(entry.value, int) else DEFAULT_SEED
-    with builder.importing(), isolated(seed, "building"):
+    with builder.importing(), isolated(seed, "building"), _check_memory.bounded_parameters():
         values = builder.build_main(Main, skip=skip)
         stand_ins: dict[str, Any] = {"output": "", "runners": [], "trainer": []}
         try:

@@ -172,6 +172,14 @@ def test_json_never_replaces_another_kind_of_file(project):
         assert main(["check", "exp.ini", "--json", "found.json"]) == 0
 
 
+@pytest.mark.parametrize(("depth", "words"), [(20, "before any batch"), (10**9, "do not fit")])
+def test_a_model_that_cannot_fit(project, monkeypatch, depth, words):
+    monkeypatch.setattr("runner.experiment._check_memory.memory_of", lambda device: 2 << 20)
+    project.edit("depth=1", f"depth={depth}")
+    found = only(project)
+    assert found.location.text == "[encoder]" and words in found.message
+
+
 def test_a_conflict_points_to_both_sides(project):
     line = project.edit("embedding_size=32", "embedding_size=24")
     found = only(project)
