@@ -3,6 +3,7 @@
 from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.decoders._base import BaseDecoder, TextDecoder
 from runner.decoders._beam import BeamSearchDecoder
+from runner.decoders._classifier import Classifier
 from runner.decoders._initial_state import (
     EncoderProjection,
     concat_encoder_projection,
@@ -10,6 +11,7 @@ from runner.decoders._initial_state import (
     linear_encoder_projection,
     nematus_projection,
 )
+from runner.decoders._labeler import EmbeddingsLabeler, SequenceLabeler
 from runner.decoders._output_projection import (
     OutputProjection,
     maxout_output,
@@ -24,9 +26,12 @@ __all__ = [
     "AutoregressiveDecoder",
     "BaseDecoder",
     "BeamSearchDecoder",
+    "Classifier",
     "Decoder",
+    "EmbeddingsLabeler",
     "EncoderProjection",
     "OutputProjection",
+    "SequenceLabeler",
     "TextDecoder",
     "TransformerDecoder",
     "concat_encoder_projection",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.feeding._columns import Ragged
+from runner.feeding._columns import Arrays, Ragged
 from runner.feeding._fields import Field, Tokens, plain_text
 from runner.feeding._window import Window, source_of
 from runner.vocabulary import UNKNOWN
@@ -62,6 +62,8 @@ def _add_lengths(summary: Statistics, window: Window, field: Field) -> None:
 
 def _add_unknown(summary: Statistics, window: Window, field: Field) -> None:
     column = window.columns[source_of(field)]
+    if isinstance(column, Arrays) and isinstance(field, Tokens):
+        column = Ragged.from_lists([ids.tolist() for ids in column.arrays], np.dtype(np.int64))
     if not isinstance(column, Ragged):
         return
     unknown = column.values == UNKNOWN

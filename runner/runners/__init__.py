@@ -2,12 +2,15 @@
 
 from runner.runners._base import Runner
 from runner.runners._beam import BeamSearchRunner, Hypothesis, NBestRunner, beam_search_runner_range
+from runner.runners._labels import LabelRunner, LogitsRunner
 from runner.runners._text import GreedyRunner, PlainRunner, XentRunner
 
 __all__ = [
     "BeamSearchRunner",
     "GreedyRunner",
     "Hypothesis",
+    "LabelRunner",
+    "LogitsRunner",
     "NBestRunner",
     "PlainRunner",
     "Runner",

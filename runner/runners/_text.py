@@ -22,7 +22,7 @@ class GreedyRunner(Runner):
         postprocess: Maps a batch of outputs to as many others.
     """
 
-    _loss_names = ("train_xent", "runtime_xent")
+    _loss_names: tuple[str, ...] = ("train_xent", "runtime_xent")
 
     def __init__(
         self, output_series: str, decoder: TextDecoder, postprocess: Postprocess | None = None

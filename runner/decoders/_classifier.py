@@ -1,0 +1,66 @@
+"""One label for each example."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Fraction, NonEmpty, PositiveInt
+from runner.decoders._base import TextDecoder
+from runner.decoders._labels import Label, ensemble_logits, require_whole_labels, without_symbols
+from runner.errors import Setting
+from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
+from runner.nn import Activation, Perceptron, dense
+from runner.vocabulary import Vocabulary
+
+
+class Classifier(TextDecoder):
+    """A perceptron on the encoders' vectors, side by side. Its cost is cross-entropy an example.
+
+    Args:
+        encoders: What it reads.
+        vocabulary: The labels. It never predicts `<pad>`, `<s>` or `</s>`.
+        data_id: The series of labels; an example's label is its first token.
+        layers: The sizes of the hidden layers, if any.
+        activation_fn: Follows each hidden layer.
+        dropout: Follows each hidden layer.
+
+    Attributes:
+        logits: Gives [batch, vocabulary]; for an ensemble, the log of the mean probabilities.
+    """
+
+    kind_description = "a classifier"
+
+    def __init__(
+        self,
+        encoders: Annotated[list[VectorPart], NonEmpty()],
+        vocabulary: Vocabulary,
+        data_id: str,
+        layers: list[PositiveInt] | None = None,
+        activation_fn: Activation = torch.relu,
+        dropout: Fraction = 0.5,
+    ) -> None:
+        super().__init__(encoded=encoders)
+        require_whole_labels(vocabulary)
+        self.vocabulary, self.data_id = vocabulary, data_id
+        self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
+        width = sum(encoder.output_size for encoder in encoders)
+        self.hidden = Perceptron(width, layers or [], activation_fn, dropout)
+        self.output = dense(self.hidden.size, self.size)
+
+        self.targets = Label(data_id, vocabulary)
+        self.cost = Fetch(self._cost, logits=self, targets=self.targets)
+        self.train_loss = self.runtime_loss = self.cost
+        self.logits = Fetch.across_models(ensemble_logits, logits=self)
+        self.decoded = Fetch(_likeliest, logits=self.logits)
+
+    def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
+        vectors = torch.cat([vector_of(each) for each in encoded], dim=1)
+        return without_symbols(self.output(self.hidden(vectors)).float())
+
+    def _cost(self, logits: Tensor, targets: Tensor) -> Loss:
+        return Loss(nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets))
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(dim=1, keepdim=True)

@@ -1,0 +1,221 @@
+"""One label for each token of the input."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Fraction, NonEmpty, PositiveInt
+from runner.decoders._base import TextDecoder
+from runner.decoders._labels import Tags, ensemble_logits, require_whole_labels, without_symbols
+from runner.encoders import EmbeddedFactorSequence
+from runner.errors import Setting, SettingError
+from runner.feeding import Field, Tokens
+from runner.graph import Fetch, Loss, Part, SequencePart, States, fields_of
+from runner.nn import Activation, Packing, Perceptron, dense, lengths_of, projected_cross_entropy
+from runner.vocabulary import PAD, UNKNOWN, Vocabulary
+
+
+class _Labeler(TextDecoder):
+    """All but the output layer. The value of the part is the states that this layer reads."""
+
+    kind_description = "a labeler"
+
+    def __init__(
+        self,
+        encoders: list[SequencePart],
+        labels: Tokens,
+        hidden_dim: int | None,
+        activation: Activation,
+        dropout: float,
+    ) -> None:
+        super().__init__(sequences=encoders)
+        self.vocabulary, self.data_id = labels.vocabulary, labels.series
+        self.max_output_len = labels.max_length
+        width = sum(encoder.size for encoder in encoders)
+        self.hidden = Perceptron(width, [hidden_dim] if hidden_dim else [], activation, dropout)
+        self.projection: nn.Module = nn.Identity()
+        self.size = self.hidden.size
+        if hidden_dim:
+            self.size_source = Setting(self, "hidden_dim")
+        elif dropout:
+            self.warn("this has no effect without hidden_dim", "dropout")
+
+        inputs, per_token = _inputs_of(encoders)
+        text = inputs[0] if inputs and type(inputs[0]) is Tokens else None
+        self.targets = Tags(**vars(labels), text=text, per_token=per_token)
+        self.aligned_fields = [*inputs, self.targets]
+        self.cost = Fetch(self._cost, states=self, targets=self.targets)
+        self.train_loss = self.runtime_loss = self.cost
+        self.logits = Fetch.across_models(ensemble_logits, logits=Fetch(self._logits, states=self))
+        self.xents = Fetch(self._xents, states=self, logits=self.logits, targets=self.targets)
+        uncut = text and Tokens(text.series, text.vocabulary)
+        self.decoded = Fetch(self._decoded, states=self, logits=self.logits, tokens=uncut)
+
+    def forward(self, sequences: list[States]) -> States:
+        mask = sequences[0].mask
+        if any(each.mask.shape != mask.shape for each in sequences):
+            raise ValueError("its encoders give sequences of different lengths")
+        values = torch.cat([each.values for each in sequences], dim=2)
+        return States(self.projection(self.hidden(values)) * mask[..., None], mask)
+
+    def _output_layer(self) -> tuple[Tensor, Tensor | None]:
+        raise NotImplementedError
+
+    def _logits(self, states: States) -> Tensor:
+        return nn.functional.linear(states.values, *self._output_layer()).float()
+
+    def _cost(self, states: States, targets: Tensor) -> Loss:
+        targets = _laid_over(states, targets)
+        mask = targets != PAD
+        rows, targets, scales = map(Packing(mask).pack, (states.values, targets, mask))
+        total = projected_cross_entropy(rows, *self._output_layer(), targets, scales)
+        return Loss(total, mask.sum())
+
+    def _xents(self, states: States, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        targets = _laid_over(states, targets)
+        xents = nn.functional.cross_entropy(
+            logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="none"
+        )
+        return xents.view_as(targets), targets != PAD
+
+    def _decoded(self, states: States, logits: Tensor, tokens: Tensor | None) -> Tensor:
+        labels = without_symbols(logits).argmax(dim=2)
+        text, per_token = self.targets.text, self.targets.per_token
+        if text is None or tokens is None:
+            return labels.masked_fill(~states.mask, PAD)
+        labels = labels[:, text.add_start * per_token :]
+        # Tokens that were cut from the input get `<unk>`, so that the output still aligns.
+        width = tokens.shape[1] * per_token
+        labels = nn.functional.pad(labels, (0, width), value=UNKNOWN)[:, :width]
+        lengths = lengths_of(tokens != PAD) * per_token
+        return labels.masked_fill(
+            torch.arange(width, device=labels.device) >= lengths[:, None], PAD
+        )
+
+
+class SequenceLabeler(_Labeler):
+    """Labels each token from the encoders' states, side by side.
+
+    A label `<pad>` is not trained on. The labels are cut where a text input is, and skip its
+    start and end symbols. In the output, tokens that were cut off are labelled `<unk>`.
+
+    Args:
+        vocabulary: The labels.
+        data_id: The series of labels.
+        encoders: What it reads; they must give equally many states.
+        max_output_len: Later labels are not trained on.
+        hidden_dim: The size of a hidden layer, if there is to be one.
+        activation: Follows the hidden layer.
+        dropout: Follows the hidden layer.
+        add_start_symbol: Learn to label the input's start symbol `<s>`.
+        add_end_symbol: Learn to label the input's end symbol `</s>`.
+        encoder: In place of `encoders`: one encoder, and its `input_sequence` beside it.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        data_id: str,
+        encoders: Annotated[list[SequencePart], NonEmpty()] | None = None,
+        max_output_len: PositiveInt | None = None,
+        hidden_dim: PositiveInt | None = None,
+        activation: Activation = torch.relu,
+        dropout: Fraction = 0.0,
+        add_start_symbol: bool = False,
+        add_end_symbol: bool = False,
+        encoder: SequencePart | None = None,
+    ) -> None:
+        if encoder is not None:
+            if encoders is not None:
+                raise SettingError("give either encoders or encoder, not both", "encoder")
+            if not isinstance(embedded := getattr(encoder, "input_sequence", None), SequencePart):
+                raise SettingError(
+                    f"this form also reads the encoder's input, and '{encoder.name}' has none",
+                    "encoder",
+                    hint="list it in encoders",
+                )
+            encoders = [encoder, embedded]
+        if not encoders:
+            raise SettingError("a labeler needs encoders")
+        require_whole_labels(vocabulary)
+        labels = Tokens(data_id, vocabulary, max_output_len, add_start_symbol, add_end_symbol, True)
+        super().__init__(encoders, labels, hidden_dim, activation, dropout)
+        self.output = dense(self.size, len(vocabulary))
+
+    def _output_layer(self) -> tuple[Tensor, Tensor | None]:
+        return self.output.weight, self.output.bias
+
+
+class EmbeddingsLabeler(_Labeler):
+    """A `SequenceLabeler` whose labels are words, scored by their embeddings, as in BERT.
+
+    States of another width are projected to that of the embeddings.
+
+    Args:
+        embedded_sequence: Has the table and the vocabulary; of several factors, the first.
+        train_embeddings: Whether the table also learns from being the output layer.
+    """
+
+    def __init__(
+        self,
+        encoders: Annotated[list[SequencePart], NonEmpty()],
+        embedded_sequence: EmbeddedFactorSequence,
+        data_id: str,
+        max_output_len: PositiveInt | None = None,
+        hidden_dim: PositiveInt | None = None,
+        activation: Activation = torch.relu,
+        train_embeddings: bool = True,
+        dropout: Fraction = 0.0,
+        add_start_symbol: bool = False,
+        add_end_symbol: bool = False,
+    ) -> None:
+        vocabulary, width = embedded_sequence.vocabularies[0], embedded_sequence.embedding_sizes[0]
+        require_whole_labels(vocabulary, "embedded_sequence")
+        labels = Tokens(data_id, vocabulary, max_output_len, add_start_symbol, add_end_symbol)
+        super().__init__(encoders, labels, hidden_dim, activation, dropout)
+        self.embedded_sequence, self.train_embeddings = embedded_sequence, train_embeddings
+        if self.size != width:
+            self.projection = dense(self.size, width)
+        self.size, self.size_source = width, embedded_sequence.size_source
+
+    def _output_layer(self) -> tuple[Tensor, Tensor | None]:
+        table = self.embedded_sequence.tables[0].weight
+        return table if self.train_embeddings else table.detach(), None
+
+
+def _inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
+    """The fields whose positions the encoders' states follow, and the states for each position."""
+    fields: list[Field] = []
+    ratios = set()
+    for encoder in encoders:
+        part: Part = encoder
+        ratio = getattr(part, "states_per_input", 1)
+        while ratio and (source := _main_input(part)) is not None:
+            part = source
+            ratio *= getattr(part, "states_per_input", 1) or 0
+        if ratio:
+            fields += fields_of([part])
+            ratios.add(ratio)
+    if len(ratios) > 1:
+        # Then the inputs rightly differ in length, and only the states can be compared.
+        return [], 1
+    return list(dict.fromkeys(fields)), max(ratios, default=1)
+
+
+def _main_input(part: Part) -> Part | None:
+    """The first input, if it is a part. Others, as for cross-attention, have their own lengths."""
+    edge = next((each for each in part.edges.values() if each is not None), None)
+    first = edge[0] if isinstance(edge, list | tuple) and edge else edge
+    return first if isinstance(first, Part) else None
+
+
+def _laid_over(states: States, targets: Tensor) -> Tensor:
+    """The targets, as wide as the states. Only padding may differ."""
+    time = states.mask.shape[1]
+    if targets.shape[1] != time:
+        positions = int(lengths_of(states.mask).max())
+        if targets.shape[1] < positions or bool((targets[:, time:] != PAD).any()):
+            raise ValueError(f"it has {targets.shape[1]} labels for {positions} states")
+        targets = nn.functional.pad(targets, (0, time), value=PAD)[:, :time]
+    return targets.masked_fill(~states.mask, PAD)
