@@ -12,6 +12,7 @@ from runner.decoders._initial_state import (
     nematus_projection,
 )
 from runner.decoders._labeler import EmbeddingsLabeler, SequenceLabeler
+from runner.decoders._module import ModuleDecoder
 from runner.decoders._output_projection import (
     OutputProjection,
     maxout_output,
@@ -30,6 +31,7 @@ __all__ = [
     "Decoder",
     "EmbeddingsLabeler",
     "EncoderProjection",
+    "ModuleDecoder",
     "OutputProjection",
     "SequenceLabeler",
     "TextDecoder",

@@ -83,10 +83,11 @@ def _converted(examples: Examples, role: str, convert: Callable[[Any], T], kind:
 def _string_or_tokens(example: Any) -> Any:
     if isinstance(example, str):
         return example
-    tokens = list(example)
-    if isinstance(example, dict) or not all(isinstance(token, str) for token in tokens):
+    example = example.tolist() if hasattr(example, "tolist") else example
+    tokens = [example] if isinstance(example, int) else list(example)
+    if isinstance(example, dict) or not all(isinstance(token, str | int) for token in tokens):
         raise TypeError
-    return tokens
+    return list(map(str, tokens))  # Class numbers are labels too.
 
 
 def _text(example: str | list[str]) -> str:

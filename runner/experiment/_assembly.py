@@ -131,7 +131,10 @@ def _load_first_weights(model: Model) -> None:
                 builder.report(Problem(message, setting, severity="warning"))
         return
     for part in graph.parts:
-        if part.load_checkpoint is not None:
+        if part.needs_weights and part.load_checkpoint is None:
+            message = "a run folder does not keep this part's pretrained weights"
+            builder.report(Problem(message, Setting(part), "start from the original INI file"))
+        elif part.load_checkpoint is not None:
             setting = Setting(part, "load_checkpoint")
             with _collecting(builder), model.blaming(part, "loading weights"):
                 Weights.read(part.load_checkpoint, setting).load_into(

@@ -69,6 +69,10 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
         }
         for number, (section, key, index, path) in enumerate(files)
     ]
+    for number, part in enumerate(model.graph.parts):
+        path, section = f"{ASSETS}/parts/{number}", builder.section_of(part)
+        if section is not None and (key := part.save_assets(folder / path)):
+            copies.append({"section": section, "key": key, "index": (), "path": path})
     for relative, source in builder.user_files().items():
         _copy(folder, source, f"{CODE}/{Path(relative).parent}")
     text = format_document(sections)

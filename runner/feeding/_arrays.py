@@ -40,6 +40,12 @@ class Array(Field):
     def collate(self, encoded: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.stack(encoded))
 
+    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
+        # Whole numbers are likely to index something.
+        if encoded.dtype.kind == "f":
+            return ()
+        return float(encoded.max(initial=0)), -float(encoded.min(initial=0))
+
     def _shaped(self, array: np.ndarray, index: int) -> np.ndarray:
         if self.shape is None and not self._first_shape:
             self._first_shape.append(array.shape)

@@ -96,16 +96,16 @@ class Corpus:
                 yield window
 
     def telling_examples(self, training: bool = False) -> list[int]:
-        """The first two examples, and the longest of each field."""
+        """The first two examples, the longest of each field, and those of its `extremes`."""
         first: list[int] = []
-        longest: dict[Field, tuple[int, int]] = {}
+        greatest: dict[tuple[Field, int], tuple[float, int]] = {}
         for window in self.kept() if training else self.windows():
             first += window.indices[: 2 - len(first)].tolist()
             for field in self.fields:
-                lengths = window.fed_lengths(field)
-                if lengths is not None and lengths.max() > longest.get(field, (0, 0))[0]:
-                    longest[field] = lengths.max(), int(window.indices[lengths.argmax()])
-        return sorted({*first, *(index for _, index in longest.values())})
+                for number, measures in enumerate(window.measures(field)):
+                    if measures.max() > greatest.get((field, number), (0, 0))[0]:
+                        greatest[field, number] = measures.max(), window.indices[measures.argmax()]
+        return sorted({*first, *(int(index) for _, index in greatest.values())})
 
     def _read(self, size: int) -> Iterator[Window]:
         total = len(self)

@@ -44,6 +44,10 @@ class Field:
         """How many positions the example takes, or None for data that is not a sequence."""
         return None
 
+    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
+        """Measures of an example, such as its class number. A check tries the greatest of each."""
+        return ()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # A copy of a model must find its tensors under the same keys.
         return self

@@ -58,6 +58,13 @@ class Window:
             return framed_lengths(cast(Tokens, field), lengths)
         return lengths
 
+    def measures(self, field: Field) -> list[np.ndarray]:
+        """Over the examples: the field's lengths, if it has any, and each of its `extremes`."""
+        column, lengths = self.columns[source_of(field)], self.fed_lengths(field)
+        arrays = [column.arrays[row] for row in self.rows] if isinstance(column, Arrays) else []
+        extremes = np.array([field.extremes(each) for each in arrays]).T
+        return [*([] if lengths is None else [lengths]), *extremes]
+
     def collate(self, fields: Sequence[Field], noise: Noise | None = None) -> Batch:
         columns = {source: column.take(self.rows) for source, column in self.columns.items()}
         for source, column in columns.items():

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Final, TypeAlias, TypeVar, Union
 
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ class Part(nn.Module):
         size: The width of the states or the vector that the part gives.
         size_source: The setting that decides `size`, to be shown when sizes conflict.
         aligned_fields: Fields whose examples must have equal lengths; a check verifies it.
+        needs_weights: It was built from `save_assets`, so only a checkpoint can complete it.
         name: The prefix of its parameters' names; by default, the section's name.
     """
 
@@ -47,6 +49,7 @@ class Part(nn.Module):
         self.size_source = Setting(self)
         self.aligned_fields: Sequence[Field] = ()
         self.warnings: list[Problem] = []
+        self.needs_weights = False
         self.built_by: Part | None = None
         self._name: str | None = None
         self._output_size: int | None = None
@@ -103,6 +106,13 @@ class Part(nn.Module):
     @output_size.setter
     def output_size(self, size: int) -> None:
         self._output_size = size
+
+    def save_assets(self, folder: Path) -> str | None:
+        """Save what building this part again needs, such as a tokenizer, into a new `folder`.
+
+        Returns the argument that is to be that folder's path when a run is loaded, or None.
+        """
+        return None
 
     def warn(self, message: str, argument: str) -> None:
         """Have a check warn about one of the constructor's arguments."""

@@ -3,6 +3,7 @@
 from runner.runners._base import Runner
 from runner.runners._beam import BeamSearchRunner, Hypothesis, NBestRunner, beam_search_runner_range
 from runner.runners._labels import LabelRunner, LogitsRunner
+from runner.runners._module import ModuleRunner
 from runner.runners._text import GreedyRunner, PlainRunner, XentRunner
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Hypothesis",
     "LabelRunner",
     "LogitsRunner",
+    "ModuleRunner",
     "NBestRunner",
     "PlainRunner",
     "Runner",

@@ -1,0 +1,156 @@
+"""Plain torch modules as parts."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import NonEmpty, PositiveInt
+from runner.errors import Setting, SettingError
+from runner.feeding import Array, Field
+from runner.graph import Node, Part, SequencePart, States, VectorPart, vector_of
+
+# A part's vector, the name of a series of arrays, or a field that says how to read a series.
+ModuleInputs = Annotated[list[VectorPart | Field | str], NonEmpty()]
+
+
+class VectorModule(VectorPart):
+    """Any `nn.Module` that gives [batch, size], such as a `torch.nn.Sequential`.
+
+    Args:
+        module: It is called with the inputs, in their order.
+        inputs: Parts that give vectors, names of series of arrays, or fields.
+        size: The width of its result. It is found by trying, if the inputs' shapes are known.
+    """
+
+    def __init__(
+        self, module: nn.Module, inputs: ModuleInputs, size: PositiveInt | None = None
+    ) -> None:
+        nodes = input_nodes(inputs)
+        super().__init__(inputs=nodes)
+        self.module = module
+        tried = rehearse(module, nodes)
+        if size is None and tried is None:
+            hint = "give size, or read the series through a feeding.Array that has a shape"
+            raise SettingError("the width of this module's result cannot be known yet", hint=hint)
+        self.size = size or _width(tried, 2)
+        self.size_source = Setting(self, "module" if size is None else "size")
+
+    def forward(self, inputs: list[Any]) -> Tensor:
+        result = _first(call(self.module, inputs))
+        if _width(result, 2) != self.size:
+            raise SettingError(f"the module gives width {result.shape[1]}, not {self.size}", "size")
+        return result
+
+
+class SequenceModule(SequencePart):
+    """Any `nn.Module` from [batch, time, width] to [batch, time, size].
+
+    It gets the padding mask if its `forward` has `mask`, `attention_mask` (True at real positions)
+    or `src_key_padding_mask`. Otherwise it should not look ahead, or it will see the padding.
+
+    Args:
+        module: Of a tuple that it returns, as `torch.nn.LSTM` does, the first item counts.
+        input_sequence: What it reads.
+    """
+
+    def __init__(self, module: nn.Module, input_sequence: SequencePart) -> None:
+        super().__init__(sequence=input_sequence)
+        self.module, self.input_sequence = module, input_sequence
+        if any(getattr(each, "batch_first", True) is False for each in module.modules()):
+            hint = "set batch_first=True"
+            raise SettingError("this module would take the batch for time", "module", hint=hint)
+        accepted = inspect.signature(module.forward).parameters
+        masks = ("src_key_padding_mask", "attention_mask", "mask")
+        self._mask_argument = next((name for name in masks if name in accepted), None)
+        example = States(torch.zeros(2, 3, input_sequence.size), torch.ones(2, 3, dtype=torch.bool))
+        with _trying(module, [input_sequence]):
+            self.size = _width(self._call(example), 3)
+        self.size_source = Setting(self, "module")
+
+    def forward(self, sequence: States) -> States:
+        values = self._call(sequence)
+        # Not a product: a module may give NaN where an example has no position at all.
+        return States(values.masked_fill(~sequence.mask[..., None], 0), sequence.mask)
+
+    def _call(self, sequence: States) -> Tensor:
+        name, mask = self._mask_argument, sequence.mask
+        options = {} if name is None else {name: ~mask if "padding" in name else mask}
+        values = _first(self.module(sequence.values.float(), **options))
+        if values.shape[:2] != mask.shape:
+            shapes = f"{list(sequence.values.shape)} into {list(values.shape)}"
+            raise SettingError(f"the module must keep batch and time, and turns {shapes}", "module")
+        return values
+
+
+def input_nodes(inputs: Sequence[Part | Field | str]) -> list[Node]:
+    return [Array(each) if isinstance(each, str) else each for each in inputs]
+
+
+def call(module: nn.Module, inputs: list[Any]) -> Any:
+    """Call a module on the values of `input_nodes`. A field's tuple gives several arguments."""
+    tensors = [
+        t for each in inputs for t in (each if isinstance(each, tuple) else [vector_of(each)])
+    ]
+    if not module.training or len(tensors[0]) > 1:
+        return module(*tensors)
+    # The last batch of an epoch may be one example, which has no statistics of its own.
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    norms = [each.eval() for each in module.modules() if isinstance(each, kinds) and each.training]
+    try:
+        return module(*tensors)
+    finally:
+        for norm in norms:
+            norm.train()
+
+
+def rehearse(module: nn.Module, nodes: list[Node]) -> Tensor | None:
+    """The module's result for zeros, if the inputs' shapes are known. Lazy layers take shape."""
+    examples = list(map(_example, nodes))
+    if all(each is not None for each in examples):
+        with _trying(module, nodes):
+            return _first(call(module, examples))
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        hint = "read the series through a feeding.Array that has a shape"
+        raise SettingError("lazy layers need the shapes of the inputs", "module", hint=hint)
+    return None
+
+
+def _example(node: Node) -> Tensor | None:
+    if isinstance(node, Part):
+        return torch.zeros(2, node.output_size)
+    if isinstance(node, Array) and node.shape is not None:
+        return torch.zeros(2, *node.shape, dtype=getattr(torch, node.dtype))
+    return None
+
+
+@contextmanager
+def _trying(module: nn.Module, nodes: Sequence[Node]) -> Iterator[None]:
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    except RuntimeError as error:
+        parts = [node for node in nodes if isinstance(node, Part)]
+        widths = ", ".join(f"'{part.name}' (width {part.output_size})" for part in parts)
+        message = f"the module does not fit {widths or 'its inputs'}: {error}"
+        raise SettingError(message, "module", related=[p.size_source for p in parts]) from error
+    finally:
+        module.train()
+
+
+def _first(result: Any) -> Tensor:
+    result = result[0] if isinstance(result, tuple) else result
+    if not isinstance(result, Tensor):
+        raise SettingError(f"the module must give a tensor, not {type(result).__name__}", "module")
+    return result
+
+
+def _width(result: Any, axes: int) -> int:
+    if result.dim() != axes:
+        wanted = "[batch, size]" if axes == 2 else "[batch, time, size]"
+        raise SettingError(f"the module must give {wanted}, not {list(result.shape)}", "module")
+    return result.shape[-1]
