@@ -14,6 +14,7 @@ from runner.nn._layers import (
 )
 from runner.nn._packing import Packing
 from runner.nn._recurrent import Cell, Direction, RecurrentLayer, recurrent_cell
+from runner.nn._scan import LazyTensors, Scanned, foreach, scan
 from runner.nn._tensors import compute_dtype, lengths_of, map_tensors, masked_softmax, shift_right
 from runner.nn._transformer import KeysValues, TransformerAttention
 
@@ -25,20 +26,24 @@ __all__ = [
     "FeedForward",
     "KeysValues",
     "LayerNorm",
+    "LazyTensors",
     "MultiHeadProjections",
     "Packing",
     "Perceptron",
     "RecurrentLayer",
+    "Scanned",
     "TransformerAttention",
     "attend",
     "compute_dtype",
     "dense",
     "embedding_table",
+    "foreach",
     "lengths_of",
     "map_tensors",
     "masked_softmax",
     "projected_cross_entropy",
     "recurrent_cell",
+    "scan",
     "shift_right",
     "sinusoids",
     "visible",

@@ -1,0 +1,173 @@
+"""A loop over time, with named inputs, states and outputs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """Named tensors, each made when it is first looked up."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._makers = makers
+        self._made: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._made:
+            self._made[name] = self._makers[name]()
+        return self._made[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+class Scanned(LazyTensors):
+    """All that a step returned, by name, as [batch, time, ...]. What nobody reads is not stacked.
+
+    Attributes:
+        final: Each recurrent state after its row's last step.
+        mask: [batch, time], the steps that counted; None without `mask` and `until`.
+    """
+
+    def __init__(
+        self,
+        makers: Mapping[str, Callable[[], Tensor]],
+        final: dict[str, Tensor],
+        mask: Tensor | None,
+    ) -> None:
+        super().__init__(makers)
+        self.final, self.mask = final, mask
+
+
+def scan(
+    step: Callable[..., Mapping[str, Tensor]],
+    sequences: Mapping[str, Tensor] | None = None,
+    outputs_info: Mapping[str, Tensor | None] | None = None,
+    non_sequences: Mapping[str, Any] | None = None,
+    *,
+    mask: Tensor | None = None,
+    reverse: bool = False,
+    until: Callable[[Mapping[str, Tensor]], Tensor | bool] | None = None,
+    n_steps: int | None = None,
+) -> Scanned:
+    """Call `step` for each position, with the entries of all three dicts as keywords.
+
+    Args:
+        step: Returns a dict of tensors [batch, ...]: each new state, and any other outputs.
+        sequences: Tensors [batch, time, ...]; the step gets one position of each.
+        outputs_info: The first value of each recurrent state, whose shape and type it keeps.
+            An output that is not listed, or has None, is not fed back.
+        non_sequences: Passed to every step as they are.
+        mask: [batch, time]. Where it is False, states stay as they were and outputs are zero.
+        reverse: Start at the last position. Outputs keep the order of the sequences.
+        until: Given a step's outputs, says which rows [batch] are finished, or whether all are.
+            Their later steps count as masked, and the loop ends when no row is left.
+        n_steps: The most steps, if there are no sequences. Outputs are as long as the loop was.
+    """
+    sequences, outputs_info = sequences or {}, outputs_info or {}
+    non_sequences = non_sequences or {}
+    states = {name: first for name, first in outputs_info.items() if first is not None}
+    names = [*sequences, *states, *non_sequences]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"the step would get two arguments named '{repeated[0]}'")
+    length = _length(sequences, mask, n_steps)
+    # One `unbind` has one gradient; a slice for each step would each have a full-sized one.
+    slices = {name: sequence.unbind(1) for name, sequence in sequences.items()}
+    steps: list[Mapping[str, Tensor]] = []
+    counted: list[Tensor] = []
+    going: Tensor | None = None
+    for time in reversed(range(length)) if reverse else range(length):
+        inputs = {name: each[time] for name, each in slices.items()}
+        outputs = step(**inputs, **states, **non_sequences)
+        _require_outputs(outputs, outputs_info, steps[0] if steps else None)
+        steps.append(outputs)
+        active = None if mask is None else mask[:, time].bool()
+        if until is not None:
+            if going is None:
+                some = next(iter(outputs.values()))
+                going = torch.ones(len(some), dtype=torch.bool, device=some.device)
+            active = going if active is None else active & going
+            going = going & ~(active & until(outputs))
+        states = {name: _update(name, old, outputs[name], active) for name, old in states.items()}
+        if active is not None:
+            counted.append(active)
+        if going is not None and not going.any():
+            break
+
+    stack = partial(_stack, length if n_steps is None else len(steps), reverse)
+    real = stack(counted) if counted else None
+
+    def stacked(name: str) -> Tensor:
+        values = stack([outputs[name] for outputs in steps])
+        return values if real is None else values.masked_fill(~_widened(real, values), 0)
+
+    return Scanned({name: partial(stacked, name) for name in steps[0]}, states, real)
+
+
+def foreach(
+    step: Callable[..., Mapping[str, Tensor]],
+    sequences: Mapping[str, Tensor],
+    non_sequences: Mapping[str, Any] | None = None,
+    *,
+    mask: Tensor | None = None,
+) -> Scanned:
+    """A `scan` without recurrent states."""
+    return scan(step, sequences, None, non_sequences, mask=mask)
+
+
+def _length(sequences: Mapping[str, Tensor], mask: Tensor | None, n_steps: int | None) -> int:
+    timed = [*sequences.items(), *([] if mask is None else [("mask", mask)])]
+    if bool(timed) == (n_steps is not None):
+        raise ValueError("a scan needs either sequences or n_steps, and not both")
+    shapes = {tuple(each.shape[:2]) for _, each in timed}
+    if len(shapes) > 1 or any(len(shape) < 2 for shape in shapes):
+        found = ", ".join(f"'{name}' is {list(each.shape)}" for name, each in timed)
+        raise ValueError(f"sequences must begin with the same [batch, time], but {found}")
+    length = shapes.pop()[1] if n_steps is None else n_steps
+    if length < 1:
+        raise ValueError("a scan needs at least one step")
+    return length
+
+
+def _require_outputs(
+    outputs: Any, declared: Mapping[str, Any], first: Mapping[str, Tensor] | None
+) -> None:
+    if not isinstance(outputs, Mapping):
+        raise TypeError(f"a step must return a dict of tensors, not {type(outputs).__name__}")
+    if first is None:
+        for name in (*declared, *outputs):
+            if not isinstance(outputs.get(name), Tensor):
+                raise ValueError(f"the step returned no tensor for '{name}'")
+    elif outputs.keys() != first.keys():
+        raise ValueError(f"the step returned {list(first)} at first, and then {list(outputs)}")
+
+
+def _update(name: str, old: Tensor, new: Tensor, active: Tensor | None) -> Tensor:
+    if new.shape != old.shape:
+        raise ValueError(
+            f"the step changed the shape of state '{name}' from {list(old.shape)} "
+            f"to {list(new.shape)}"
+        )
+    if new.is_floating_point() and not old.is_floating_point():
+        raise ValueError(f"state '{name}' begins as {old.dtype}, so it cannot hold {new.dtype}")
+    new = new.to(old.dtype)
+    return new if active is None else torch.where(_widened(active, new), new, old)
+
+
+def _stack(length: int, reverse: bool, steps: list[Tensor]) -> Tensor:
+    if len(steps) < length:
+        steps = steps + [torch.zeros_like(steps[0])] * (length - len(steps))
+    return torch.stack(steps[::-1] if reverse else steps, dim=1)
+
+
+def _widened(mask: Tensor, like: Tensor) -> Tensor:
+    return mask.reshape(*mask.shape, *[1] * (like.dim() - mask.dim()))
