@@ -1,5 +1,6 @@
 """What the recurrent decoder asks of an attention."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,11 +18,15 @@ class Query(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """`context` [rows, time, size], `weights` [rows, time, positions], and the next `state`."""
+    """`context` [rows, time, size], `weights` [rows, time, positions], and the next `state`.
+
+    `inner` has the results of the attention's own `attentions`.
+    """
 
     context: Tensor
     weights: Tensor
     state: Any = None
+    inner: Sequence["Attended"] = ()
 
 
 class BaseAttention(Part):
@@ -29,9 +34,15 @@ class BaseAttention(Part):
 
     `forward` gives its memory: a tree of batch-first tensors with whatever can be computed
     before decoding. A query may have several consecutive rows for each row of the memory.
+
+    Attributes:
+        attends_to: The part whose positions its weights are over, if there is exactly one.
+        attentions: Those that it combines. Its memory is then the list of theirs.
     """
 
     kind_description = "an attention"
+    attends_to: Part | None = None
+    attentions: Sequence["BaseAttention"] = ()
     _bound: tuple[int, Part] | None = None
 
     def bind(self, query_size: int, input_size: int, decoder: Part) -> None:
@@ -55,6 +66,10 @@ class BaseAttention(Part):
     def initial_state(self, memory: Any) -> Any:
         """What the attention carries from one position to the next: a batch-first tree."""
         return None
+
+    def positions(self, memory: Any) -> Tensor | None:
+        """The mask [batch, positions] of its weights, or None if none of them is padding."""
+        return getattr(memory, "mask", None)
 
     def attend(self, memory: Any, state: Any, query: Query) -> Attended:
         """The contexts of all the query's positions, in their order."""

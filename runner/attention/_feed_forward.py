@@ -32,7 +32,7 @@ class Attention(BaseAttention):
         state_size: PositiveInt | None = None,
     ) -> None:
         super().__init__(encoder=encoder)
-        self.encoder = encoder
+        self.encoder = self.attends_to = encoder
         self.size, self.size_source = encoder.size, encoder.size_source
         self.state_size = state_size or encoder.size
         self.dropout = Dropout(dropout)

@@ -2,7 +2,11 @@
 
 # Old modules, and the names in each that their package now exports.
 _FLATTENED = {
+    "attention.combination": "FlatMultiAttention HierarchicalMultiAttention",
+    "attention.coverage": "CoverageAttention",
     "attention.feed_forward": "Attention",
+    "attention.scaled_dot_product": "MultiHeadAttention ScaledDotProdAttention",
+    "attention.stateful_context": "StatefulContext",
     "decoders.beam_search_decoder": "BeamSearchDecoder",
     "decoders.decoder": "Decoder",
     "decoders.encoder_projection": "concat_encoder_projection empty_initial_state "
