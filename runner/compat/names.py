@@ -31,8 +31,13 @@ _FLATTENED = {
     "processors.bpe": "BPEPostprocessor BPEPreprocessor",
     "processors.helpers": "pipeline postprocess_char_based preprocess_add_noise "
     "preprocess_char_based untruecase",
-    "readers.plain_text_reader": "T2TReader UtfPlainTextReader string_reader "
-    "t2t_tokenized_text_reader tokenized_text_reader",
+    "processors.speech": "SpeechFeaturesPreprocessor",
+    "readers.audio_reader": "audio_reader",
+    "readers.image_reader": "image_reader imagenet_reader",
+    "readers.numpy_reader": "from_file_list single_tensor",
+    "readers.plain_text_reader": "T2TReader UtfPlainTextReader column_separated_reader csv_reader "
+    "string_reader t2t_tokenized_text_reader tokenized_text_reader tsv_reader",
+    "readers.string_vector_reader": "FloatVectorReader IntVectorReader get_string_vector_reader",
     "runners.beamsearch_runner": "BeamSearchRunner beam_search_runner_range",
     "runners.plain_runner": "PlainRunner",
     "runners.runner": "GreedyRunner",

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 from runner._storage import digest, file_digest
 from runner.dataset._keys import behaviour_key, combined
 from runner.dataset._series import InMemory, Series, picked
-from runner.errors import DataError, Location, RunnerError, SettingError, did_you_mean
+from runner.errors import Location, RunnerError, SettingError, did_you_mean
 from runner.readers import LineReader, Reader
 from runner.readers._lines import line_blocks
+from runner.readers._records import RecordReader, at_line
 from runner.writers import text_writer
 
 
@@ -30,9 +32,10 @@ def read_files(patterns: Sequence[str], reader: Reader) -> Series:
 def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series:
     if isinstance(lines, str) or not all(isinstance(line, str) for line in lines):
         raise SettingError(f"{label} must be a list of strings, one for each example")
-    if isinstance(reader, LineReader):
+    if isinstance(reader, LineReader | RecordReader):
+        parse = reader.parse if isinstance(reader, LineReader) else reader.from_line
         numbered = enumerate(lines, 1)
-        return InMemory([_parsed(reader, line, label, number) for number, line in numbered], label)
+        return InMemory([at_line(parse, line, label, number) for number, line in numbered], label)
     with TemporaryDirectory() as folder:
         path = str(Path(folder, "input"))
         text_writer()(path, lines)
@@ -45,12 +48,12 @@ class _InFiles(Series):
         self._folder = Path.cwd()
         self._stamps = list(map(_stamp, paths))
         self._digests = list(map(_digest, paths))
-        self._line_counts: list[int] = []
+        self._counts: list[int] = []
         if isinstance(reader, LineReader):
-            self._line_counts = [_count_lines(path, reader) for path in paths]
-            self._length = sum(self._line_counts)
-        else:
-            self._length = sum(1 for _ in reader(list(paths)))
+            self._counts = [_count_lines(path, reader) for path in paths]
+        elif isinstance(reader, RecordReader):
+            self._counts = [_count_records(path, reader) for path in paths]
+        self._length = sum(self._counts) if self._counts else sum(1 for _ in reader(list(paths)))
 
     def __len__(self) -> int:
         return self._length
@@ -59,6 +62,13 @@ class _InFiles(Series):
         return iter(self._reader(self._unchanged_paths()))
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
+        if isinstance(reader := self._reader, RecordReader):
+            records = (
+                (record, path, number)
+                for path in self._unchanged_paths()
+                for number, record in reader.records(path)
+            )
+            return [at_line(reader.parse, *each) for each in picked(records, indices)]
         if not isinstance(self._reader, LineReader):
             return super().pick(indices)
         lines = picked(self._reader.lines(self._unchanged_paths()), indices)
@@ -70,7 +80,11 @@ class _InFiles(Series):
         return [str(self._folder / path) for path in self._paths]
 
     def locate(self, index: int) -> Location | None:
-        for path, count in zip(self.files(), self._line_counts, strict=False):
+        for path, count in zip(self.files(), self._counts, strict=False):
+            if index < count and isinstance(self._reader, RecordReader):
+                # Only messages need a line, so it is found again rather than kept.
+                found = next(islice(self._reader.records(path), index, None), None)
+                return Location(path, found[0]) if found else None
             if index < count:
                 return Location(path, index + 1)
             index -= count
@@ -114,17 +128,16 @@ def _count_lines(path: str, reader: LineReader) -> int:
         return sum(map(len, line_blocks(path, reader.encoding)))
     count = 0
     for count, line in enumerate(reader.lines([path]), 1):
-        _parsed(reader, line, path, count)
+        at_line(reader.parse, line, path, count)
     return count
 
 
-def _parsed(reader: LineReader, line: str, path: str, number: int) -> Any:
-    try:
-        return reader.parse(line)
-    except ValueError as error:
-        problem = error.problems[0] if isinstance(error, SettingError) else None
-        message = f"cannot read line {number} of {path}: {problem.message if problem else error}"
-        raise DataError(message, path, number, hint=problem.hint if problem else None) from error
+def _count_records(path: str, reader: RecordReader) -> int:
+    count = 0
+    for number, record in reader.records(path):
+        at_line(reader.check, record, path, number)
+        count += 1
+    return count
 
 
 def _stamp(path: str) -> tuple[int, int]:

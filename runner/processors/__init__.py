@@ -8,10 +8,12 @@ from runner.processors._helpers import (
     preprocess_char_based,
     untruecase,
 )
+from runner.processors._speech import SpeechFeaturesPreprocessor
 
 __all__ = [
     "BPEPostprocessor",
     "BPEPreprocessor",
+    "SpeechFeaturesPreprocessor",
     "pipeline",
     "postprocess_char_based",
     "preprocess_add_noise",

@@ -1,0 +1,129 @@
+"""Readers of numbers: vectors written as text, and NumPy's files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.arguments import PositiveInt
+from runner.errors import SettingError
+from runner.readers._lines import excerpt, read_lines
+from runner.readers._listed import ListedFiles
+from runner.readers._records import RecordReader, filled_lines
+from runner.readers._text import Reader
+
+
+def number_type(dtype: type | str) -> np.dtype:
+    """The NumPy type that a `dtype` argument names."""
+    try:
+        if (found := np.dtype(dtype)).kind in "iuf":
+            return found
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    hint = 'write "float32", "int64" or the like'
+    raise SettingError(f"{dtype!r} is not a NumPy type of numbers", "dtype", hint=hint)
+
+
+def get_string_vector_reader(
+    dtype: type | str = np.float32, columns: PositiveInt | None = None
+) -> Reader:
+    """An array of the numbers on each line that is not blank.
+
+    Args:
+        columns: How many numbers each line must have.
+    """
+    return _VectorReader(number_type(dtype), columns)
+
+
+def single_tensor(files: list[str]) -> Iterator[Any]:
+    """The rows of `.npy` files, one file after another."""
+    shape = None
+    for path in files:
+        try:
+            array = np.asarray(np.lib.format.open_memmap(path, mode="c"))
+        except (OSError, ValueError, EOFError) as error:
+            hint = "write an array of numbers with numpy.save; from_file_list reads .npz files"
+            raise SettingError(f"cannot read {path} as a .npy file: {error}", hint=hint) from None
+        if not array.ndim:
+            raise SettingError(f"{path} holds one value, not a row for each example")
+        if shape not in (None, array.shape[1:]):
+            message = f"the rows of {path} have shape {array.shape[1:]}, and earlier ones {shape}"
+            raise SettingError(message)
+        shape = array.shape[1:]
+        yield from array
+
+
+single_tensor.cache_key = "npy"  # type: ignore[attr-defined]
+
+
+def from_file_list(
+    prefix: str, shape: list[PositiveInt], suffix: str = "", default_tensor_name: str = "arr_0"
+) -> Reader:
+    """An array from the `.npz` or `.npy` file that each line names.
+
+    Args:
+        prefix: The folder that the paths start from.
+        shape: The shape that each array must have.
+        suffix: Appended to each path.
+        default_tensor_name: Which array of a `.npz` file to take.
+    """
+    return _ArrayFiles(prefix, tuple(shape), suffix, default_tensor_name)
+
+
+@dataclass(frozen=True)
+class _VectorReader(RecordReader):
+    dtype: np.dtype
+    columns: int | None
+
+    @property
+    def cache_key(self) -> str:
+        return repr(self)
+
+    def records(self, path: str) -> Iterator[tuple[int, str]]:
+        return filled_lines(read_lines(path))
+
+    def parse(self, record: str) -> np.ndarray:
+        numbers = record.split()
+        if self.columns not in (None, len(numbers)):
+            raise SettingError(f"it has {len(numbers)} numbers, and `columns` is {self.columns}")
+        try:
+            with np.errstate(over="raise"):
+                return np.array(numbers, self.dtype)
+        except (ValueError, ArithmeticError):
+            raise SettingError(
+                f"{excerpt(record)} is not a row of {self.dtype} numbers",
+                hint="separate the numbers by spaces, and write decimals with a point",
+            ) from None
+
+
+@dataclass(frozen=True)
+class _ArrayFiles(ListedFiles):
+    shape: tuple[int, ...]
+    suffix: str
+    tensor_name: str
+
+    def path_of(self, record: str) -> Path:
+        return Path(self.prefix, record.strip() + self.suffix)
+
+    def load(self, path: Path) -> np.ndarray:
+        with path.open("rb") as file:
+            array = np.load(file)
+            if not isinstance(array, np.ndarray):
+                if self.tensor_name not in array:
+                    raise SettingError(
+                        f"{str(path)!r} has no array {self.tensor_name!r}",
+                        hint=f"set default_tensor_name to one of {array.files[:12]}",
+                    )
+                array = array[self.tensor_name]
+        if array.shape != self.shape:
+            raise SettingError(
+                f"{str(path)!r} has shape {list(array.shape)}, "
+                f"and the reader's `shape` is {list(self.shape)}"
+            )
+        return array
+
+
+FloatVectorReader = get_string_vector_reader(np.float32)
+IntVectorReader = get_string_vector_reader(np.int32)

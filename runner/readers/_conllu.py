@@ -1,0 +1,71 @@
+"""The reader of Universal Dependencies treebanks."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from runner.errors import DataError, SettingError, did_you_mean
+from runner.readers._lines import check_encoding, excerpt, read_lines
+from runner.readers._records import RecordReader
+from runner.readers._text import Reader
+
+_Column = Literal["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_COLUMNS: tuple[str, ...] = get_args(_Column)
+_RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
+
+
+def conllu_reader(column: _Column = "form", encoding: str = "utf-8") -> Reader:
+    """One column of each sentence of a CoNLL-U file, without multiword ranges and empty nodes."""
+    check_encoding(encoding)
+    if column not in _COLUMNS:
+        hint = did_you_mean(str(column), _COLUMNS) or f"the columns are {', '.join(_COLUMNS)}"
+        raise SettingError(f"CoNLL-U has no column {column!r}", "column", hint=hint)
+    return _SentenceReader(_COLUMNS.index(column), encoding)
+
+
+@dataclass(frozen=True)
+class _SentenceReader(RecordReader):
+    place: int
+    encoding: str
+
+    @property
+    def cache_key(self) -> str:
+        return repr(self)
+
+    def records(self, path: str) -> Iterator[tuple[int, list[str]]]:
+        start = 0
+        words: list[str] = []
+        for number, text in enumerate(read_lines(path, self.encoding), 1):
+            if not (line := text.strip()):
+                if words:
+                    yield start, words
+                words = []
+            elif not line.startswith("#"):
+                cells = line.split("\t")
+                if len(cells) != len(_COLUMNS):
+                    raise DataError(
+                        f"line {number} of {path} has {len(cells)} column(s): {excerpt(line)}",
+                        path,
+                        number,
+                        hint="CoNLL-U has 10 columns, separated by tabs, with _ for an empty one",
+                    )
+                if cells[0] == str(len(words) + 1):
+                    start = start if words else number
+                    words.append(cells[self.place].strip() or "_")
+                elif not _RANGE_OR_EMPTY_NODE.fullmatch(cells[0]):
+                    raise DataError(
+                        f"line {number} of {path} has the id {excerpt(cells[0])}, "
+                        f"where {len(words) + 1} is due",
+                        path,
+                        number,
+                        hint="words are numbered from 1, and a blank line ends each sentence",
+                    )
+        if words:
+            yield start, words
+
+    def from_line(self, line: str) -> list[str]:
+        if line.count("\t") == len(_COLUMNS) - 1 and line[0].isdigit():
+            message = "it is CoNLL-U, where a sentence of plain text is expected"
+            raise SettingError(message, hint="name a CoNLL-U file with --input SERIES=PATH")
+        return line.split()
