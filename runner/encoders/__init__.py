@@ -1,19 +1,54 @@
 """Parts that turn data into states and vectors."""
 
+from runner.encoders._convolutional import (
+    ConvolutionalEncoder,
+    SentenceCNNEncoder,
+    SequenceCNNEncoder,
+)
 from runner.encoders._embedded import EmbeddedFactorSequence, EmbeddedSequence
+from runner.encoders._fillers import SpatialFiller, StatefulFiller, TemporalFiller
+from runner.encoders._gradient_views import (
+    BlockedGradientMap,
+    BlockedGradientSequence,
+    BlockedGradientVector,
+    ReversedGradientMap,
+    ReversedGradientSequence,
+    ReversedGradientVector,
+)
+from runner.encoders._image import CNNEncoder, CNNTemporalView
 from runner.encoders._modules import SequenceModule, VectorModule
+from runner.encoders._pooling import AttentiveEncoder, SequenceAveragePooling, SequenceMaxPooling
 from runner.encoders._pretrained import PretrainedEncoder
 from runner.encoders._recurrent import FactoredEncoder, RecurrentEncoder, SentenceEncoder
+from runner.encoders._splitter import SequenceSplitter
 from runner.encoders._transformer import TransformerEncoder
 
 __all__ = [
+    "AttentiveEncoder",
+    "BlockedGradientMap",
+    "BlockedGradientSequence",
+    "BlockedGradientVector",
+    "CNNEncoder",
+    "CNNTemporalView",
+    "ConvolutionalEncoder",
     "EmbeddedFactorSequence",
     "EmbeddedSequence",
     "FactoredEncoder",
     "PretrainedEncoder",
     "RecurrentEncoder",
+    "ReversedGradientMap",
+    "ReversedGradientSequence",
+    "ReversedGradientVector",
+    "SentenceCNNEncoder",
     "SentenceEncoder",
+    "SequenceAveragePooling",
+    "SequenceCNNEncoder",
+    "SequenceMaxPooling",
     "SequenceModule",
+    "SequenceSplitter",
+    "SpatialFiller",
+    "StatefulFiller",
+    "TemporalFiller",
     "TransformerEncoder",
     "VectorModule",
 ]

@@ -1,0 +1,82 @@
+"""Sequences summed up in a fixed size."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Fraction, PositiveInt
+from runner.errors import Setting
+from runner.graph import Encoded, Grid, SequencePart, SpatialPart, States, VectorPart, states_of
+from runner.nn import Dropout, dense, masked_softmax
+
+
+def max_over_time(values: Tensor, mask: Tensor) -> Tensor:
+    """The greatest of [batch, time, size] where `mask` holds, or zeros if it holds nowhere."""
+    greatest = values.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
+    return greatest.masked_fill(~mask.any(dim=1, keepdim=True), 0)
+
+
+class _Pooling(VectorPart):
+    def __init__(self, input_sequence: SequencePart) -> None:
+        super().__init__(sequence=input_sequence)
+        self.input_sequence = input_sequence
+        self.size, self.size_source = input_sequence.size, input_sequence.size_source
+
+
+class SequenceMaxPooling(_Pooling):
+    """The maximum of `input_sequence` over time. An empty example gives zeros."""
+
+    def forward(self, sequence: States) -> Tensor:
+        return max_over_time(sequence.values, sequence.mask)
+
+
+class SequenceAveragePooling(_Pooling):
+    """The mean of `input_sequence` over time. An empty example gives zeros."""
+
+    def forward(self, sequence: States) -> Tensor:
+        return sequence.values.sum(dim=1) / sequence.mask.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+class AttentiveEncoder(SequencePart, VectorPart):
+    """Structured self-attention (Lin et al., 2017): one weighted sum of the input for each head.
+
+    Its states are those sums, and its vector is all of them side by side.
+
+    Args:
+        input_sequence: A sequence or a spatial map.
+        hidden_size: The width of the tanh layer that the weights come from.
+        num_heads: The number of sums.
+        output_size: The width of a projection of the vector.
+        state_proj_size: The width of a projection of the input, made before it is summed.
+        dropout: Applies to the input.
+    """
+
+    def __init__(
+        self,
+        input_sequence: SequencePart | SpatialPart,
+        hidden_size: PositiveInt,
+        num_heads: PositiveInt,
+        output_size: PositiveInt | None = None,
+        state_proj_size: PositiveInt | None = None,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__(sequence=input_sequence)
+        self.input_sequence, self.num_heads = input_sequence, num_heads
+        width = input_sequence.size
+        self.size = state_proj_size or width
+        own_source = Setting(self, "state_proj_size")
+        self.size_source = own_source if state_proj_size else input_sequence.size_source
+        joined = num_heads * self.size
+        self.output_size = output_size or joined
+        self.dropout = Dropout(dropout)
+        self.hidden = dense(width, hidden_size, bias=False)
+        self.energy = dense(hidden_size, num_heads, bias=False)
+        self.state_projection = dense(width, self.size) if state_proj_size else nn.Identity()
+        self.output_projection = dense(joined, output_size) if output_size else nn.Identity()
+
+    def forward(self, sequence: States | Grid) -> Encoded:
+        states = states_of(sequence)
+        values = self.dropout(states.values)
+        energies = self.energy(self.hidden(values).tanh()).transpose(1, 2)
+        sums = masked_softmax(energies, states.mask[:, None]) @ self.state_projection(values)
+        mask = states.mask.any(dim=1, keepdim=True).expand(-1, self.num_heads)
+        return Encoded(sums, mask, self.output_projection(sums.flatten(1)))
