@@ -1,9 +1,11 @@
 """Parts that predict a series, and have a loss."""
 
+from runner.decoders._alignment import WordAlignmentDecoder
 from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.decoders._base import BaseDecoder, TextDecoder
 from runner.decoders._beam import BeamSearchDecoder
 from runner.decoders._classifier import Classifier
+from runner.decoders._exposed import Exposed
 from runner.decoders._initial_state import (
     EncoderProjection,
     concat_encoder_projection,
@@ -21,6 +23,7 @@ from runner.decoders._output_projection import (
     nonlinear_output,
 )
 from runner.decoders._recurrent import Decoder
+from runner.decoders._trace import Trace
 from runner.decoders._transformer import TransformerDecoder
 
 __all__ = [
@@ -31,11 +34,14 @@ __all__ = [
     "Decoder",
     "EmbeddingsLabeler",
     "EncoderProjection",
+    "Exposed",
     "ModuleDecoder",
     "OutputProjection",
     "SequenceLabeler",
     "TextDecoder",
+    "Trace",
     "TransformerDecoder",
+    "WordAlignmentDecoder",
     "concat_encoder_projection",
     "empty_initial_state",
     "linear_encoder_projection",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.decoders._base import TextDecoder
+from runner.decoders._trace import Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Tokens
@@ -20,7 +21,8 @@ class AutoregressiveDecoder(TextDecoder):
     """The embeddings, output layer, losses and searches of such a decoder.
 
     A subclass passes its inputs as edges, calls `build_output`, and writes `start` and `step`.
-    The value of the part itself is a `Decoding`, ready for any search.
+    The value of the part itself is a `Decoding`, ready for any search. The fetches `train_trace`
+    and `runtime_trace` give its `Trace` through the reference and through its greedy output.
 
     Args:
         vocabulary: The tokens that it writes.
@@ -71,9 +73,11 @@ class AutoregressiveDecoder(TextDecoder):
         self._inputs = fields_of([self])
 
         self.targets = Tokens(data_id, vocabulary, max_output_len, add_end=True)
-        self.cost = Fetch(self._cost, decoding=self, targets=self.targets)
-        self.train_loss = Fetch(self._train_loss, decoding=self, targets=self.targets)
+        self.train_trace = Fetch(self.trace, decoding=self, tokens=self.targets)
+        self.cost = Fetch(self._cost, trace=self.train_trace)
+        self.train_loss = Fetch(self._train_loss, trace=self.train_trace)
         self.decoded = Fetch.across_models(self._greedy, decodings=self)
+        self.runtime_trace = Fetch(self.trace, decoding=self, tokens=self.decoded)
         self.runtime_loss = Fetch(
             self._runtime_loss, decoding=self, targets=self.targets, decoded=self.decoded
         )
@@ -101,6 +105,10 @@ class AutoregressiveDecoder(TextDecoder):
     def step(self, memory: Any, state: Any, tokens: Tensor) -> tuple[Tensor, Any]:
         """Read tokens [rows, time]; give hidden states [rows, time, size] and the next state."""
         raise NotImplementedError
+
+    def trace(self, decoding: Decoding, tokens: Tensor) -> Trace:
+        """The pass that predicts `tokens`. A subclass overrides this to expose values."""
+        return Trace(tokens, decoding.force(tokens))
 
     @property
     def table(self) -> nn.Embedding:
@@ -143,11 +151,11 @@ class AutoregressiveDecoder(TextDecoder):
         mask = targets != PAD
         return Loss(self.cross_entropy(hidden, targets, mask, smoothing), mask.sum())
 
-    def _cost(self, decoding: Decoding, targets: Tensor) -> Loss:
-        return self._loss(decoding.force(targets), targets, self.label_smoothing)
+    def _cost(self, trace: Trace) -> Loss:
+        return self._loss(trace.hidden, trace.tokens, self.label_smoothing)
 
-    def _train_loss(self, decoding: Decoding, targets: Tensor) -> Loss:
-        return self._loss(decoding.force(targets), targets)
+    def _train_loss(self, trace: Trace) -> Loss:
+        return self._loss(trace.hidden, trace.tokens)
 
     def _runtime_loss(self, decoding: Decoding, targets: Tensor, decoded: Tensor) -> Loss:
         time = min(targets.shape[1], decoded.shape[1])

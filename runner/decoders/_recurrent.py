@@ -1,5 +1,8 @@
 """The recurrent decoder."""
 
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +19,44 @@ from runner.decoders._initial_state import (
     linear_encoder_projection,
 )
 from runner.decoders._output_projection import OutputProjection, nonlinear_output
+from runner.decoders._trace import Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import SettingError
 from runner.graph import Part, SequencePart, VectorPart
-from runner.nn import Cell, Dropout, dense, recurrent_cell, shift_right
-from runner.vocabulary import Vocabulary
+from runner.nn import (
+    Cell,
+    Dropout,
+    LazyTensors,
+    Step,
+    StepLayer,
+    dense,
+    recurrent_cell,
+    shift_right,
+)
+from runner.search import Decoding
+from runner.vocabulary import END, PAD, START, Vocabulary
 
 
 class _State(NamedTuple):
     hidden: Tensor
-    cell: Tensor | None
+    # An LSTM's second state, or all those of a user's step.
+    cell: Any
     contexts: Tensor | None
     attentions: list[Any]
 
 
+class _Chunk(NamedTuple):
+    """What was computed for some consecutive positions."""
+
+    features: Tensor
+    stepped: Mapping[str, Tensor]
+    attended: list[Attended]
+
+
 class Decoder(AutoregressiveDecoder):
     """A GRU or LSTM that reads the previous token, and then queries its attentions.
+
+    It exposes each attention's weights under the attention's name, and all that a step returns.
 
     Args:
         encoders: What the first state is made from; none for zeros.
@@ -48,7 +73,8 @@ class Decoder(AutoregressiveDecoder):
         encoder_projection: Makes the first state; by default a dense map if `rnn_size` is given.
         attentions: Their contexts go to the output projection.
         attention_on_input: Feed the previous contexts to the cell too.
-        rnn_cell: The kind of cell.
+        rnn_cell: The kind of cell; or a function or module, `step(input, **states) -> dict`; or
+            such a module's class, which is made with `(embedding_size, rnn_size)`.
         conditional_gru: Update a GRU's state a second time, from the contexts.
         suppress_unk: Never write `<unk>`.
     """
@@ -69,7 +95,7 @@ class Decoder(AutoregressiveDecoder):
         encoder_projection: EncoderProjection | None = None,
         attentions: list[BaseAttention] | None = None,
         attention_on_input: bool = False,
-        rnn_cell: Cell = "GRU",
+        rnn_cell: Cell | Step = "GRU",
         conditional_gru: bool = False,
         suppress_unk: bool = False,
     ) -> None:
@@ -98,7 +124,11 @@ class Decoder(AutoregressiveDecoder):
         self.rnn_size = rnn_size
         self.initial_state = encoder_projection.build(self.encoders, rnn_size)
         self.dropout = Dropout(dropout)
-        self.cell = recurrent_cell(rnn_cell, self.embedding_size, rnn_size)
+        self.cell: nn.Module = (
+            recurrent_cell(rnn_cell, self.embedding_size, rnn_size)
+            if isinstance(rnn_cell, str)
+            else StepLayer(rnn_cell, self.embedding_size, rnn_size, "rnn_cell")
+        )
 
         for attention in self.attentions:
             attention.bind(rnn_size, self.embedding_size, self)
@@ -108,7 +138,7 @@ class Decoder(AutoregressiveDecoder):
             self.input_projection = dense(
                 self.embedding_size + self._context_size, self.embedding_size
             )
-        if conditional_gru and self.attentions and rnn_cell != "LSTM":
+        if conditional_gru and self.attentions and isinstance(self.cell, nn.GRU):
             self.second_cell = recurrent_cell("GRU", self._context_size, rnn_size)
 
         if conditional_gru and self.second_cell is None:
@@ -128,28 +158,67 @@ class Decoder(AutoregressiveDecoder):
         else:
             hidden = self.initial_state(inputs["encoders"]).to(self.table.weight.dtype)
         memory = inputs["attentions"]
+        cell: Any = hidden if isinstance(self.cell, nn.LSTM) else None
+        if isinstance(self.cell, StepLayer):
+            cell = dict.fromkeys(self.cell.state_names, hidden)
         return memory, _State(
             hidden,
-            hidden if isinstance(self.cell, nn.LSTM) else None,
+            cell,
             None if self.input_projection is None else zeros(batch_size, 1, self._context_size),
             [each.initial_state(own) for each, own in zip(self.attentions, memory, strict=True)],
         )
 
     def step(self, memory: list[Any], state: _State, tokens: Tensor) -> tuple[Tensor, _State]:
+        hidden, state, _ = self._read(memory, state, tokens)
+        return hidden, state
+
+    def trace(self, decoding: Decoding, tokens: Tensor) -> Trace:
+        inputs = shift_right(tokens.masked_fill(tokens == END, PAD), START)
+        hidden, _, chunks = self._read(decoding.memory, decoding.state, inputs)
+        exposed = {name: partial(_stepped, chunks, name) for name in chunks[0].stepped}
+        names, positions = self.weight_names(), {}
+        for attention, path in _nested(self.attentions):
+            exposed[names[attention]] = partial(_weights, chunks, path)
+            memory = decoding.memory
+            for index in path:
+                memory = memory[index]
+            if (mask := attention.positions(memory)) is not None:
+                positions[names[attention]] = mask
+        return Trace(tokens, hidden, LazyTensors(exposed), positions)
+
+    def weight_names(self) -> dict[BaseAttention, str]:
+        """Each attention, combined ones too, with the name under which its weights are exposed."""
+        names: dict[BaseAttention, str] = {}
+        seen: Counter[str] = Counter()
+        for attention in dict(_nested(self.attentions)):
+            name = attention.name
+            names[attention] = f"{name}[{seen[name]}]" if seen[name] else name
+            seen[name] += 1
+        return names
+
+    def _read(
+        self, memory: list[Any], state: _State, tokens: Tensor
+    ) -> tuple[Tensor, _State, list[_Chunk]]:
         embedded = self.dropout(self.embed(tokens))
         # Unless the contexts feed back into the cell, one fused call covers all positions.
         feeds_back = self.input_projection is not None or self.second_cell is not None
-        features = []
+        chunks = []
         for inputs in embedded.split(1, dim=1) if feeds_back else [embedded]:
-            joined, state = self._advance(memory, state, inputs)
-            features.append(joined)
-        return self.projection(torch.cat(features, dim=1)), state
+            chunk, state = self._advance(memory, state, inputs)
+            chunks.append(chunk)
+        return self.projection(torch.cat([each.features for each in chunks], dim=1)), state, chunks
 
-    def _advance(self, memory: list[Any], state: _State, embedded: Tensor) -> tuple[Tensor, _State]:
+    def _advance(self, memory: list[Any], state: _State, embedded: Tensor) -> tuple[_Chunk, _State]:
         inputs = embedded
         if self.input_projection is not None and state.contexts is not None:
             inputs = self.input_projection(torch.cat([embedded, state.contexts], dim=2))
-        outputs, hidden, cell = _run(self.cell, inputs, state.hidden, state.cell)
+        stepped: Mapping[str, Tensor] = {}
+        if isinstance(self.cell, StepLayer):
+            stepped = scanned = self.cell(inputs, state.cell)
+            outputs, cell = scanned["output"], scanned.final
+            hidden = outputs[:, -1].to(state.hidden.dtype)
+        else:
+            outputs, hidden, cell = _run(self.cell, inputs, state.hidden, state.cell)
         query = Query(outputs, shift_right(outputs, state.hidden), inputs)
         attended: list[Attended] = [
             attention.attend(own, last, query)
@@ -160,7 +229,27 @@ class Decoder(AutoregressiveDecoder):
             outputs, hidden, _ = _run(self.second_cell, torch.cat(contexts, dim=2), hidden, None)
         fed_back = None if state.contexts is None else torch.cat(contexts, dim=2)
         features = torch.cat([self.dropout(outputs), embedded, *contexts], dim=2)
-        return features, _State(hidden, cell, fed_back, [each.state for each in attended])
+        following = _State(hidden, cell, fed_back, [each.state for each in attended])
+        return _Chunk(features, stepped, attended), following
+
+
+def _nested(attentions: Sequence[BaseAttention]) -> Iterator[tuple[BaseAttention, list[int]]]:
+    """Each attention and those that it combines, with the indices that lead to it."""
+    for index, attention in enumerate(attentions):
+        yield attention, [index]
+        for inner, path in _nested(attention.attentions):
+            yield inner, [index, *path]
+
+
+def _stepped(chunks: list[_Chunk], name: str) -> Tensor:
+    return torch.cat([chunk.stepped[name] for chunk in chunks], dim=1)
+
+
+def _weights(chunks: list[_Chunk], path: list[int]) -> Tensor:
+    attended = [chunk.attended[path[0]] for chunk in chunks]
+    for index in path[1:]:
+        attended = [each.inner[index] for each in attended]
+    return torch.cat([each.weights for each in attended], dim=1)
 
 
 def _run(

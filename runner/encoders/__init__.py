@@ -20,6 +20,7 @@ from runner.encoders._modules import SequenceModule, VectorModule
 from runner.encoders._pooling import AttentiveEncoder, SequenceAveragePooling, SequenceMaxPooling
 from runner.encoders._pretrained import PretrainedEncoder
 from runner.encoders._recurrent import FactoredEncoder, RecurrentEncoder, SentenceEncoder
+from runner.encoders._scan import ScanEncoder
 from runner.encoders._splitter import SequenceSplitter
 from runner.encoders._transformer import TransformerEncoder
 
@@ -39,6 +40,7 @@ __all__ = [
     "ReversedGradientMap",
     "ReversedGradientSequence",
     "ReversedGradientVector",
+    "ScanEncoder",
     "SentenceCNNEncoder",
     "SentenceEncoder",
     "SequenceAveragePooling",

@@ -1,5 +1,6 @@
 """Parts, the values that pass between them, and the graph that runs them."""
 
+from runner.graph._exposing import Exposing
 from runner.graph._graph import Graph, PartError
 from runner.graph._kinds import SequencePart, SpatialPart, VectorPart
 from runner.graph._part import BATCH, Fetch, Initializer, Node, Part
@@ -10,6 +11,7 @@ from runner.graph._walk import fields_of, parts_of, readers_of
 __all__ = [
     "BATCH",
     "Encoded",
+    "Exposing",
     "Fetch",
     "Graph",
     "Grid",

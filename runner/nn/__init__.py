@@ -1,8 +1,11 @@
 """Layers and tensor functions that know nothing of experiments. The fast paths live here."""
 
 from runner.nn._attention import MultiHeadProjections, attend, visible
+from runner.nn._batched import batched_tensordot, broadcast_index
 from runner.nn._cross_entropy import projected_cross_entropy
+from runner.nn._discrete import sample_logits, straight_through
 from runner.nn._dropout import Dropout
+from runner.nn._initializers import get_initializer
 from runner.nn._layers import (
     Activation,
     FeedForward,
@@ -12,9 +15,12 @@ from runner.nn._layers import (
     embedding_table,
     sinusoids,
 )
+from runner.nn._numpy_op import NumpyOp, as_op
 from runner.nn._packing import Packing
 from runner.nn._recurrent import Cell, Direction, RecurrentLayer, recurrent_cell
 from runner.nn._scan import LazyTensors, Scanned, foreach, scan
+from runner.nn._shapes import specify_shape
+from runner.nn._step import Step, StepLayer
 from runner.nn._tensors import compute_dtype, lengths_of, map_tensors, masked_softmax, shift_right
 from runner.nn._transformer import KeysValues, TransformerAttention
 
@@ -28,23 +34,33 @@ __all__ = [
     "LayerNorm",
     "LazyTensors",
     "MultiHeadProjections",
+    "NumpyOp",
     "Packing",
     "Perceptron",
     "RecurrentLayer",
     "Scanned",
+    "Step",
+    "StepLayer",
     "TransformerAttention",
+    "as_op",
     "attend",
+    "batched_tensordot",
+    "broadcast_index",
     "compute_dtype",
     "dense",
     "embedding_table",
     "foreach",
+    "get_initializer",
     "lengths_of",
     "map_tensors",
     "masked_softmax",
     "projected_cross_entropy",
     "recurrent_cell",
+    "sample_logits",
     "scan",
     "shift_right",
     "sinusoids",
+    "specify_shape",
+    "straight_through",
     "visible",
 ]

@@ -4,6 +4,7 @@ from runner.runners._base import Runner
 from runner.runners._beam import BeamSearchRunner, Hypothesis, NBestRunner, beam_search_runner_range
 from runner.runners._labels import LabelRunner, LogitsRunner
 from runner.runners._module import ModuleRunner
+from runner.runners._tensors import RepresentationRunner, TensorRunner, WordAlignmentRunner
 from runner.runners._text import GreedyRunner, PlainRunner, XentRunner
 
 __all__ = [
@@ -15,7 +16,10 @@ __all__ = [
     "ModuleRunner",
     "NBestRunner",
     "PlainRunner",
+    "RepresentationRunner",
     "Runner",
+    "TensorRunner",
+    "WordAlignmentRunner",
     "XentRunner",
     "beam_search_runner_range",
 ]

@@ -1,5 +1,6 @@
 """What is minimised, and how."""
 
+from runner.trainers._exposed import ExposedValueObjective
 from runner.trainers._objective import CostObjective, Objective
 from runner.trainers._trainers import (
     CrossEntropyTrainer,
@@ -13,6 +14,7 @@ __all__ = [
     "CostObjective",
     "CrossEntropyTrainer",
     "DelayedUpdateTrainer",
+    "ExposedValueObjective",
     "GenericTrainer",
     "MultitaskTrainer",
     "Objective",

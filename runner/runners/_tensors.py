@@ -1,0 +1,162 @@
+"""Runners that give a model's tensors as arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from runner.arguments import Count
+from runner.attention import BaseAttention
+from runner.decoders import AutoregressiveDecoder, Decoder, Exposed, Trace
+from runner.errors import Setting, SettingError
+from runner.graph import Fetch, Part
+from runner.runners._attributes import TIME_MAJOR, Padded, attribute_of
+from runner.runners._base import Runner
+
+
+class TensorRunner(Runner):
+    """For each example a dict of arrays without padding, with keys like `encoder.output`.
+
+    Args:
+        output_series: The name of the series that it makes.
+        modelparts: The part of each tensor.
+        tensors: The name of each: an attribute, or a value that its part exposes.
+        batch_dims: Needless. Old files give 0, or 1 for a decoder's time-major tensors.
+        tensors_by_name: Must be empty: there are no TensorFlow names.
+        batch_dims_by_name: Must be empty too.
+        select_session: Which model of an ensemble, from 0. Otherwise an ensemble gives a list
+            for each example, with an item for each model.
+        single_tensor: Give the only array itself, without a dict.
+    """
+
+    def __init__(
+        self,
+        output_series: str,
+        modelparts: list[Part],
+        tensors: list[str],
+        batch_dims: list[Count] | None = None,
+        tensors_by_name: list[str] | None = None,
+        batch_dims_by_name: list[Count] | None = None,
+        select_session: Count | None = None,
+        single_tensor: bool = False,
+    ) -> None:
+        if tensors_by_name or batch_dims_by_name:
+            raise SettingError(
+                "there is no TensorFlow graph in which to look up a tensor",
+                "tensors_by_name" if tensors_by_name else "batch_dims_by_name",
+                hint="name a part in modelparts, and its attribute or exposed value in tensors",
+            )
+        _require_parallel(modelparts, tensors, batch_dims)
+        if single_tensor and len(tensors) > 1:
+            raise SettingError(f"this needs one tensor, not {len(tensors)}", "single_tensor")
+        self.modelparts, self.tensors = modelparts, tensors
+        self.select_session, self.single_tensor = select_session, single_tensor
+        fetches = [
+            attribute_of(part, name, self._setting(index))
+            for index, (part, name) in enumerate(zip(modelparts, tensors, strict=True))
+        ]
+        fetch = Fetch.across_models(self._select, models=fetches)
+        super().__init__(output_series, modelparts[0], fetch)
+
+    def outputs(self, value: list[list[Padded]]) -> list[Any]:
+        models = [self._examples(tensors) for tensors in value]
+        return models[0] if len(models) == 1 else [list(each) for each in zip(*models, strict=True)]
+
+    def _setting(self, index: int) -> Setting:
+        return Setting(self, "tensors", (index,))
+
+    def _select(self, models: list[list[Padded]]) -> list[list[Padded]]:
+        if self.select_session is None:
+            return models
+        if self.select_session >= len(models):
+            raise SettingError(
+                f"there is no model {self.select_session} among the {len(models)} being run",
+                Setting(self, "select_session"),
+                hint="the models of an ensemble count from 0",
+            )
+        return [models[self.select_session]]
+
+    def _examples(self, tensors: list[Padded]) -> list[Any]:
+        if self.single_tensor:
+            return tensors[0].examples()
+        keys = [
+            f"{part.name}.{name}" for part, name in zip(self.modelparts, self.tensors, strict=True)
+        ]
+        rows = zip(*(each.examples() for each in tensors), strict=True)
+        return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+class RepresentationRunner(TensorRunner):
+    """One array for each example, without padding.
+
+    Args:
+        output_series: The name of the series that it makes.
+        encoder: Any part.
+        attribute: One of its attributes, or a value that it exposes.
+        select_session: Which model of an ensemble, from 0; otherwise a list with each one's array.
+    """
+
+    def __init__(
+        self,
+        output_series: str,
+        encoder: Part,
+        attribute: str = "output",
+        select_session: Count | None = None,
+    ) -> None:
+        super().__init__(
+            output_series, [encoder], [attribute], select_session=select_session, single_tensor=True
+        )
+
+    def _setting(self, index: int) -> Setting:
+        return Setting(self, "attribute")
+
+
+class WordAlignmentRunner(Runner):
+    """An attention's weights [source, target] for the greedy output, `</s>` included.
+
+    An ensemble gives the mean of its models' weights.
+
+    Args:
+        output_series: The name of the series that it makes.
+        attention: One of the decoder's, or one that a hierarchical attention of it combines.
+        decoder: What writes the output.
+    """
+
+    def __init__(self, output_series: str, attention: BaseAttention, decoder: Decoder) -> None:
+        if attention not in decoder.weight_names():
+            raise SettingError(
+                f"'{decoder.name}' does not use '{attention.name}'",
+                "attention",
+                related=[Setting(decoder, "attentions", remark="its attentions are listed here")],
+            )
+        fetch = Fetch.across_models(self._weights, traces=decoder.runtime_trace)
+        super().__init__(output_series, decoder, fetch)
+        self.attention, self._names = attention, decoder.weight_names
+
+    def outputs(self, value: Padded) -> list[np.ndarray]:
+        return [each.T for each in value.examples()]
+
+    def _weights(self, traces: list[Trace]) -> Padded:
+        name = self._names()[self.attention]
+        found = [Exposed.find(each, name, Setting(self, "attention")) for each in traces]
+        mean = sum(each.values.float() for each in found) / len(found)
+        return Padded.of(found[0]._replace(values=mean))  # type: ignore[arg-type]
+
+
+def _require_parallel(parts: list[Part], names: list[str], axes: list[int] | None) -> None:
+    if not names:
+        raise SettingError("this must name at least one tensor", "tensors")
+    for argument, items in ("modelparts", parts), ("batch_dims", axes):
+        if items is not None and len(items) != len(names):
+            raise SettingError(
+                f"{len(names)} tensors need as many {argument}, not {len(items)}",
+                argument,
+                related=[Setting(None, "tensors", remark="the tensors are listed here")],
+            )
+    for index, (part, name, axis) in enumerate(zip(parts, names, axes or (), strict=False)):
+        time_major = isinstance(part, AutoregressiveDecoder) and name in TIME_MAJOR
+        if axis > time_major:
+            raise SettingError(
+                f"axis {axis} of '{name}' is not its batch axis",
+                Setting(None, "batch_dims", (index,)),
+                hint="batch_dims may be left out",
+            )
