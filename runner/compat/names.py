@@ -8,10 +8,14 @@ _FLATTENED = {
     "attention.scaled_dot_product": "MultiHeadAttention ScaledDotProdAttention",
     "attention.stateful_context": "StatefulContext",
     "decoders.beam_search_decoder": "BeamSearchDecoder",
+    "decoders.classifier": "Classifier",
+    "decoders.ctc_decoder": "CTCDecoder",
     "decoders.decoder": "Decoder",
     "decoders.encoder_projection": "concat_encoder_projection empty_initial_state "
     "linear_encoder_projection nematus_projection",
     "decoders.output_projection": "maxout_output mlp_output nematus_output nonlinear_output",
+    "decoders.sequence_labeler": "EmbeddingsLabeler SequenceLabeler",
+    "decoders.sequence_regressor": "SequenceRegressor",
     "decoders.transformer": "TransformerDecoder",
     "decoders.word_alignment_decoder": "WordAlignmentDecoder",
     "encoders.attentive": "AttentiveEncoder",
@@ -46,7 +50,12 @@ _FLATTENED = {
     "string_reader t2t_tokenized_text_reader tokenized_text_reader tsv_reader",
     "readers.string_vector_reader": "FloatVectorReader IntVectorReader get_string_vector_reader",
     "runners.beamsearch_runner": "BeamSearchRunner beam_search_runner_range",
+    "runners.ctc_debug_runner": "CTCDebugRunner",
+    "runners.label_runner": "LabelRunner",
+    "runners.logits_runner": "LogitsRunner",
+    "runners.perplexity_runner": "PerplexityRunner",
     "runners.plain_runner": "PlainRunner",
+    "runners.regression_runner": "RegressionRunner",
     "runners.runner": "GreedyRunner",
     "runners.tensor_runner": "RepresentationRunner TensorRunner",
     "runners.word_alignment_runner": "WordAlignmentRunner",
@@ -56,11 +65,18 @@ _FLATTENED = {
     "trainers.generic_trainer": "GenericTrainer",
     "trainers.multitask_trainer": "MultitaskTrainer",
     "trainers.objective": "CostObjective",
+    "trainers.rl_trainer": "ReinforceObjective",
+    "trainers.self_critical_objective": "SelfCriticalObjective sentence_bleu sentence_gleu",
     "writers.auto": "AutoWriter auto_writer",
     "writers.numpy_writer": "numpy_array_writer numpy_dict_writer",
     "writers.plain_text_writer": "T2TWriter UtfPlainTextWriter t2t_tokenized_text_writer "
     "text_writer tokenized_text_writer",
 }
+
+_INITIALIZERS = (
+    "constant glorot_normal glorot_uniform ones orthogonal random_normal random_uniform "
+    "truncated_normal zeros"
+)
 
 OLD_NAMES: dict[str, str] = {
     **{
@@ -69,7 +85,14 @@ OLD_NAMES: dict[str, str] = {
         for name in names.split()
     },
     "encoders.facebook_conv.SentenceEncoder": "encoders.ConvolutionalEncoder",
+    **{
+        spelling: f"compat.tensorflow.{name}_initializer"
+        for name in _INITIALIZERS.split()
+        for spelling in (f"tf.{name}_initializer", f"tf.initializers.{name}")
+    },
+    "functions.inverse_sigmoid_decay": "compat.functions.inverse_sigmoid_decay",
     "functions.noam_decay": "compat.tensorflow.noam_decay",
+    "functions.piecewise_function": "compat.functions.piecewise_function",
     "model.gradient_blocking.SpatialStatefulView": "encoders.BlockedGradientMap",
     "model.gradient_blocking.StatefulView": "encoders.BlockedGradientVector",
     "model.gradient_blocking.TemporalStatefulView": "encoders.BlockedGradientSequence",
@@ -79,25 +102,47 @@ OLD_NAMES: dict[str, str] = {
     "model.sequence.EmbeddedFactorSequence": "encoders.EmbeddedFactorSequence",
     "model.sequence.EmbeddedSequence": "encoders.EmbeddedSequence",
     "model.sequence_split.SequenceSplitter": "encoders.SequenceSplitter",
+    "tf.contrib.layers.xavier_initializer": "compat.tensorflow.xavier_initializer",
     "tf.contrib.opt.LazyAdamOptimizer": "compat.tensorflow.adam",
     "tf.float32": "compat.tensorflow.float32",
+    "tf.identity": "compat.tensorflow.identity",
     "tf.nn.elu": "compat.tensorflow.elu",
+    "tf.nn.leaky_relu": "compat.tensorflow.leaky_relu",
     "tf.nn.relu": "compat.tensorflow.relu",
+    "tf.nn.relu6": "compat.tensorflow.relu6",
+    "tf.nn.selu": "compat.tensorflow.selu",
     "tf.nn.sigmoid": "compat.tensorflow.sigmoid",
+    "tf.nn.softplus": "compat.tensorflow.softplus",
+    "tf.nn.softsign": "compat.tensorflow.softsign",
+    "tf.nn.swish": "compat.tensorflow.swish",
     "tf.nn.tanh": "compat.tensorflow.tanh",
-    "tf.random_normal_initializer": "compat.tensorflow.random_normal_initializer",
-    "tf.random_uniform_initializer": "compat.tensorflow.random_uniform_initializer",
     "tf.sigmoid": "compat.tensorflow.sigmoid",
     "tf.tanh": "compat.tensorflow.tanh",
     "tf.train.AdadeltaOptimizer": "compat.tensorflow.adadelta",
+    "tf.train.AdagradOptimizer": "compat.tensorflow.adagrad",
     "tf.train.AdamOptimizer": "compat.tensorflow.adam",
     "tf.train.GradientDescentOptimizer": "compat.tensorflow.gradient_descent",
+    "tf.train.MomentumOptimizer": "compat.tensorflow.momentum",
+    "tf.train.RMSPropOptimizer": "compat.tensorflow.rms_prop",
+    "tf.train.get_global_step": "compat.functions.GlobalStep",
+    "tf.train.get_or_create_global_step": "compat.functions.GlobalStep",
     "tf_manager.TensorFlowManager": "compat.manager.TensorFlowManager",
     "trainers.cross_entropy_trainer.xent_objective": "trainers.CostObjective",
+    "trainers.rl_trainer.rl_objective": "trainers.ReinforceObjective",
 }
 
 # Names that are known and not offered, each with what to use in its place.
-REFUSED_NAMES: dict[str, str] = {}
+REFUSED_NAMES: dict[str, str] = {
+    **dict.fromkeys(
+        ["evaluators.BeerWrapper", "evaluators.beer.BeerWrapper"],
+        "use evaluators.ChrF3, or call BEER from a subclass of evaluators.Evaluator",
+    ),
+    **dict.fromkeys(
+        ["evaluators.MultEvalWrapper", "evaluators.multeval.MultEvalWrapper"],
+        "use evaluators.BLEU or evaluators.TER; for METEOR, subclass evaluators.Evaluator",
+    ),
+    "evaluators.bleu_ref.BLEUReferenceImplWrapper": "use evaluators.BLEU or evaluators.SacreBLEU",
+}
 
 # Old names of variables in `initializers`, each with its parameter's path.
 OLD_PARAMETERS: dict[str, str] = {

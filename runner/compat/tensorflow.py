@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Literal
 
 import torch
@@ -12,6 +13,18 @@ from runner.arguments import Deferred, Fraction, NonNegativeFloat, PositiveFloat
 from runner.schedules import InverseSquareRoot, Schedule
 
 relu, elu, sigmoid, tanh = torch.relu, torch.nn.functional.elu, torch.sigmoid, torch.tanh
+relu6, selu, swish = torch.nn.functional.relu6, torch.selu, torch.nn.functional.silu
+softplus, softsign = torch.nn.functional.softplus, torch.nn.functional.softsign
+
+
+def leaky_relu(features: Tensor) -> Tensor:
+    """With TensorFlow's slope of 0.2."""
+    return torch.nn.functional.leaky_relu(features, 0.2)
+
+
+def identity(features: Tensor) -> Tensor:
+    """No activation."""
+    return features
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,57 @@ def gradient_descent(
     return _OldOptimizer(torch.optim.SGD, learning_rate)
 
 
+def momentum(
+    learning_rate: NonNegativeFloat | DecayingRate,
+    momentum: Fraction,
+    use_locking: bool = False,
+    name: str | None = None,
+    use_nesterov: bool = False,
+) -> Deferred[Optimizer]:
+    """`torch.optim.SGD` with momentum."""
+    nesterov = use_nesterov and momentum > 0
+    return _OldOptimizer(torch.optim.SGD, learning_rate, momentum=momentum, nesterov=nesterov)
+
+
+def rms_prop(
+    learning_rate: NonNegativeFloat | DecayingRate,
+    decay: Fraction = 0.9,
+    momentum: Fraction = 0.0,
+    epsilon: PositiveFloat = 1e-10,
+    use_locking: bool = False,
+    centered: bool = False,
+    name: str | None = None,
+) -> Deferred[Optimizer]:
+    """`torch.optim.RMSprop`. TensorFlow adds `epsilon` under the root, so torch gets its root."""
+    options = {"alpha": decay, "momentum": momentum, "eps": epsilon**0.5, "centered": centered}
+    return _OldOptimizer(torch.optim.RMSprop, learning_rate, **options)
+
+
+def adagrad(
+    learning_rate: NonNegativeFloat | DecayingRate,
+    initial_accumulator_value: PositiveFloat = 0.1,
+    use_locking: bool = False,
+    name: str | None = None,
+) -> Deferred[Optimizer]:
+    """`torch.optim.Adagrad`, with TensorFlow's defaults."""
+    return _OldOptimizer(
+        torch.optim.Adagrad, learning_rate, initial_accumulator_value=initial_accumulator_value
+    )
+
+
+def _usable_bare(make: Callable[..., Deferred[Tensor]]) -> Callable[..., Any]:
+    """As in TensorFlow, the name alone is an initializer too: the one with the defaults."""
+
+    @wraps(make)
+    def initializer(*arguments: Any, **keywords: Any) -> Any:
+        if arguments and isinstance(arguments[0], Tensor):
+            return make()(arguments[0])
+        return make(*arguments, **keywords)
+
+    return initializer
+
+
+@_usable_bare
 def random_uniform_initializer(
     minval: float = 0,
     maxval: float | None = None,
@@ -85,6 +149,7 @@ def random_uniform_initializer(
     return _initializer(torch.nn.init.uniform_, seed, a=minval, b=1.0 if maxval is None else maxval)
 
 
+@_usable_bare
 def random_normal_initializer(
     mean: float = 0.0,
     stddev: NonNegativeFloat = 1.0,
@@ -93,6 +158,70 @@ def random_normal_initializer(
 ) -> Deferred[Tensor]:
     """`torch.nn.init.normal_`."""
     return _initializer(torch.nn.init.normal_, seed, mean=mean, std=stddev)
+
+
+@_usable_bare
+def truncated_normal_initializer(
+    mean: float = 0.0,
+    stddev: PositiveFloat = 1.0,
+    seed: int | None = None,
+    dtype: Literal["float32"] = "float32",
+) -> Deferred[Tensor]:
+    """`torch.nn.init.trunc_normal_`, within two deviations."""
+    bounds = {"a": mean - 2 * stddev, "b": mean + 2 * stddev}
+    return _initializer(torch.nn.init.trunc_normal_, seed, mean=mean, std=stddev, **bounds)
+
+
+@_usable_bare
+def glorot_uniform_initializer(
+    seed: int | None = None, dtype: Literal["float32"] = "float32"
+) -> Deferred[Tensor]:
+    """`torch.nn.init.xavier_uniform_`."""
+    return _initializer(torch.nn.init.xavier_uniform_, seed)
+
+
+@_usable_bare
+def glorot_normal_initializer(
+    seed: int | None = None, dtype: Literal["float32"] = "float32"
+) -> Deferred[Tensor]:
+    """`torch.nn.init.xavier_normal_`."""
+    return _initializer(torch.nn.init.xavier_normal_, seed)
+
+
+@_usable_bare
+def xavier_initializer(
+    uniform: bool = True, seed: int | None = None, dtype: Literal["float32"] = "float32"
+) -> Deferred[Tensor]:
+    """Either of Glorot's."""
+    return (glorot_uniform_initializer if uniform else glorot_normal_initializer)(seed=seed)
+
+
+@_usable_bare
+def orthogonal_initializer(
+    gain: float = 1.0, seed: int | None = None, dtype: Literal["float32"] = "float32"
+) -> Deferred[Tensor]:
+    """`torch.nn.init.orthogonal_`."""
+    return _initializer(torch.nn.init.orthogonal_, seed, gain=gain)
+
+
+@_usable_bare
+def constant_initializer(
+    value: float = 0.0, dtype: Literal["float32"] = "float32"
+) -> Deferred[Tensor]:
+    """`torch.nn.init.constant_`."""
+    return Deferred(torch.nn.init.constant_, val=value)
+
+
+@_usable_bare
+def zeros_initializer(dtype: Literal["float32"] = "float32") -> Deferred[Tensor]:
+    """`torch.nn.init.zeros_`."""
+    return Deferred(torch.nn.init.zeros_)
+
+
+@_usable_bare
+def ones_initializer(dtype: Literal["float32"] = "float32") -> Deferred[Tensor]:
+    """`torch.nn.init.ones_`."""
+    return Deferred(torch.nn.init.ones_)
 
 
 def _initializer(

@@ -5,6 +5,7 @@ from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.decoders._base import BaseDecoder, TextDecoder
 from runner.decoders._beam import BeamSearchDecoder
 from runner.decoders._classifier import Classifier
+from runner.decoders._ctc import CTCDecoder
 from runner.decoders._exposed import Exposed
 from runner.decoders._initial_state import (
     EncoderProjection,
@@ -23,6 +24,7 @@ from runner.decoders._output_projection import (
     nonlinear_output,
 )
 from runner.decoders._recurrent import Decoder
+from runner.decoders._regressor import SequenceRegressor
 from runner.decoders._trace import Trace
 from runner.decoders._transformer import TransformerDecoder
 
@@ -30,6 +32,7 @@ __all__ = [
     "AutoregressiveDecoder",
     "BaseDecoder",
     "BeamSearchDecoder",
+    "CTCDecoder",
     "Classifier",
     "Decoder",
     "EmbeddingsLabeler",
@@ -38,6 +41,7 @@ __all__ = [
     "ModuleDecoder",
     "OutputProjection",
     "SequenceLabeler",
+    "SequenceRegressor",
     "TextDecoder",
     "Trace",
     "TransformerDecoder",

@@ -13,7 +13,7 @@ from runner.feeding import ExampleError, Tokens
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 # Finite, so that it can be written and read as a number.
-_IMPOSSIBLE = -1e9
+IMPOSSIBLE = -1e9
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def require_whole_labels(vocabulary: Vocabulary, argument: str = "vocabulary") -
 def without_symbols(logits: Tensor) -> Tensor:
     """Logits [..., vocabulary] that give `<pad>`, `<s>` and `</s>` no chance."""
     symbols = torch.arange(logits.shape[-1], device=logits.device) < UNKNOWN
-    return logits.masked_fill(symbols, _IMPOSSIBLE)
+    return logits.masked_fill(symbols, IMPOSSIBLE)
 
 
 def ensemble_logits(logits: list[Tensor]) -> Tensor:

@@ -2,6 +2,8 @@
 
 from runner.trainers._exposed import ExposedValueObjective
 from runner.trainers._objective import CostObjective, Objective
+from runner.trainers._reinforcement import ReinforceObjective, SelfCriticalObjective
+from runner.trainers._rewards import sentence_bleu, sentence_gleu
 from runner.trainers._trainers import (
     CrossEntropyTrainer,
     DelayedUpdateTrainer,
@@ -18,5 +20,9 @@ __all__ = [
     "GenericTrainer",
     "MultitaskTrainer",
     "Objective",
+    "ReinforceObjective",
+    "SelfCriticalObjective",
     "Trainer",
+    "sentence_bleu",
+    "sentence_gleu",
 ]

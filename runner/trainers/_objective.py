@@ -1,5 +1,6 @@
 """One term of what a trainer minimises."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from runner.arguments import Range
@@ -16,10 +17,14 @@ class Objective:
         decoder: The part that it trains, after which it is logged.
         loss: The node that gives the `Loss`.
         weight: None means 1.
+
+    Attributes:
+        companions: Other objectives, which a trainer minimises along with this one.
     """
 
     kind_description = "an objective"
     _label = "cost"
+    companions: Sequence["Objective"] = ()
 
     def __init__(self, decoder: Part, loss: Node, weight: Weight | None = None) -> None:
         self.decoder, self.loss = decoder, loss

@@ -40,7 +40,7 @@ class GenericTrainer(Trainer):
     """Minimises the weighted sum of its objectives."""
 
     def __init__(self, objectives: Annotated[list[Objective], NonEmpty()]) -> None:
-        self.objectives = objectives
+        self.objectives = [term for each in objectives for term in (each, *each.companions)]
         self.configure()
 
     @common_options

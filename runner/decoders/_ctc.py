@@ -1,0 +1,113 @@
+"""Connectionist temporal classification: text from frames that it is not aligned with."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import PositiveInt
+from runner.decoders._base import TextDecoder
+from runner.decoders._ctc_search import prefix_beam_search
+from runner.decoders._labels import IMPOSSIBLE, ensemble_logits, without_symbols
+from runner.errors import Setting
+from runner.feeding import Tokens
+from runner.graph import Fetch, Loss, SequencePart, States
+from runner.nn import dense, lengths_of, shift_right
+from runner.vocabulary import PAD, UNKNOWN, Vocabulary
+
+
+class CTCDecoder(TextDecoder):
+    """Gives each of the encoder's states a token or a blank.
+
+    Its cost is the negative log-probability of a whole reference, averaged over the examples.
+    A reference that is too long for its input adds nothing.
+
+    Args:
+        encoder: What it reads.
+        vocabulary: The tokens. The blank is one more class, after them.
+        data_id: The series of references.
+        max_length: Longer references are cut.
+        merge_repeated_targets: Collapse each run of equal tokens in the references.
+        merge_repeated_outputs: Read a run of states with the same token as one token.
+        beam_width: How many prefixes the search keeps; 1 takes each state's likeliest class.
+
+    Attributes:
+        frames: Gives the log-probabilities [batch, time, classes] as `States`.
+    """
+
+    kind_description = "a CTC decoder"
+
+    def __init__(
+        self,
+        encoder: SequencePart,
+        vocabulary: Vocabulary,
+        data_id: str,
+        max_length: PositiveInt | None = None,
+        merge_repeated_targets: bool = False,
+        merge_repeated_outputs: bool = True,
+        beam_width: PositiveInt = 1,
+    ) -> None:
+        super().__init__(sequence=encoder)
+        self.vocabulary, self.data_id, self.max_length = vocabulary, data_id, max_length
+        self.merge_repeated_targets = merge_repeated_targets
+        self.merge_repeated_outputs = merge_repeated_outputs
+        self.beam_width, self.blank = beam_width, len(vocabulary)
+        self.size, self.size_source = self.blank + 1, Setting(self, "vocabulary")
+        self.output = dense(encoder.size, self.size)
+
+        self.targets = Tokens(data_id, vocabulary, max_length)
+        self.cost = Fetch(self._cost, frames=self, targets=self.targets)
+        self.train_loss = self.runtime_loss = self.cost
+        self.frames = Fetch.across_models(_ensemble, frames=self)
+        self.decoded = Fetch.across_models(self._decoded, frames=self.frames)
+
+    def forward(self, sequence: States) -> States:
+        log_probs = without_symbols(self.output(sequence.values).float()).log_softmax(dim=2)
+        return States(log_probs * sequence.mask[..., None], sequence.mask)
+
+    def _cost(self, frames: States, targets: Tensor) -> Loss:
+        targets = _left_aligned(targets, targets >= UNKNOWN)
+        if self.merge_repeated_targets:
+            targets = _left_aligned(targets, targets != shift_right(targets, PAD))
+        lengths = lengths_of(frames.mask), lengths_of(targets != PAD)
+        if self.merge_repeated_outputs:
+            by_time = frames.values.transpose(0, 1)
+            total = nn.functional.ctc_loss(
+                by_time, targets, *lengths, self.blank, reduction="sum", zero_infinity=True
+            )
+        else:
+            total = _unmerged_loss(frames.values, targets, *lengths)
+        return Loss(total, len(targets))
+
+    def _decoded(self, frames: list[States]) -> Tensor:
+        log_probs, mask = frames[0].values, frames[0].mask
+        merge = self.merge_repeated_outputs
+        if self.beam_width == 1:
+            best = log_probs.argmax(dim=2)
+            kept = mask & (best != self.blank)
+            return _left_aligned(best, kept & (best != shift_right(best, PAD)) if merge else kept)
+        examples = zip(log_probs.numpy(force=True), mask.numpy(force=True), strict=True)
+        found = (prefix_beam_search(rows[real], self.beam_width, merge) for rows, real in examples)
+        padded = [[*ids, *[PAD] * (mask.shape[1] - len(ids))] for ids in found]
+        return torch.tensor(padded, device=mask.device)
+
+
+def _ensemble(frames: list[States]) -> States:
+    mask = frames[0].mask
+    return States(ensemble_logits([each.values for each in frames]) * mask[..., None], mask)
+
+
+def _left_aligned(ids: Tensor, kept: Tensor) -> Tensor:
+    order = kept.byte().argsort(dim=1, descending=True, stable=True)
+    return ids.masked_fill(~kept, PAD).gather(1, order)
+
+
+def _unmerged_loss(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
+    """The loss if each frame that is not blank writes a token, which torch does not offer."""
+    writes = log_probs.gather(2, targets[:, None].expand(-1, log_probs.shape[1], -1))
+    # The log-probability of having written each number of the reference's tokens.
+    written = nn.functional.pad(torch.full_like(writes[:, 0], IMPOSSIBLE), (1, 0))
+    steps = zip(writes.unbind(1), log_probs[..., -1:].unbind(1), strict=True)
+    for time, (write, blank) in enumerate(steps):
+        advanced = nn.functional.pad(written[:, :-1] + write, (1, 0), value=IMPOSSIBLE)
+        following = torch.logaddexp(written + blank, advanced)
+        written = torch.where((time < frames)[:, None], following, written)
+    return -(written.gather(1, lengths[:, None])[:, 0] * (lengths <= frames)).sum()

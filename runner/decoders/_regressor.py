@@ -1,0 +1,80 @@
+"""Numbers for each example."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.arguments import Fraction, NonEmpty, PositiveInt
+from runner.decoders._base import BaseDecoder
+from runner.errors import Setting
+from runner.feeding import Array
+from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
+from runner.nn import Activation, Perceptron, dense
+
+
+class SequenceRegressor(BaseDecoder):
+    """A perceptron on the encoders' vectors, side by side. Its cost is the mean squared error.
+
+    Args:
+        encoders: What it reads.
+        data_id: The series of targets, as numbers or numerals.
+        layers: The sizes of the hidden layers, if any.
+        activation_fn: Follows each hidden layer.
+        dropout: Follows each hidden layer.
+        dimension: How many numbers an example has. If 1, any after the first are left out.
+
+    Attributes:
+        predictions: Gives [batch, dimension]; for an ensemble, the mean.
+    """
+
+    kind_description = "a regressor"
+
+    def __init__(
+        self,
+        encoders: Annotated[list[VectorPart], NonEmpty()],
+        data_id: str,
+        layers: list[PositiveInt] | None = None,
+        activation_fn: Activation = torch.relu,
+        dropout: Fraction = 0.0,
+        dimension: PositiveInt = 1,
+    ) -> None:
+        super().__init__(encoded=encoders)
+        self.data_id = data_id
+        self.size, self.size_source = dimension, Setting(self, "dimension")
+        width = sum(encoder.output_size for encoder in encoders)
+        self.hidden = Perceptron(width, layers or [], activation_fn, dropout)
+        self.output = dense(self.hidden.size, dimension)
+
+        self.targets = (_FirstNumber if dimension == 1 else Array)(data_id, (dimension,))
+        self.cost = Fetch(self._cost, predictions=self, targets=self.targets)
+        self.predictions = Fetch.across_models(_mean, predictions=self)
+
+    def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
+        hidden = self.hidden(torch.cat([vector_of(each) for each in encoded], dim=1))
+        # In bfloat16 a prediction would have under three digits.
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.output(hidden.to(self.output.weight.dtype))
+
+    def _cost(self, predictions: Tensor, targets: Tensor) -> Loss:
+        return Loss((predictions - targets).square().sum(), targets.numel())
+
+
+@dataclass(frozen=True)
+class _FirstNumber(Array):
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        return super().encode([_first(example) for example in examples])
+
+
+def _first(example: Any) -> Any:
+    if isinstance(example, str):
+        return example.split()[:1]
+    if isinstance(example, np.ndarray):
+        return example.ravel()[:1]
+    return example[:1] if isinstance(example, list | tuple) else example
+
+
+def _mean(predictions: list[Tensor]) -> Tensor:
+    return torch.stack(predictions).mean(dim=0)
