@@ -4,6 +4,7 @@ from runner.dataset._dataset import Dataset
 from runner.dataset._load import load, unopened
 from runner.dataset._mixture import Mixture, mix
 from runner.dataset._options import BatchingScheme, LengthFilter, Output
+from runner.dataset._torch import from_torch
 
 __all__ = [
     "BatchingScheme",
@@ -11,6 +12,7 @@ __all__ = [
     "LengthFilter",
     "Mixture",
     "Output",
+    "from_torch",
     "load",
     "mix",
     "unopened",

@@ -26,6 +26,8 @@ class Dataset:
     """
 
     kind_description = "a dataset"
+    # If set, it decides the order of training in place of the experiment's seed.
+    random_seed: int | None = None
 
     def __init__(
         self,

@@ -44,6 +44,10 @@ def unopened() -> Iterator[None]:
         _UNOPENED.reset(token)
 
 
+def is_unopened() -> bool:
+    return _UNOPENED.get()
+
+
 def load(
     name: str,
     series: Annotated[list[str], NonEmpty()],
@@ -82,7 +86,7 @@ def load(
     problems: list[Problem] = []
     recipes = _recipes(series, data, problems)
     settings = {key: Setting(None, "data", (series.index(key),)) for key in series}
-    if _UNOPENED.get():
+    if is_unopened():
         made: dict[str, Series] = {key: InMemory([]) for key in recipes}
     else:
         made = _make(recipes, settings, problems)

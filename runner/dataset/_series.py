@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, count, islice
 from typing import Any
 
 from runner._storage import digest
 from runner.dataset._keys import behaviour_key, combined, examples_hash
-from runner.errors import Location
+from runner.errors import DataError, Location, SettingError
 
 
 class Series:
@@ -75,10 +75,10 @@ class Mapped(Series):
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._function, self._source)
+        return map(self._apply, count(), self._source)
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
-        return list(map(self._function, self._source.pick(indices)))
+        return list(map(self._apply, indices, self._source.pick(indices)))
 
     def files(self) -> list[str]:
         return self._source.files()
@@ -91,6 +91,16 @@ class Mapped(Series):
 
     def content_hash(self) -> str:
         return self._source.content_hash()
+
+    def _apply(self, index: int, example: Any) -> Any:
+        try:
+            return self._function(example)
+        except SettingError as error:
+            problem = error.problems[0]
+            if problem.location or not (place := self.locate(index)):
+                raise
+            message = f"cannot preprocess line {place.line} of {place.file}: {problem.message}"
+            raise DataError(message, place.file, place.line, hint=problem.hint) from error
 
 
 class Computed(Series):

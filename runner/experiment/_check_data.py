@@ -106,8 +106,8 @@ def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
 def _keys(dataset: Dataset, series: list[str]) -> Iterator[int | None]:
     """A hash of each example, or None for an empty one."""
     for row in zip(*map(dataset.get_series, series), strict=True):
-        yield hash(tuple(map(_text, row))) if any(map(len, row)) else None
+        yield hash(texts) if any(texts := tuple(map(_text, row))) else None
 
 
 def _text(example: Any) -> str:
-    return example if isinstance(example, str) else " ".join(example)
+    return str(example) if isinstance(example, str | int) else " ".join(map(str, example))

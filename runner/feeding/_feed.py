@@ -37,6 +37,7 @@ class TrainingFeed:
     def __init__(
         self, corpus: Corpus, scheme: BatchingScheme, seed: int, *, skip_examples: int = 0
     ) -> None:
+        seed = seed if corpus.dataset.random_seed is None else corpus.dataset.random_seed
         self._corpus, self._scheme, self._seed = corpus, scheme, int(seed)
         self._sampler = make_sampler(corpus, (self._seed,))
         self._singletons: dict[Tokens, np.ndarray] = {}

@@ -11,6 +11,7 @@ from torch import Tensor
 from runner.errors import SettingError
 from runner.feeding._columns import Ragged
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from runner.vocabulary._texts import class_numbers
 
 Collated = Tensor | tuple[Tensor, ...]
 
@@ -141,6 +142,8 @@ def _as_tokens(example: Any, index: int) -> list[str]:
             kind += f" of {type(stranger).__name__}"
         else:
             return example if isinstance(example, list) else list(example)
+    if numbers := class_numbers(example):
+        return numbers
     raise ExampleError(
         f"expected text, found {kind}",
         index,

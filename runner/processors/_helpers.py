@@ -19,6 +19,14 @@ def preprocess_char_based(sentence: Sequence[str]) -> list[str]:
 preprocess_char_based.cache_key = "characters"  # type: ignore[attr-defined]
 
 
+def as_label(sentence: Sequence[str]) -> list[str]:
+    """The whole example as one token, for a label that has spaces in it."""
+    return [" ".join(tokens)] if (tokens := tokens_of(sentence)) else []
+
+
+as_label.cache_key = "label"  # type: ignore[attr-defined]
+
+
 def postprocess_char_based(sentences: Iterable[Sequence[str]]) -> list[list[str]]:
     """Joins each sentence's characters into tokens."""
     return ["".join(sentence).split() for sentence in sentences]

@@ -72,6 +72,15 @@ def characters(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
     return Characters(sorted({" ", *chain.from_iterable(words)}))
 
 
+def labels(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
+    """Every token of some series, sorted. Training never shows one of them as `<unk>`.
+
+    Args:
+        series_ids: The series to read, from each of `datasets` that has them.
+    """
+    return Vocabulary(sorted(_word_counts(Texts(datasets, series_ids)).keys() - SPECIAL_TOKENS))
+
+
 def _word_counts(texts: Texts) -> dict[str, int]:
     """In the order of first appearance."""
     key = texts.fingerprint()

@@ -42,6 +42,8 @@ class Texts:
                     yield example.split()
                 elif _is_tokens(example):
                     yield example
+                elif numbers := class_numbers(example):
+                    yield numbers
                 else:
                     raise SettingError(
                         f"example {index + 1} of series '{series}' in dataset '{dataset.name}' "
@@ -57,6 +59,12 @@ class Texts:
     def empty_error(self) -> SettingError:
         message = f"dataset {self._names} has no text to learn a vocabulary from"
         return SettingError(message, "datasets")
+
+
+def class_numbers(example: Any) -> list[str] | None:
+    """The tokens of a label that is a whole number, or of a list of such labels."""
+    numbers = example if isinstance(example, list) else [example]
+    return list(map(str, numbers)) if all(isinstance(each, int) for each in numbers) else None
 
 
 def _is_tokens(example: Any) -> bool:

@@ -113,7 +113,7 @@ def test_from_dataset(saved):
 
 @pytest.mark.parametrize(
     ("data", "series", "message"),
-    [(text("a"), "ss", "no series"), (text(), "s", "no text"), (text(1), "s", "not text")],
+    [(text("a"), "ss", "no series"), (text(), "s", "no text"), (text(0.5), "s", "not text")],
 )
 def test_data_that_gives_no_vocabulary(data, series, message):
     with pytest.raises(SettingError, match=message):
