@@ -20,6 +20,7 @@ _FLATTENED = {
     "decoders.word_alignment_decoder": "WordAlignmentDecoder",
     "encoders.attentive": "AttentiveEncoder",
     "encoders.cnn_encoder": "CNNEncoder CNNTemporalView",
+    "encoders.imagenet_encoder": "ImageNet",
     "encoders.numpy_stateful_filler": "SpatialFiller StatefulFiller TemporalFiller",
     "encoders.pooling": "SequenceAveragePooling SequenceMaxPooling",
     "encoders.recurrent": "FactoredEncoder RecurrentEncoder SentenceEncoder",

@@ -16,6 +16,7 @@ from runner.encoders._gradient_views import (
     ReversedGradientVector,
 )
 from runner.encoders._image import CNNEncoder, CNNTemporalView
+from runner.encoders._imagenet import ImageNet
 from runner.encoders._modules import SequenceModule, VectorModule
 from runner.encoders._pooling import AttentiveEncoder, SequenceAveragePooling, SequenceMaxPooling
 from runner.encoders._pretrained import PretrainedEncoder
@@ -35,6 +36,7 @@ __all__ = [
     "EmbeddedFactorSequence",
     "EmbeddedSequence",
     "FactoredEncoder",
+    "ImageNet",
     "PretrainedEncoder",
     "RecurrentEncoder",
     "ReversedGradientMap",

@@ -73,11 +73,8 @@ class CNNEncoder(SpatialPart, VectorPart):
             self.output_size = fully_connected[-1]
 
     def _layer(self, index: int, spec: ImageLayer) -> nn.Module:
-        setting, before, norm = (
-            Setting(self, "convolutions", (index,)),
-            self.size,
-            self.batch_normalize,
-        )
+        setting = Setting(self, "convolutions", (index,))
+        before, norm = self.size, self.batch_normalize
         if spec[0] == "R":
             self.size, self.size_source = spec[2], setting
             windows = self._lay(setting, spec[1], 1, "same")
