@@ -1,5 +1,6 @@
 """One label for each token of the input."""
 
+import math
 from typing import Annotated
 
 import torch
@@ -8,7 +9,13 @@ from torch import Tensor, nn
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.decoders._base import TextDecoder
 from runner.decoders._labels import Tags, ensemble_logits, require_whole_labels, without_symbols
-from runner.encoders import EmbeddedFactorSequence
+from runner.encoders import (
+    AttentiveEncoder,
+    CNNTemporalView,
+    EmbeddedFactorSequence,
+    SentenceCNNEncoder,
+    SequenceSplitter,
+)
 from runner.errors import Setting, SettingError
 from runner.feeding import Field, Tokens
 from runner.graph import Fetch, Loss, Part, SequencePart, States, fields_of
@@ -189,18 +196,29 @@ def _inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
     fields: list[Field] = []
     ratios = set()
     for encoder in encoders:
-        part: Part = encoder
-        ratio = getattr(part, "states_per_input", 1)
-        while ratio and (source := _main_input(part)) is not None:
-            part = source
-            ratio *= getattr(part, "states_per_input", 1) or 0
-        if ratio:
-            fields += fields_of([part])
+        chain: list[Part] = [encoder]
+        while (source := _main_input(chain[-1])) is not None:
+            chain.append(source)
+        if ratio := math.prod(map(_states_per_input, chain)):
+            fields += fields_of(chain[-1:])
             ratios.add(ratio)
     if len(ratios) > 1:
-        # Then the inputs rightly differ in length, and only the states can be compared.
-        return [], 1
+        counts = " and ".join(map(str, sorted(ratios)))
+        raise SettingError(f"its encoders give {counts} states for a token; they must agree")
     return list(dict.fromkeys(fields)), max(ratios, default=1)
+
+
+def _states_per_input(part: Part) -> int:
+    """0 if a user's part says that there is no such number."""
+    pools = isinstance(part, SentenceCNNEncoder) and part.segment_size > 1
+    if pools or isinstance(part, AttentiveEncoder | CNNTemporalView):
+        raise SettingError(
+            f"a labeler needs a state for each token, which '{part.name}' does not give",
+            related=[Setting(part, remark="it is defined here")],
+        )
+    if isinstance(part, SequenceSplitter):
+        return part.factor
+    return getattr(part, "states_per_input", 1) or 0
 
 
 def _main_input(part: Part) -> Part | None:
