@@ -91,6 +91,7 @@ class FlatMultiAttention(_Combination):
 
     def forward(self, encoders: list[States | Grid]) -> tuple[Memory, Tensor]:
         columns = []
+        source: Any
         for source, states in zip(self.sources, map(states_of, encoders), strict=True):
             columns.append((*source(states.values), states.mask, source.bias * states.mask))
         keys, values, mask, biases = (torch.cat(each, dim=1) for each in zip(*columns, strict=True))

@@ -1,10 +1,11 @@
 """An encoder made from a user's step function."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.arguments import Fraction, PositiveInt
 from runner.errors import Setting
@@ -49,7 +50,8 @@ class ScanEncoder(SequencePart, VectorPart):
         inputs, mask = self.dropout(sequence.values), sequence.mask
         zeros = torch.zeros(len(mask), self.rnn_size, device=mask.device)
         rows = torch.arange(len(mask), device=mask.device)
-        outputs, finals, exposed = [], [], {}
+        outputs, finals = [], []
+        exposed: dict[str, Callable[[], Tensor]] = {}
         for second, layer in enumerate(self.layers):
             reverse = bool(second) or self.rnn_direction == "backward"
             first = dict.fromkeys(layer.state_names, zeros)  # type: ignore[arg-type]

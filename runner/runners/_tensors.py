@@ -23,8 +23,8 @@ class TensorRunner(Runner):
         batch_dims: Needless. Old files give 0, or 1 for a decoder's time-major tensors.
         tensors_by_name: Must be empty: there are no TensorFlow names.
         batch_dims_by_name: Must be empty too.
-        select_session: Which model of an ensemble, from 0. Otherwise an ensemble gives a list
-            for each example, with an item for each model.
+        select_session: Which model of an ensemble, from 0. Otherwise an ensemble's arrays have
+            a first axis for its models.
         single_tensor: Give the only array itself, without a dict.
     """
 
@@ -58,8 +58,12 @@ class TensorRunner(Runner):
         super().__init__(output_series, modelparts[0], fetch)
 
     def outputs(self, value: list[list[Padded]]) -> list[Any]:
-        models = [self._examples(tensors) for tensors in value]
-        return models[0] if len(models) == 1 else [list(each) for each in zip(*models, strict=True)]
+        columns = [_examples(models) for models in zip(*value, strict=True)]
+        if self.single_tensor:
+            return columns[0]
+        named = zip(self.modelparts, self.tensors, strict=True)
+        keys = [f"{part.name}.{name}" for part, name in named]
+        return [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _setting(self, index: int) -> Setting:
         return Setting(self, "tensors", (index,))
@@ -75,15 +79,6 @@ class TensorRunner(Runner):
             )
         return [models[self.select_session]]
 
-    def _examples(self, tensors: list[Padded]) -> list[Any]:
-        if self.single_tensor:
-            return tensors[0].examples()
-        keys = [
-            f"{part.name}.{name}" for part, name in zip(self.modelparts, self.tensors, strict=True)
-        ]
-        rows = zip(*(each.examples() for each in tensors), strict=True)
-        return [dict(zip(keys, row, strict=True)) for row in rows]
-
 
 class RepresentationRunner(TensorRunner):
     """One array for each example, without padding.
@@ -92,7 +87,7 @@ class RepresentationRunner(TensorRunner):
         output_series: The name of the series that it makes.
         encoder: Any part.
         attribute: One of its attributes, or a value that it exposes.
-        select_session: Which model of an ensemble, from 0; otherwise a list with each one's array.
+        select_session: Which model of an ensemble, from 0; otherwise all, on a first axis.
     """
 
     def __init__(
@@ -140,6 +135,12 @@ class WordAlignmentRunner(Runner):
         found = [Exposed.find(each, name, Setting(self, "attention")) for each in traces]
         mean = sum(each.values.float() for each in found) / len(found)
         return Padded.of(found[0]._replace(values=mean))  # type: ignore[arg-type]
+
+
+def _examples(models: tuple[Padded, ...]) -> list[np.ndarray]:
+    if len(models) == 1:
+        return models[0].examples()
+    return [np.stack(each) for each in zip(*(model.examples() for model in models), strict=True)]
 
 
 def _require_parallel(parts: list[Part], names: list[str], axes: list[int] | None) -> None:
