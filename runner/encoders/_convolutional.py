@@ -122,6 +122,7 @@ class SentenceCNNEncoder(SequencePart, VectorPart):
     ) -> None:
         super().__init__(sequence=input_sequence)
         self.input_sequence, self.segment_size = input_sequence, segment_size
+        self.states_per_input = 1 if segment_size == 1 else None
         self.dropout = Dropout(dropout)
         self.convolutions = nn.ModuleList(
             _Convolution(input_sequence.size, count, width) for width, count in filters

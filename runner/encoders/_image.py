@@ -123,6 +123,7 @@ class CNNTemporalView(SequencePart, VectorPart):
     def __init__(self, cnn: CNNEncoder) -> None:
         super().__init__(grid=cnn)
         self.cnn = cnn
+        self.states_per_input = None
         self.size, self.size_source = cnn.map_shape[0] * cnn.size, cnn.size_source
         self.output_size = cnn.output_size
 

@@ -61,6 +61,7 @@ class AttentiveEncoder(SequencePart, VectorPart):
     ) -> None:
         super().__init__(sequence=input_sequence)
         self.input_sequence, self.num_heads = input_sequence, num_heads
+        self.states_per_input = None
         width = input_sequence.size
         self.size = state_proj_size or width
         own_source = Setting(self, "state_proj_size")

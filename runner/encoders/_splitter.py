@@ -41,6 +41,7 @@ class SequenceSplitter(SequencePart):
                 related=[replace(source, remark="the width is set here")],
             )
         self.parent, self.factor, self.activation = parent, factor, projection_activation
+        self.states_per_input = factor
         self.projection = dense(parent.size, width) if projection_size else nn.Identity()
         self.size, self.size_source = width // factor, source
 
