@@ -91,7 +91,7 @@ class _Keys:
     def load(self, name: str, buffer_size: int | None) -> Dataset:
         if not self.entries and not self._problems:
             raise SettingError("the dataset has no series", hint='name one: s_source="train.en"')
-        series, data = ([entry[place] for entry in self.entries] for place in (0, 1))
+        series, data = [each[0] for each in self.entries], [each[1] for each in self.entries]
         try:
             dataset = load(name, series, data, outputs=self._outputs, buffer_size=buffer_size)
         except SettingError as error:

@@ -92,7 +92,7 @@ class _Rows:
 
     def follow(self, place: int) -> Iterator[Any]:
         """One series, from the pass that others have just begun, or else from a new one."""
-        current = self._latest and self._latest()
+        current = self._latest() if self._latest else None
         if current is None or current.start is None:
             current = _Pass(self, self._buffer_size)
             self._latest = weakref.ref(current)

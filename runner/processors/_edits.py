@@ -28,7 +28,10 @@ class EditsPreprocessor:
 
     def __call__(self, series: Mapping[str, Callable[[], Iterator[Any]]]) -> Iterator[list[str]]:
         pairs = zip(series[self.source_id](), series[self.target_id](), strict=True)
-        return (_script(tokens_of(source), tokens_of(target)) for source, target in pairs)
+        return (
+            _script(tokens_of(source), tokens_of(target), number)
+            for number, (source, target) in enumerate(pairs, 1)
+        )
 
 
 class EditsPostprocessor:
@@ -56,12 +59,12 @@ class EditsPostprocessor:
         return [_applied(tokens_of(source), tokens_of(script)) for source, script in pairs]
 
 
-def _script(source: list[str], target: list[str]) -> list[str]:
+def _script(source: list[str], target: list[str], number: int) -> list[str]:
     # rapidfuzz breaks ties in another way, which would change what a model has to learn.
     if (longest := max(len(source), len(target))) > _MAX_TOKENS:
-        raise SettingError(f"a sentence has {longest} tokens; the limit for edits is {_MAX_TOKENS}")
+        raise SettingError(f"example {number} has {longest} tokens; the limit is {_MAX_TOKENS}")
     if reserved := {KEEP, DELETE}.intersection(target):
-        raise SettingError(f"a target sentence has the token {min(reserved)}, which is an edit")
+        raise SettingError(f"target {number} has the token {min(reserved)}, which is an edit")
     # kept[i, j] is the most tokens that source[:i] and target[:j] share, in order.
     kept = np.zeros((len(source) + 1, len(target) + 1), np.int16)
     wanted = np.array(target, object)

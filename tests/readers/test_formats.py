@@ -1,0 +1,139 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner import dataset, readers
+from runner.errors import SettingError
+
+CONLLU = """\
+# text = del mar
+1-2 del _ _ _ _ _ _ _ _
+1 de de ADP _ _ 3 case _ _
+2 el el DET _ _ 3 det _ _
+2.1 es _ AUX _ _ _ _ _ _
+3 mar mar NOUN _ _ 0 root _ _
+
+
+1 # # SYM _ _ 0 root _ _""".replace(" ", "\t")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, reader):
+        (tmp_path / "file").write_bytes(text.encode())
+        return dataset.load("d", ["s"], [(str(tmp_path / "file"), reader)])
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "reader", "examples", "lines"),
+    [
+        (
+            '\ufeffsep=,\r\nid, text ,\r\n1,"a,\r\n""b""",\r\n,,\r\n\r\n2,c\r\n3,',
+            readers.csv_reader("text"),
+            [["a,", '"b"'], ["c"], []],
+            [3, 7, 8],
+        ),
+        ("a;b c\nd;e\n", readers.csv_reader(2, ";", tokenize=False), ["b c", "e"], [1, 2]),
+        ('x\ty\n"a\tb" c\n', readers.tsv_reader("x"), [['"a']], [2]),
+        ('x\ty\n"a\tb"\tc\n', readers.tsv_reader("x", quotechar='"'), [["a", "b"]], [2]),
+        ("a|b\n", readers.column_separated_reader(1, "|"), [["a"]], [1]),
+        (
+            '{"t": "a b"}\n\n{"t": ["c d"]}\n{"t": 2.5}',
+            readers.jsonl_reader("t"),
+            [["a", "b"], ["c d"], 2.5],
+            [1, 3, 4],
+        ),
+        ('{"t": "a  b"}', readers.jsonl_reader("t", tokenize=False), ["a  b"], [1]),
+        (CONLLU, readers.conllu_reader(), [["de", "el", "mar"], ["#"]], [3, 9]),
+        (CONLLU, readers.conllu_reader("upos"), [["ADP", "DET", "NOUN"], ["SYM"]], [3, 9]),
+    ],
+)
+def test_examples_and_their_lines(load, text, reader, examples, lines):
+    data = load(text, reader)
+    assert list(data.get_series("s")) == examples
+    assert [data.locate("s", index).line for index in range(len(data))] == lines
+    assert list(data.subset([len(data) - 1]).get_series("s")) == examples[-1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "reader", "line", "cause"),
+    [
+        ("text,y\na,b\n", readers.csv_reader("txt"), 1, "did you mean 'text'"),
+        ("text;y\na;b\n", readers.csv_reader("text"), 1, "semicolons"),
+        ('"text";"y"\n', readers.csv_reader("text"), 1, "semicolons"),
+        ("a;b\n", readers.csv_reader(2), 1, "semicolons"),
+        ("Report,\ntext,y\n", readers.csv_reader("text"), 1, "header seems to be line 2"),
+        ("text,text\n", readers.csv_reader("text"), 1, "2 columns named"),
+        ("text,y\na, b,c\n", readers.csv_reader("text"), 2, "must be in quotes"),
+        ("text,y\na\n", readers.csv_reader("text"), 2, "has 1 column"),
+        ('text,y\na,b\n"c,d\ne,f\n', readers.csv_reader("y"), 3, "must end in a quote"),
+        ("text,y\na,b\ntext,y\n", readers.csv_reader("y"), 3, "repeats the header"),
+        ('"text"\t"y"\n', readers.tsv_reader("y"), 1, "quotechar"),
+        ('{"text": 1}\n{"txt": 1}', readers.jsonl_reader("text"), 2, "no field 'text'"),
+        ('[\n{"t": 1}\n]', readers.jsonl_reader("t"), 1, "no outer list"),
+        ('{"t": null}', readers.jsonl_reader("t"), 1, "null"),
+        ('{"t": "\\ud83d"}', readers.jsonl_reader("t"), 1, "surrogate"),
+        pytest.param("[" * 100_000, readers.jsonl_reader("t"), 1, "too deeply", id="nested"),
+        (CONLLU.replace("\t", " "), readers.conllu_reader(), 2, "separated by tabs"),
+        (CONLLU.replace("\n\n", ""), readers.conllu_reader(), 7, "blank line"),
+        ("1 2\n1,5\n", readers.FloatVectorReader, 2, "with a point"),
+        ("99999999999\n", readers.IntVectorReader, 1, "int32"),
+        ("1 2\n\n3\n", readers.get_string_vector_reader(columns=2), 3, "`columns` is 2"),
+    ],
+)
+def test_a_fault_is_found_at_its_line_on_loading(load, text, reader, line, cause):
+    with pytest.raises(SettingError) as caught:
+        load(text, reader)
+    (problem,) = caught.value.problems
+    assert problem.location.line == line
+    assert cause in f"{problem.message} {problem.hint}"
+
+
+@given(st.lists(st.text('ab ,";\n\té').filter(str.strip), max_size=5))
+def test_what_the_standard_library_writes_is_read_back(tmp_path_factory, texts):
+    table = io.StringIO()
+    csv.writer(table).writerows([("n", "t"), *enumerate(texts)])
+    objects = "".join(json.dumps({"t": text}) + "\n" for text in texts)
+    path = tmp_path_factory.getbasetemp() / "written"
+    for content, reader in (table.getvalue(), readers.csv_reader), (objects, readers.jsonl_reader):
+        path.write_bytes(content.encode())
+        assert list(reader("t")([str(path)])) == [text.split() for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("text", "reader"),
+    [
+        ("t,y\nz,1\n", readers.csv_reader("t")),
+        ('{"t": "z"}', readers.jsonl_reader("t")),
+        ("1\tz" + "\t_" * 8, readers.conllu_reader()),
+    ],
+)
+def test_new_input_is_plain_lines_or_a_file_of_the_format(load, text, reader):
+    data = load(text, reader)
+    piped = data.with_inputs(lines={"s": ['a, "b', ""]})
+    assert list(piped.get_series("s")) == [["a,", '"b'], []]
+    assert list(data.with_inputs(files={"s": data.files()[0]}).get_series("s")) == [["z"]]
+
+
+def test_a_piped_file_of_the_format_is_not_taken_for_text(load):
+    piped = load("", readers.jsonl_reader("t")).with_inputs(lines={"s": ['{"t": "a"}', "3"]})
+    assert list(piped.get_series("s")) == [["a"], ["3"]]
+    with pytest.raises(SettingError, match="--input"):
+        load("", readers.conllu_reader()).with_inputs(lines={"s": CONLLU.splitlines()})
+
+
+def test_columns_of_one_file_do_not_share_cached_ids(load):
+    keys = [load("a,b\n1,2\n", readers.csv_reader(each)).fingerprint("s") for each in "aab"]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_vectors(load):
+    first, second = load("1 2.5\n\n-3e1\n", readers.FloatVectorReader).get_series("s")
+    assert (first.tolist(), second.tolist(), first.dtype) == ([1, 2.5], [-30], np.float32)
