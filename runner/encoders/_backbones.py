@@ -24,6 +24,8 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str, pretrained: bool, layers: Mapping[str, str]) -> None:
         super().__init__()
+        if name == "alexnet":
+            layers = {"spatial_layer": "features", **layers}
         options = {} if layers else {"features_only": True, "out_indices": (-1,)}
         network = _create(name, pretrained, options)
         self.recipe = getattr(network, "pretrained_cfg", _IMAGENET)

@@ -38,7 +38,7 @@ class _Images(Array):
         offset, divisor = _RANGES[self.pixels]
         for index, image in enumerate(images):
             low, high = image.min(), image.max()
-            scaled = (image + np.float32(offset)) / divisor
+            scaled = (image + np.array(offset, np.float32)) / divisor
             is_divided_twice = divisor > 1 and 0 <= low <= high <= 1 and (image % 1).any()
             if is_divided_twice or scaled.min() < -0.01 or scaled.max() > 1.01:
                 raise ExampleError(
