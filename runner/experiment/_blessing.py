@@ -21,10 +21,12 @@ from runner.experiment._inference import (
     output_series,
     write_outputs,
 )
+from runner.experiment._meter import new_recorder
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan, dataset_of
 from runner.experiment._preview import preview
 from runner.experiment._weights import Weights, summarised
+from runner.graph import parts_of
 from runner.search._decoding import step_limit
 from runner.trainers._updater import NotFinite
 
@@ -54,7 +56,8 @@ def bless_trainers(plan: Plan) -> Iterator[Problem]:
     for trainer, updater in updaters.items():
         dataset = dataset_of(model, trainer)
         assert dataset is not None
-        with model.blaming(trainer, "a training step"):
+        # Channels are written, so that a faulty one fails now, and then dropped.
+        with model.blaming(trainer, "a training step"), new_recorder(updaters).listening():
             corpus = plan.corpora[dataset]
             batches = [corpus.take(corpus.telling_examples(training=True))]
             measured = engine.backward(trainer.objectives, batches)
@@ -125,6 +128,7 @@ def _untrained(plan: Plan, reached: set[str]) -> Iterator[Problem]:
     # A part that no trainer reads is a mistake, unless it is frozen or brings its own weights.
     chooses = any(each.freeze or each.var_scopes is not None for each in trainers)
     loaded = plan.model.main.initial_variables is not None
+    blocked = parts_of(each for each in graph.parts if getattr(each, "blocks_gradient", False))
     for part in graph.parts:
         own = [names[id(each)] for each in part.parameters() if id(each) in names]
         idle = [name for name in own if name not in reached and name in meant]
@@ -132,5 +136,5 @@ def _untrained(plan: Plan, reached: set[str]) -> Iterator[Problem]:
         if forgotten and not (chooses or loaded or part.load_checkpoint):
             message = f"no trainer trains '{part.name}', so it gets no gradient"
             yield warning(message, Setting(part), "is its decoder missing from the trainer?")
-        elif idle and not (loaded or part.load_checkpoint):
+        elif idle and not (loaded or part.load_checkpoint or part in blocked):
             yield warning(f"no gradient reaches {summarised(idle)}", Setting(part))

@@ -1,5 +1,6 @@
 """Lines for people: on stderr, above a progress bar if that is a terminal, and in the log."""
 
+import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -55,7 +56,7 @@ class Console:
 
     @contextmanager
     def progress(self, done: int, total: int | None) -> Iterator[None]:
-        """On a terminal, a bar that lines and users' prints scroll above."""
+        """On a terminal, a bar that our lines, users' prints and `logging` scroll above."""
         if self._quiet or not sys.stderr.isatty():
             yield
             return
@@ -66,14 +67,18 @@ class Console:
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.description}", markup=False),
             progress.TimeRemainingColumn(),
-            console=console.Console(stderr=True, soft_wrap=True),
+            # What users print is text, even if it looks like rich's markup.
+            console=console.Console(
+                stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False
+            ),
             refresh_per_second=2,
             speed_estimate_period=600,
             redirect_stdout=sys.stdout.isatty(),
             transient=True,
         )
+        streams = sys.stdout, sys.stderr
         try:
-            with self._bar:
+            with self._bar, _logging_redirected(streams):
                 self._bar.add_task("", total=total, completed=done)
                 yield
         finally:
@@ -82,3 +87,26 @@ class Console:
     def advance(self, done: int, description: str) -> None:
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=done, description=description)
+
+
+@contextmanager
+def _logging_redirected(streams: tuple[TextIO, TextIO]) -> Iterator[None]:
+    """Handlers keep the `streams` that they were made with, and would write across the bar."""
+    stand_ins = sys.stdout, sys.stderr
+    _move_handlers(streams, stand_ins)
+    try:
+        yield
+    finally:
+        _move_handlers(stand_ins, streams)
+        for each in stand_ins:
+            each.flush()  # A line without an end is held back.
+
+
+def _move_handlers(old: tuple[TextIO, TextIO], new: tuple[TextIO, TextIO]) -> None:
+    for logger in logging.root, *logging.root.manager.loggerDict.values():
+        for handler in getattr(logger, "handlers", ()):
+            for source, target in zip(old, new, strict=True):
+                # Where `stream` is a property, it already follows `sys.stderr`.
+                is_bound = vars(handler).get("stream") is source
+                if isinstance(handler, logging.StreamHandler) and is_bound:
+                    handler.setStream(target)

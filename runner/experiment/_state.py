@@ -11,7 +11,7 @@ from runner.errors import RunnerError, SettingError
 from runner.experiment._best import BestCheckpoints
 from runner.experiment._checkpoints import stateful_objects
 from runner.experiment._faults import explain_not_finite, explain_out_of_memory, is_out_of_memory
-from runner.experiment._meter import Meter
+from runner.experiment._meter import Meter, new_recorder
 from runner.experiment._plan import Plan, dataset_of
 from runner.experiment._weights import Weights
 from runner.feeding import Batch
@@ -57,6 +57,7 @@ class TrainingState:
         if not model.graph.training:
             model.graph.train()
         batches: dict[Dataset, Batch] = {}
+        recorder = new_recorder(self.updaters)
         for number, trainer in enumerate(each.turn(self.step) for each in model.trainers):
             dataset = dataset_of(model, trainer)
             assert dataset is not None
@@ -64,9 +65,10 @@ class TrainingState:
                 with model.blaming(dataset, f"reading '{dataset.name}'"):
                     batches[dataset] = self.feeds[dataset].next()
             reseed(model.seed, self.step, number, self._workers.rank, device=model.hardware.device)
-            with model.blaming(trainer, f"step {self.step + 1}"):
+            with model.blaming(trainer, f"step {self.step + 1}"), recorder.listening():
                 self._update(trainer, dataset, batches[dataset])
         self.step += 1
+        self.meter.add_channels(recorder)
         self.meter.add_time(time.perf_counter() - started)
 
     def _update(self, trainer: GenericTrainer, dataset: Dataset, batch: Batch) -> None:

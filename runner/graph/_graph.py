@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from runner.errors import SettingError
 from runner.feeding import Batch, Field
-from runner.graph._parameters import initialise, name_apart, share
+from runner.graph._parameters import addressed, initialise, name_apart, share
 from runner.graph._part import BATCH, Fetch, Node, Part
 from runner.graph._values import Loss
 from runner.graph._walk import in_order, inputs_of, owner_of, parts_of
+from runner.monitoring import debug, debug_enabled
+from runner.monitoring._channels import begin_pass
+from runner.nn import map_tensors
 
 Observer = Callable[[Part | None, Any], None]
 # Fetches that are made for one request, such as an n-best search, must not pile up.
@@ -57,6 +60,12 @@ class Graph(nn.Module):
                 named.setdefault(id(tensor), (f"{part.name}.{path}", tensor))
         return dict(named.values())
 
+    def parameters_matching(self, pattern: str) -> dict[str, nn.Parameter]:
+        """The parameters that a pattern such as "encoder" or "encoder.layers.*.weight" names."""
+        found = addressed(self.parts, pattern)
+        weights = self.weights().items()
+        return {k: v for k, v in weights if isinstance(v, nn.Parameter) and id(v) in found}
+
     def family(self, part: Part) -> list[Part]:
         """A part, and those that it built for itself."""
         return [each for each in self.parts if part in (each, each.built_by)]
@@ -81,6 +90,7 @@ class Graph(nn.Module):
                 and any other value that is not fetched across models is the first model's.
             observer: Is called with each part and each value, in the order of computing.
         """
+        begin_pass(self.training)
         key = tuple(fetches)
         if (order := self._orders.get(key)) is None:
             if len(self._orders) >= _KEPT_ORDERS:
@@ -93,6 +103,8 @@ class Graph(nn.Module):
                 results = [batch if node is BATCH else batch[node]] * len(models)
             else:
                 results = _compute(node, models, values)
+                if isinstance(node, Part) and debug_enabled("shapes"):
+                    debug(f"{node.name}: {_shapes(results[0])}", label="shapes")
                 if observer is not None:
                     observer(owner_of(node), results[0])
             for known, result in zip(values, results, strict=True):
@@ -131,6 +143,17 @@ def _bound(node: Part | Fetch, model: dict[Part, Part]) -> Callable[..., Any]:
     if isinstance(node.function, MethodType) and node.owner is not None and node.owner in model:
         return MethodType(node.function.__func__, model[node.owner])
     return node.function
+
+
+def _shapes(value: Any) -> str:
+    words = [type(value).__name__]
+
+    def note(tensor: Tensor) -> Tensor:
+        words.append(str(list(tensor.shape)))
+        return tensor
+
+    map_tensors(note, value)
+    return " ".join(words)
 
 
 def _merge(values: list[Any]) -> Any:

@@ -10,6 +10,26 @@ from runner.errors import Problem, Setting, did_you_mean
 from runner.graph._part import Part
 
 
+def fits(path: str, pattern: str) -> bool:
+    """The one rule for patterns: a shell's wildcards, and a module's path covers all below it."""
+    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
+
+
+def addressed(parts: Sequence[Part], pattern: str) -> set[int]:
+    """The `id` of each parameter that a pattern names as `part.path`.
+
+    A shared parameter answers to all its names, and a part covers those that it built for itself.
+    """
+    found = set()
+    for part in parts:
+        owner: Part | None = part
+        while owner is not None:
+            paths = part.named_parameters(owner.name, remove_duplicate=False)
+            found |= {id(parameter) for path, parameter in paths if fits(path, pattern)}
+            owner = owner.built_by
+    return found
+
+
 def name_apart(parts: Sequence[Part]) -> Iterator[Problem]:
     """Number the parts that have no name, and refuse two with parameters that have the same."""
     named: dict[str, Part] = {}
@@ -27,10 +47,10 @@ def name_apart(parts: Sequence[Part]) -> Iterator[Problem]:
 
 
 def initialise(part: Part) -> Iterator[Problem]:
-    parameters = dict(part.named_parameters())
+    parameters = dict(part.named_parameters(remove_duplicate=False))
     for index, (written, initializer) in enumerate(part.initializers):
         pattern = OLD_PARAMETERS.get(written, written)
-        matches = [value for path, value in parameters.items() if fnmatchcase(path, pattern)]
+        matches = dict.fromkeys(value for path, value in parameters.items() if fits(path, pattern))
         if not matches:
             yield Problem(
                 f"'{part.name}' has no parameter '{written}'",

@@ -1,11 +1,11 @@
 """Searches that follow one hypothesis for each example."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from runner.nn import sample_logits
 from runner.search._decoding import Decoding, Hypotheses, limited
 from runner.vocabulary import END, PAD, START
 
@@ -35,15 +35,7 @@ def sample(
     """
 
     def draw(log_probs: Tensor) -> Tensor:
-        logits = log_probs / temperature
-        if top_k is None and top_p is None:
-            return torch.multinomial(logits.softmax(dim=1), 1, generator=generator)[:, 0]
-        logits, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]), dim=1)
-        if top_p is not None:
-            shares = logits.softmax(dim=1)
-            logits = logits.masked_fill(shares.cumsum(dim=1) - shares >= top_p, -math.inf)
-        drawn = torch.multinomial(logits.softmax(dim=1), 1, generator=generator)
-        return tokens.gather(1, drawn)[:, 0]
+        return sample_logits(log_probs, temperature, top_k, top_p, generator)
 
     return _follow(decoding, max_steps, draw)
 

@@ -1,8 +1,7 @@
 """Which parameters a trainer updates, and at what rates."""
 
 import re
-from collections.abc import Callable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -21,9 +20,10 @@ def trained_parameters(trainer: GenericTrainer, graph: Graph) -> Parameters:
     everything = {k: v for k, v in graph.weights().items() if isinstance(v, nn.Parameter)}
     chosen = {k: v for k, v in everything.items() if id(v) in reached and v.requires_grad}
     if trainer.var_scopes is not None:
-        scoped = _matching(trainer, "var_scopes", trainer.var_scopes, everything, _in_scope)
+        in_scope = partial(_in_scope, everything)
+        scoped = _matching(trainer, "var_scopes", trainer.var_scopes, everything, in_scope)
         chosen = {name: value for name, value in chosen.items() if name in scoped}
-    frozen = _matching(trainer, "freeze", trainer.freeze, everything, partial(_fits, graph))
+    frozen = _matching(trainer, "freeze", trainer.freeze, everything, graph.parameters_matching)
     chosen = {name: value for name, value in chosen.items() if name not in frozen}
     if not chosen:
         raise SettingError("this trainer has no parameter left to train", Setting(trainer))
@@ -36,7 +36,7 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """The optimizer's groups. That of the default rate is first, if it has any parameter."""
     patterns = [pattern for pattern, _ in trainer.learning_rates]
-    matches = _matching(trainer, "learning_rates", patterns, parameters, partial(_fits, graph))
+    matches = _matching(trainer, "learning_rates", patterns, parameters, graph.parameters_matching)
     groups: list[dict[str, Any]] = [{"params": []}]
     groups += [{"params": [], "lr": rate} for _, rate in trainer.learning_rates]
     for name, parameter in parameters.items():
@@ -49,12 +49,13 @@ def _matching(
     argument: str,
     patterns: list[str],
     parameters: Parameters,
-    matches: Callable[[str, str], bool],
+    select: Callable[[str], Container[str]],
 ) -> dict[str, int]:
     """For each name that matches, the number of the first pattern that does."""
     found: dict[str, int] = {}
     for index, pattern in enumerate(patterns):
-        names = [name for name in parameters if matches(name, pattern)]
+        selected = select(pattern)
+        names = [name for name in parameters if name in selected]
         if not names:
             parts = dict.fromkeys(name.partition(".")[0] for name in parameters)
             raise SettingError(
@@ -67,15 +68,7 @@ def _matching(
     return found
 
 
-def _in_scope(name: str, scope: str) -> bool:
+def _in_scope(parameters: Parameters, scope: str) -> set[str]:
     # TensorFlow's scopes are separated by slashes.
-    return bool(re.match(scope, name) or re.match(scope, name.replace(".", "/")))
-
-
-def _fits(graph: Graph, name: str, pattern: str) -> bool:
-    """A part's name also covers the parts that it built for itself."""
-    names = [name]
-    for part in graph.parts:
-        if part.built_by is not None and name.startswith(f"{part.name}."):
-            names.append(part.built_by.name + name.removeprefix(part.name))
-    return any(fnmatchcase(each, pattern) or fnmatchcase(each, f"{pattern}.*") for each in names)
+    begins = re.compile(scope).match
+    return {name for name in parameters if begins(name) or begins(name.replace(".", "/"))}

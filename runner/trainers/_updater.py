@@ -12,6 +12,7 @@ from runner.arguments import Deferred
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Field
 from runner.graph import fields_of
+from runner.monitoring import record
 from runner.schedules import Schedule
 from runner.trainers._engine import Engine
 from runner.trainers._selection import Parameters, parameter_groups
@@ -131,6 +132,7 @@ class Updater:
             bad = (name for name, norm in zip(gradients, norms, strict=True) if not norm.isfinite())
             culprit = next(bad, None) if measured.isfinite().all() else None
             raise NotFinite(trainer, batches, culprit)
+        record("gradient_norm", norms.norm(), mask=norms.isfinite().all())
         if trainer.clip_norm is None and trainer.max_grad_norm is None:
             return
         scales = torch.ones_like(norms)

@@ -1,0 +1,88 @@
+"""Named numbers that any code may write during a training step."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+
+class Recorder:
+    """What one step writes. The `taken` names count as written already."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.muted = False
+        self._entries: list[tuple[str, Tensor, Tensor | int]] = []
+        # How often each name was written: by earlier trainers, in this one's passes, in this pass.
+        self._earlier = Counter(taken)
+        self._most: Counter[str] = Counter()
+        self._now: Counter[str] = Counter()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Collect what is written during one trainer's turn."""
+        token = _RECORDER.set(self)
+        try:
+            yield
+        finally:
+            _RECORDER.reset(token)
+            self._earlier += self._most | self._now
+            self._most, self._now = Counter(), Counter()
+
+    def restart_numbering(self) -> None:
+        self._most, self._now = self._most | self._now, Counter()
+
+    def add(self, name: str, total: Tensor, count: Tensor | int) -> None:
+        repeats = self._earlier[name] + self._now[name]
+        self._now[name] += 1
+        self._entries.append((f"{name}[{repeats}]" if repeats else name, total, count))
+
+    def entries(self) -> list[tuple[str, float, float]]:
+        """Each name, total and count. Only this waits for the device."""
+        return [(name, float(total), float(count)) for name, total, count in self._entries]
+
+
+_RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+def begin_pass(training: bool) -> None:
+    """Another batch of one update writes the same channels, and an evaluation writes none."""
+    if not torch.compiler.is_compiling() and (recorder := _RECORDER.get()) is not None:
+        recorder.restart_numbering()
+        recorder.muted = not training
+
+
+def is_recording() -> bool:
+    """Whether `record` would keep a value, so that a costly one need not be computed in vain."""
+    recorder = _RECORDER.get()
+    return recorder is not None and not recorder.muted
+
+
+def record(name: str, value: Tensor | float, mask: Tensor | None = None) -> None:
+    """Log the mean of all that is written to `name` until the next log line of training.
+
+    Outside a training step it does nothing. Within one, a repeated name becomes `name[1]`.
+
+    Args:
+        name: The channel's name in `metrics.jsonl` and TensorBoard.
+        value: A number, or a tensor of which each element counts once.
+        mask: Which elements count. It covers the first axes of `value`.
+    """
+    recorder = _RECORDER.get()
+    if recorder is None or recorder.muted:
+        return
+    if not isinstance(name, str) or not name:
+        raise TypeError("a channel's name comes first, and is a non-empty string")
+    values = torch.as_tensor(value).detach().float()
+    if mask is None:
+        recorder.add(name, values.sum(), values.numel())
+        return
+    if mask.shape != values.shape[: mask.dim()]:
+        raise ValueError(
+            f"the mask of channel '{name}' has shape {list(mask.shape)}, which is not how the "
+            f"value's shape {list(values.shape)} begins"
+        )
+    counted = mask.bool()[(..., *[None] * (values.dim() - mask.dim()))].expand_as(values)
+    recorder.add(name, values.where(counted, 0.0).sum(), counted.sum())
