@@ -65,15 +65,17 @@ class Tags(Tokens):
 
     def _lay_out(self, row: np.ndarray) -> np.ndarray:
         text = self.text
-        row = np.concatenate([row, self._symbol(END, self.add_end, text and text.add_end)])
+        row = np.concatenate([row, self._symbol(END, self.add_end, bool(text and text.add_end))])
         if text is None:
             row = row[: self.max_length]
         else:
             row = row[: text.max_length and text.max_length * self.per_token]
             row[self.max_length or len(row) :] = PAD
-        return np.concatenate([self._symbol(START, self.add_start, text and text.add_start), row])
+        return np.concatenate(
+            [self._symbol(START, self.add_start, bool(text and text.add_start)), row]
+        )
 
-    def _symbol(self, symbol: int, learnt: bool, in_input: bool | None) -> np.ndarray:
+    def _symbol(self, symbol: int, learnt: bool, in_input: bool) -> np.ndarray:
         count = self.per_token if learnt or in_input else 0
         return np.full(count, symbol if learnt else PAD, np.int64)
 

@@ -110,15 +110,19 @@ class ReinforceObjective(Objective):
 
 
 class SelfCriticalObjective(Objective):
-    """The cross-entropy a token of the greedy output, weighted by that output's advantage.
+    """The cross-entropy a token of the decoder's own output, weighted by that output's advantage.
 
-    The advantage is its reward, less that of the likeliest tokens under teacher forcing.
+    By default the output is the greedy one, and its advantage is its reward less that of the
+    likeliest tokens under teacher forcing. That never explores, so it needs a `CostObjective`
+    beside it.
 
     Args:
         decoder: What it trains.
         reward_function: Maps references and outputs, as NumPy ids [time, batch], to [batch];
             such as `sentence_bleu` or `sentence_gleu`.
         weight: None means 1.
+        sampled: Draw the output, and subtract the reward of the greedy one, as Rennie et al.
+            (2017) do. This raises the reward by itself.
     """
 
     _label = "self_critical"
@@ -128,6 +132,7 @@ class SelfCriticalObjective(Objective):
         decoder: AutoregressiveDecoder,
         reward_function: Callable[[np.ndarray, np.ndarray], np.ndarray],
         weight: Weight | None = None,
+        sampled: bool = False,
     ) -> None:
         if isinstance(reward_function, Evaluator):
             message = "this needs a function of ids, not an evaluator"
@@ -135,16 +140,22 @@ class SelfCriticalObjective(Objective):
             raise SettingError(message, "reward_function", hint=hint)
         loss = Fetch(self._loss, decoding=decoder, targets=decoder.targets, greedy=decoder.decoded)
         super().__init__(decoder, loss, weight)
-        self._decoder, self.reward_function = decoder, reward_function
+        self._decoder, self.reward_function, self.sampled = decoder, reward_function, sampled
 
     def _loss(self, decoding: Decoding, targets: Tensor, greedy: Tensor) -> Loss:
-        with torch.no_grad():
-            logits = self._decoder.logits(decoding.force(targets))
-            logits[..., list(decoding.banned)] = -math.inf
-            forced = logits.argmax(dim=2).masked_fill(targets == PAD, PAD)
-        advantages = self._rewards(targets, greedy) - self._rewards(targets, forced)
-        total = _weighted_xent(self._decoder, decoding, greedy, advantages * ~decoding.empty)
-        return Loss(total, (greedy != PAD).sum())
+        if self.sampled:
+            outputs, rivals = sample(decoding, self._decoder.max_output_len).tokens[:, 0], greedy
+        else:
+            outputs, rivals = greedy, self._forced(decoding, targets)
+        advantages = self._rewards(targets, outputs) - self._rewards(targets, rivals)
+        total = _weighted_xent(self._decoder, decoding, outputs, advantages * ~decoding.empty)
+        return Loss(total, (outputs != PAD).sum())
+
+    @torch.no_grad()
+    def _forced(self, decoding: Decoding, targets: Tensor) -> Tensor:
+        logits = self._decoder.logits(decoding.force(targets))
+        logits[..., list(decoding.banned)] = -math.inf
+        return logits.argmax(dim=2).masked_fill(targets == PAD, PAD)
 
     def _rewards(self, targets: Tensor, outputs: Tensor) -> Tensor:
         given = self.reward_function(targets.T.numpy(force=True), outputs.T.numpy(force=True))
