@@ -1,9 +1,15 @@
 """A little made-up data for each example, where the example looks for the real thing."""
 
+import gzip
+import itertools
+import json
 import random
 import shutil
+import string
 from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from runner.writers import text_writer
 
@@ -39,7 +45,76 @@ def _translation(folder: Path) -> list[str]:
     return ["batch_tokens=64"]
 
 
+def _intents(folder: Path) -> list[str]:
+    splits = {}
+    for split, count in ("train", 800), ("val", 4), ("test", 4):
+        words = _words(3 * count, split)
+        splits[split] = [(" ".join(words[at::count]), f"i{at % 4}") for at in range(count)]
+    (folder / "data_full.json").write_text(json.dumps(splits))
+    return []
+
+
+def _intents_pretrained(folder: Path) -> list[str]:
+    tiny_bert(folder / "sentence-transformers/all-MiniLM-L6-v2")
+    return _intents(folder)
+
+
+def tiny_bert(folder: Path) -> str:
+    """An untrained encoder, 32 wide, whose tokenizer splits words into letters."""
+    import transformers
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    pieces += [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.txt").write_text("\n".join(pieces))
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "intermediate_size": 32}
+    config = transformers.BertConfig(
+        vocab_size=len(pieces), num_attention_heads=2, max_position_embeddings=64, **sizes
+    )
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    return str(folder)
+
+
+def _tagging(folder: Path) -> list[str]:
+    for split in "train", "dev", "test":
+        lines = []
+        for number, word in enumerate(_words(40, split)):
+            columns = [str(number % 4 + 1), word, "_", f"T{number % 3}", *"______"]
+            lines += ["\t".join(columns), *[""] * (number % 4 == 3)]
+        text_writer()(str(folder / f"ud-afrikaans/{split}.conllu.gz"), lines)
+    return []
+
+
+def _digits(folder: Path) -> list[str]:
+    import soundfile
+
+    (folder / "recordings").mkdir()
+    for digit, take in itertools.product(range(3), (0, 5, 10)):
+        samples = np.random.default_rng([digit, take]).uniform(-0.5, 0.5, 900 + 300 * digit)
+        soundfile.write(folder / f"recordings/{digit}_voice_{take}.wav", samples, 8000)
+    return []
+
+
+def _fashion(folder: Path) -> list[str]:
+    draw = np.random.default_rng(0)
+    for split in "train", "t10k":
+        images, labels = (
+            bytes(16) + draw.bytes(20 * 28 * 28),
+            bytes([*[0] * 8, *range(10), *range(10)]),
+        )
+        for kind, content in ("images-idx3", images), ("labels-idx1", labels):
+            (folder / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
+    return ['vars.data="."', "train_images.stop=16", "validation_images.start=16"]
+
+
 _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
+    "digits.ini": _digits,
+    "fashion.ini": _fashion,
+    "intents.ini": _intents,
+    "intents_pretrained.ini": _intents_pretrained,
+    "tagging.ini": _tagging,
     "g2p.ini": _g2p,
+    "own_part.ini": lambda folder: [],  # It makes up its own data.
     "translation.ini": _translation,
 }
