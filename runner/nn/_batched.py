@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from runner.nn._tensors import compute_dtype
+
 
 def broadcast_index(values: Tensor, indices: Tensor, dim: int = 1) -> Tensor:
     """Index axis `dim` of `values` separately for each position of the axes before it.
@@ -40,6 +42,8 @@ def batched_tensordot(
     left, right = [_axis(each, a) for each in dims[0]], [_axis(each, b) for each in dims[1]]
     if 0 in left + right:
         raise ValueError("axis 0 is the batch, and cannot be summed over")
+    if a.is_floating_point() and b.is_floating_point():  # Autocast overlooks `tensordot`.
+        a, b = a.to(compute_dtype(a)), b.to(compute_dtype(b))
     within = [axis - 1 for axis in left], [axis - 1 for axis in right]
     return torch.vmap(lambda one, other: torch.tensordot(one, other, within))(a, b)
 
