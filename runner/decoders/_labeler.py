@@ -48,7 +48,7 @@ class _Labeler(TextDecoder):
         elif dropout:
             self.warn("this has no effect without hidden_dim", "dropout")
 
-        inputs, per_token = _inputs_of(encoders)
+        inputs, per_token = inputs_of(encoders)
         text = inputs[0] if inputs and type(inputs[0]) is Tokens else None
         self.targets = Tags(**vars(labels), text=text, per_token=per_token)
         self.aligned_fields = [*inputs, self.targets]
@@ -191,7 +191,7 @@ class EmbeddingsLabeler(_Labeler):
         return table if self.train_embeddings else table.detach(), None
 
 
-def _inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
+def inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
     """The fields whose positions the encoders' states follow, and the states for each position."""
     fields: list[Field] = []
     ratios = set()

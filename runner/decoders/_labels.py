@@ -18,18 +18,22 @@ IMPOSSIBLE = -1e9
 
 @dataclass(frozen=True)
 class Label(Tokens):
-    """The first token of each example, as ids [batch]. Training never hides one as `<unk>`."""
+    """The first token of each example, as ids [batch]. Training never hides one as `<unk>`.
+
+    Until it is collated, an example has a PAD for each further token, so that a check can warn.
+    """
 
     closed: bool = True
 
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
-        labels = [ids[:1] for ids in super().encode(examples)]
+        labels = super().encode(examples)
         for index, label in enumerate(labels):
             if not len(label):
                 raise ExampleError("there is no label", index)
             if label[0] < UNKNOWN:
                 token = self.vocabulary.words[label[0]]
                 raise ExampleError(f"'{token}' is reserved, and cannot be a label", index)
+            label[1:] = PAD
         return labels
 
     def collate(self, encoded: list[np.ndarray]) -> Tensor:

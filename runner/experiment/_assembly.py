@@ -21,6 +21,7 @@ from runner.experiment._blessing import (
     bless_trainers,
     leaving_no_trace,
 )
+from runner.experiment._check_targets import target_problems
 from runner.experiment._inference import Inference
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
@@ -155,6 +156,8 @@ def _inspect(
             _report(
                 model.builder, _check_data.alignment_problems(model, corpus, corpus in training)
             )
+            if corpus in training:
+                _report(model.builder, target_problems(model, corpus))
     return statistics
 
 

@@ -15,7 +15,7 @@ from runner.feeding import Corpus, Field, Statistics, Tokens
 from runner.feeding._window import Window
 from runner.graph import Part
 
-_WORRYING_SHARE = 0.2
+WORRYING_SHARE = 0.2
 _LENGTH_ARGUMENTS = ("max_output_len", "max_input_len", "max_length")
 
 
@@ -33,11 +33,11 @@ def statistics_problems(
             message = f"{summary.unknown} labels in {where} are not in the vocabulary"
             problem = warning(message, Setting(part, "vocabulary"), "they are read as <unk>")
             yield replace(problem, location=dataset.locate(field.series, first))
-        elif share > _WORRYING_SHARE:
+        elif share > WORRYING_SHARE:
             message = f"{share:.0%} of the tokens in {where} are not in the vocabulary"
             hint = "is it the right vocabulary, and is the text tokenised and cased as it expects?"
             yield warning(message, Setting(part, "vocabulary"), hint, data)
-        if summary.truncated > _WORRYING_SHARE * summary.examples:
+        if summary.truncated > WORRYING_SHARE * summary.examples:
             share = summary.truncated / summary.examples
             message = f"{share:.0%} of the examples in {where} are cut to {field.max_length} tokens"
             owner = part and (part.built_by or part)
