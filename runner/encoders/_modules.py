@@ -5,13 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from runner.arguments import NonEmpty, PositiveInt
 from runner.errors import Setting, SettingError
-from runner.feeding import Array, Field
+from runner.feeding import Array, Field, Tokens
 from runner.graph import Node, Part, SequencePart, States, VectorPart, vector_of
+from runner.nn import lengths_of
+from runner.vocabulary import UNKNOWN
+
+_TRIED_LENGTH = 8
 
 # A part's vector, the name of a series of arrays, or a field that says how to read a series.
 ModuleInputs = Annotated[list[VectorPart | Field | str], NonEmpty()]
@@ -50,7 +56,8 @@ class SequenceModule(SequencePart):
     """Any `nn.Module` from [batch, time, width] to [batch, time, size].
 
     It gets the padding mask if its `forward` has `mask`, `attention_mask` (True at real positions)
-    or `src_key_padding_mask`. Otherwise it should not look ahead, or it will see the padding.
+    or `src_key_padding_mask`, and one of torch's bidirectional layers gets a packed sequence.
+    Any other should not look ahead, or it will see the padding.
 
     Args:
         module: Of a tuple that it returns, as `torch.nn.LSTM` does, the first item counts.
@@ -79,11 +86,34 @@ class SequenceModule(SequencePart):
     def _call(self, sequence: States) -> Tensor:
         name, mask = self._mask_argument, sequence.mask
         options = {} if name is None else {name: ~mask if "padding" in name else mask}
-        values = _first(self.module(sequence.values.float(), **options))
+        if isinstance(self.module, nn.RNNBase) and self.module.bidirectional:
+            return _packed_call(self.module, sequence)
+        with _no_fast_path(self.module):
+            values = _first(self.module(sequence.values.float(), **options))
         if values.shape[:2] != mask.shape:
             shapes = f"{list(sequence.values.shape)} into {list(values.shape)}"
             raise SettingError(f"the module must keep batch and time, and turns {shapes}", "module")
         return values
+
+
+def _packed_call(layer: nn.RNNBase, sequence: States) -> Tensor:
+    lengths = lengths_of(sequence.mask).clamp(min=1).cpu()
+    packed = pack_padded_sequence(sequence.values.float(), lengths, True, enforce_sorted=False)
+    return pad_packed_sequence(layer(packed)[0], True, total_length=sequence.mask.shape[1])[0]
+
+
+@contextmanager
+def _no_fast_path(module: nn.Module) -> Iterator[None]:
+    """The shortcut of torch's Transformer layers in evaluation fails under autocast on a CPU."""
+    if module.training:
+        yield
+        return
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def input_nodes(inputs: Sequence[Part | Field | str]) -> list[Node]:
@@ -96,7 +126,8 @@ def call(module: nn.Module, inputs: list[Any]) -> Any:
         t for each in inputs for t in (each if isinstance(each, tuple) else [vector_of(each)])
     ]
     if not module.training or len(tensors[0]) > 1:
-        return module(*tensors)
+        with _no_fast_path(module):
+            return module(*tensors)
     # The last batch of an epoch may be one example, which has no statistics of its own.
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     norms = [each.eval() for each in module.modules() if isinstance(each, kinds) and each.training]
@@ -116,14 +147,42 @@ def rehearse(module: nn.Module, nodes: list[Node]) -> Tensor | None:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         hint = "read the series through a feeding.Array that has a shape"
         raise SettingError("lazy layers need the shapes of the inputs", "module", hint=hint)
+    for index, node in enumerate(nodes):
+        if isinstance(node, Tokens):
+            _require_every_id(module, nodes, index, len(node.vocabulary))
     return None
+
+
+def _require_every_id(module: nn.Module, nodes: list[Node], index: int, count: int) -> None:
+    """A check's few examples seldom hold the vocabulary's last word."""
+
+    def accepts(id_: int) -> bool:
+        examples = [
+            torch.full((2, _TRIED_LENGTH), id_ if place == index else UNKNOWN)
+            if isinstance(node, Tokens)
+            else _example(node)
+            for place, node in enumerate(nodes)
+        ]
+        if any(each is None for each in examples):
+            return False
+        with _trying(module, nodes):
+            try:
+                call(module, examples)
+            except Exception:  # Whatever else is wrong shows on real examples.
+                return False
+        return True
+
+    if accepts(UNKNOWN) and not accepts(count - 1):
+        message = f"the module cannot read all {count} ids of its input's vocabulary"
+        hint = f"its embedding table needs {count} rows, the four special tokens included"
+        raise SettingError(message, "module", hint=hint)
 
 
 def _example(node: Node) -> Tensor | None:
     if isinstance(node, Part):
         return torch.zeros(2, node.output_size)
     if isinstance(node, Array) and node.shape is not None:
-        return torch.zeros(2, *node.shape, dtype=getattr(torch, node.dtype))
+        return torch.from_numpy(np.zeros((2, *node.shape), node.dtype))
     return None
 
 

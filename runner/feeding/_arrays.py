@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.feeding._fields import ExampleError, Field
+from runner.readers._arrays import number_type
 
 _READER_HINT = "the model reads this series as numbers; check its reader and preprocessor"
 
@@ -30,6 +31,10 @@ class Array(Field):
     _first_shape: list[tuple[int, ...]] = field(
         default_factory=list, init=False, compare=False, repr=False
     )
+
+    def __post_init__(self) -> None:
+        if self.dtype != "bool":
+            number_type(self.dtype)
 
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         return [

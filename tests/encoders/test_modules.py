@@ -5,10 +5,12 @@ import torch
 from torch import nn
 
 from runner import Experiment
+from runner.dataset import Dataset
 from runner.decoders import Classifier, ModuleDecoder, SequenceLabeler
 from runner.encoders import EmbeddedSequence, SentenceEncoder, SequenceModule, VectorModule
 from runner.errors import SettingError
-from runner.feeding import Array
+from runner.feeding import Array, Corpus, Tokens
+from runner.graph import Graph, States, fields_of
 from runner.runners import GreedyRunner, LabelRunner, ModuleRunner
 from runner.trainers import CrossEntropyTrainer
 from tests.support import (
@@ -170,6 +172,10 @@ def test_a_module_between_an_encoder_and_a_classifier():
     [
         (lambda: nn.LSTM(16, 24, batch_first=True), lambda words: words[:1] + words[:-1]),
         (
+            lambda: nn.GRU(16, 24, batch_first=True, bidirectional=True),
+            lambda words: words[1:] + words[-1:],
+        ),
+        (
             lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True),
             lambda words: [min(words)] * len(words),
         ),
@@ -186,3 +192,53 @@ def test_a_module_over_a_sequence(make, label):
 def test_a_module_that_takes_time_first_is_refused():
     with pytest.raises(SettingError, match="batch_first=True"):
         SequenceModule(nn.GRU(4, 4), EmbeddedSequence(VOCABULARY, "source", 4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchs_transformer_is_evaluated_in_reduced_precision():
+    module = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
+    part = SequenceModule(module, EmbeddedSequence(VOCABULARY, "source", 4)).eval()
+    states = States(torch.randn(2, 3, 4), torch.tensor([[True] * 3, [True, False, False]]))
+    with torch.no_grad():
+        exact = part(states).values
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(part(states).values.float(), exact, atol=0.1, rtol=0.1)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    ("loss", "scores"),
+    [(nn.BCEWithLogitsLoss, [-0.2, 0.2]), (nn.functional.binary_cross_entropy, [0.2, 0.8])],
+)
+def test_one_score_chooses_between_two_classes(loss, scores):
+    runner = ModuleRunner("y", ModuleDecoder(nn.Identity(), ["x"], "y", loss), argmax=True)
+    scores = torch.tensor(scores)
+    assert runner.outputs(scores) == runner.outputs(scores[:, None]) == [0, 1]
+    runner = ModuleRunner("y", ModuleDecoder(nn.Identity(), ["x"], "y", nn.MSELoss), argmax=True)
+    with pytest.raises(SettingError, match="no classes"):
+        runner.outputs(scores[:, None])
+
+
+def test_a_table_too_short_for_the_vocabulary_is_refused():
+    inputs, count = [Tokens("source", VOCABULARY)], len(VOCABULARY)
+    assert VectorModule(nn.EmbeddingBag(count, 4), inputs, 4).module.training
+    with pytest.raises(SettingError, match=f"all {count} ids"):
+        VectorModule(nn.EmbeddingBag(count - 1, 4), inputs, 4)
+
+
+def test_a_misspelt_dtype_is_blamed():
+    with pytest.raises(SettingError, match="'flaot' is not a NumPy type"):
+        Array("x", (2,), "flaot")
+
+
+def test_an_ensemble_gives_the_mean_of_its_modules():
+    decoder = ModuleDecoder(nn.Linear(1, 1, bias=False), ["x"], "y", nn.MSELoss)
+    runner = ModuleRunner("y", decoder)
+    graph = Graph([runner.fetch])
+    other = graph.replica()
+    for model, weight in (graph, 1.0), (other, 3.0):
+        nn.init.constant_(*model.parameters(), weight)
+    batch = Corpus(Dataset("data", {"x": [[1.0], [2.0]]}), fields_of([runner.fetch])).take([0, 1])
+    with torch.no_grad():
+        (value,) = graph(batch, [runner.fetch], replicas=[other])
+    assert [each.item() for each in runner.outputs(value)] == [2, 4]
