@@ -80,7 +80,7 @@ def test_average():
         (ev.MSE, [[1, 2]], [[1]], "output 1 and its reference differ in size: 2 and 1 numbers"),
         (ev.Perplexity, ["a\x1b"], None, "expected numbers, but output 1 is 'a\\x1b'"),
         (ev.BLEU, [[0.5]], ["a"], "expected text, but output 1 is [0.5]"),
-        (ev.Accuracy, ["a"], [3], "expected text, but reference 1 is 3"),
+        (ev.Accuracy, ["a"], [0.5], "expected text, but reference 1 is 0.5"),
         (ev.ChrF3, [{"a": 1}], ["a"], "expected text, but output 1 is {'a': 1}"),
         (ev.BIOF1Score, ["B"], ["NOUN"], "expected B, I and O tags, but reference 1 has 'NOUN'"),
         (ev.WER, ["a"], ["a", "b"], "the numbers of outputs and references differ: 1 and 2"),

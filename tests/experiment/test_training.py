@@ -36,7 +36,8 @@ def weights_at(project, step):
 
 
 def test_one_seed_gives_one_model_whatever_else_the_process_does(project):
-    other = project.experiment('output="other"', "random_seed=1", "threads=2")
+    brief = "max_steps=1", "val_dataset=None", "test_datasets=[]"
+    other = project.experiment('output="other"', "random_seed=1", "threads=2", *brief)
     other.check()
     first = project.experiment('output="first"')
     first.check()
@@ -48,7 +49,8 @@ def test_one_seed_gives_one_model_whatever_else_the_process_does(project):
     torch.rand(5)
     project.experiment().train()
     assert distance(project.weights(), project.weights("first")) == 0
-    assert distance(project.weights(), project.weights("other")) > 0
+    project.experiment('output="same"', *brief).train()
+    assert distance(project.weights("same"), project.weights("other")) > 0.1
 
 
 def test_it_logs_validates_at_the_end_and_writes_the_test_output(project):
