@@ -10,13 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import cpu_name, measure
+from benchmarks.measuring import RUNNER, cpu_name, measure
 
 _EXAMPLE = Path(__file__).resolve().parent.parent / "examples/translation.ini"
-_CHECK = [sys.executable, "-m", "runner", "check"]
+_CHECK = [*RUNNER, "check"]
 
 
-def _with_data(data: Path, folder: Path, times: int) -> list[str]:
+def streamed_example(data: Path, folder: Path, times: int) -> list[str]:
     """The example, streamed, on `times` copies of the training set and with its usual subwords."""
     files = [folder / f"{times}.{language}" for language in ("en", "de")]
     for file in files:
@@ -26,7 +26,7 @@ def _with_data(data: Path, folder: Path, times: int) -> list[str]:
         f'[include]\nfiles=["{_EXAMPLE}"]\n[main]\ntrain_dataset=<large>\n'
         f'[large:train]\ndata=["{files[0]}", "{files[1]}"]\nbuffer_size=10000\n'
     )
-    return [*_CHECK, str(ini), "-v", f'data="{data}"']
+    return [str(ini), "-v", f'data="{data}"']
 
 
 def _with_sections(data: Path, folder: Path, count: int) -> list[str]:
@@ -39,7 +39,7 @@ def _with_sections(data: Path, folder: Path, count: int) -> list[str]:
     ini = folder / f"sections{count}.ini"
     last = f"[encoder]\ninput_sequence=<e{count - 1}>\n"
     ini.write_text(f'[include]\nfiles=["{_EXAMPLE}"]\n{last}{chain}')
-    return [*_CHECK, str(ini), "-v", f'data="{data}"']
+    return [str(ini), "-v", f'data="{data}"']
 
 
 def main() -> None:
@@ -61,10 +61,10 @@ def main() -> None:
         base, ours = (statistics.median(pair[side].seconds for pair in pairs) for side in (0, 1))
         print(f"import torch {base:.2f} s, check {ours:.2f} s: {ours / base:.2f} times")
         for what, make, sizes in (
-            ("data", _with_data, (4, 40)),
+            ("data", streamed_example, (4, 40)),
             ("sections", _with_sections, (40, 400)),
         ):
-            small, large = (measure(make(data, folder, size), cache) for size in sizes)
+            small, large = (measure([*_CHECK, *make(data, folder, size)], cache) for size in sizes)
             print(
                 f"{what} x{sizes[0]}: {small}; x{sizes[1]}: {large}; "
                 f"{large.seconds / small.seconds:.1f} times the time, "

@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+RUNNER = [sys.executable, "-m", "runner"]
 
 
 class Cost(NamedTuple):

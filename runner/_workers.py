@@ -1,14 +1,15 @@
 """The processes that `torchrun` starts for one run. Alone, every exchange is a no-op."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
-from runner.errors import RunnerError
+from runner.errors import Diagnostic, RunnerError
 from runner.feeding import Batch
 from runner.nn import map_tensors
 
@@ -40,7 +41,8 @@ class Workers:
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            distributed.all_reduce(tensor)
+            with _in_company():
+                distributed.all_reduce(tensor)
         return tensor
 
     def any(self, *flags: bool) -> list[bool]:
@@ -51,7 +53,8 @@ class Workers:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value)
+        with _in_company():
+            distributed.all_gather_object(values, value)
         return values
 
     def by_leader(self, action: Callable[[], T]) -> T:
@@ -71,7 +74,8 @@ class Workers:
 
     def copy_from_leader(self, tensors: list[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            distributed.broadcast(tensor, 0)
+            with _in_company():
+                distributed.broadcast(tensor, 0)
 
     def share(self, batch: Batch) -> tuple[Batch, float]:
         """This worker's examples, and their weight.
@@ -86,3 +90,14 @@ class Workers:
         tensors = map_tensors(lambda tensor: tensor[rows], batch.tensors)
         lengths = {field: each[rows] for field, each in batch.lengths.items()}
         return Batch(tensors, batch.indices[rows], lengths), float(self.rank < busy)
+
+
+@contextmanager
+def _in_company() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        hint = "its own log has the cause; go on with --resume"
+        raise RunnerError(
+            [Diagnostic("another worker has stopped", hint=hint, cause=error)]
+        ) from error

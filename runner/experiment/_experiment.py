@@ -134,7 +134,7 @@ class Experiment:
         workers = Workers.join()
         console = self._console = Console(self._quiet or not workers.leads)
         self._source.fix_time(workers, resume)
-        plan = self._plan(resuming=resume and self._source.has_checkpoint())
+        plan = self._plan(resuming=resume and self._source.is_resumable())
         model, folder = plan.model, RunFolder(plan.model.main.output)
         console.say(model.main.name or f"Training in {folder.path}")
         for diagnostic in model.builder.diagnostics:

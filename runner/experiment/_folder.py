@@ -53,6 +53,11 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return self.holds_run and any((self / CHECKPOINTS).glob("step-*.pt"))
 
+    @property
+    def is_resumable(self) -> bool:
+        """Whether `--resume` has work to protect. A finished run may have lost its checkpoints."""
+        return self.has_checkpoint or (self.holds_run and "finished" in self.manifest)
+
     def in_the_way(self) -> list[Path]:
         """What is here under a name that a run writes."""
         entries = sorted(self.path.iterdir()) if self.path.is_dir() else []
@@ -94,6 +99,13 @@ class RunFolder:
         except Timeout:
             raise RunnerError(f"another process is training in '{self.path}'") from None
         try:
+            # What a killed process was writing.
+            for scratch in [
+                *self.path.glob(".*.partial"),
+                *(self / CHECKPOINTS).glob(".*.partial"),
+            ]:
+                if is_run_file(self.path, scratch.with_name(scratch.stem[1:])):
+                    scratch.unlink()
             yield
         finally:
             lock.release()

@@ -41,12 +41,15 @@ class Loop:
     def restore(self) -> Scores | None:
         """Load the last checkpoint. If the run is already finished, return its scores."""
         state, say = self._state, self._console.say
+        finished = self._workers.by_leader(lambda: self._folder.manifest.get("finished"))
+        if finished and finished["limits"] == self._limits():
+            say(f"Nothing to resume: the run finished at step {finished['step']}.")
+            return finished["tests"]
         saved = self._checkpoints.latest(lambda text: say(f"warning: {text}"))
         with self._model.blaming(None, "resuming"):
             state.load_state_dict(saved["state"])
         self._started -= saved["seconds"]
         self._metrics_offset = saved["metrics_offset"]
-        finished = self._workers.by_leader(lambda: self._folder.manifest.get("finished"))
         if finished and finished["step"] == state.step and (reason := state.reason_to_end()):
             say(f"Nothing to resume: the run finished at step {state.step} ({reason}).")
             return finished["tests"]
@@ -130,9 +133,13 @@ class Loop:
             for sequence in model.main.visualize_embeddings or ():
                 self._metrics.add_embeddings(sequence)
             self._metrics.sync()
-            finished = {"step": state.step, "tests": scores}
+            finished = {"step": state.step, "limits": self._limits(), "tests": scores}
             folder.write_manifest({**folder.manifest, "finished": finished})
         return scores
+
+    def _limits(self) -> list[int | None]:
+        main = self._model.main
+        return [main.epochs, main.max_steps, main.patience]
 
     def _status(self, reading: Mapping[str, float]) -> str:
         speed = f"{reading['tokens_per_second']:,.0f} tokens/s"

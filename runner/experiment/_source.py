@@ -60,9 +60,9 @@ class Source:
         """The run folder, or None if a mistake, which a check will report, hides it."""
         return _output_of(self.read())
 
-    def has_checkpoint(self) -> bool:
+    def is_resumable(self) -> bool:
         folder = self.output()
-        return folder is not None and folder.has_checkpoint
+        return folder is not None and folder.is_resumable
 
     def fix_time(self, workers: Workers, resume: bool) -> None:
         """Give `{TIME}` one value for all workers, and for all starts of a run."""

@@ -54,7 +54,7 @@ def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> bool
     """Under the folder's lock: refuse, begin a new run, or say that there is one to resume."""
     model = plan.model
     with model.blaming(None, "writing the run folder", passing=OSError):
-        if start.resume and folder.has_checkpoint:
+        if start.resume and folder.is_resumable:
             changes = list(changes_since_start(folder, plan))
             if changes and not start.allow_changes:
                 raise SettingError.gather(changes)

@@ -1,6 +1,5 @@
 import json
-import subprocess
-import sys
+import shutil
 
 import pytest
 import torch
@@ -233,26 +232,10 @@ def test_the_record_has_only_the_environment_that_was_used(project, monkeypatch)
     assert not any(b"private-value" in path.read_bytes() for path in files)
 
 
-def test_two_workers_match_one_and_resume_as_one(project):
-    project.write("counter.py", [COUNTER])
-    project.append(SECTIONS)
-    changes = [
-        *["encoder.dropout=0.0", "adam.class=torch.optim.SGD", "adam.lr=0.1", "trainer=<both>"],
-        *["batch_size=53", "runners_batch_size=7", "validation_period=4", "epochs=9"],
-    ]
-    project.experiment(*changes, "max_steps=12", 'output="whole"').train()
-    flags = [piece for change in [*changes, "max_steps=8"] for piece in ("-s", change)]
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    subprocess.run(
-        [*launch, "--nproc-per-node=2", "-m", "runner", "train", "exp.ini", *flags], check=True
-    )
-    project.experiment(*changes, "max_steps=12").train(resume=True)
-    assert distance(project.weights(), project.weights("whole")) < 1e-4
-    for ours, theirs in zip(project.metrics(), project.metrics("whole"), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)
+def test_a_finished_run_without_its_checkpoints_is_not_trained_again(project):
+    scores = project.experiment("epochs=1").train()
+    shutil.rmtree("out/checkpoints")
+    assert project.experiment("epochs=1").train(resume=True) == scores
+    with pytest.raises(RunnerError, match="no checkpoint"):
+        project.experiment("epochs=2").train(resume=True)
+    assert not (project.folder / "out/previous").exists()

@@ -1,0 +1,2 @@
+def strip(batch):
+    return [[token.strip() for token in each] for each in batch]

@@ -1,0 +1,82 @@
+"""Several processes under torchrun, on loopback."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import distance
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+ALONE = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+SECTIONS = """
+[spare:decoder]
+[second:trainer]
+decoders=[<spare>, <decoder>]
+dataset=<validation>
+batches_per_update=2
+[both]
+class=trainers.MultitaskTrainer
+trainers=[<trainer>, <trainer>, <second>]
+"""
+# 160 examples leave a last batch of one, and the first trainer leaves a decoder unused.
+CHANGES = [
+    *["encoder.dropout=0.0", "adam.class=torch.optim.SGD", "adam.lr=0.1", "trainer=<both>"],
+    *["batch_size=53", "runners_batch_size=7", "validation_period=4", "epochs=9"],
+]
+DYING = """
+import os, pathlib, signal
+from runner.encoders import TransformerEncoder
+
+class Encoder(TransformerEncoder):
+    def forward(self, sequence, other):
+        armed = pathlib.Path("armed")
+        if os.environ.get("RANK") == "1" and armed.exists() and os.path.exists("out/checkpoints/step-8.pt"):
+            armed.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(sequence, other)
+"""  # noqa: E501
+
+
+def train(*changes):
+    flags = (piece for change in [*CHANGES, *changes] for piece in ("-s", change))
+    return ["-m", "runner", "train", "exp.ini", "--resume", *flags]
+
+
+def assert_matches_one_worker(project, *changes):
+    project.experiment(*CHANGES, *changes, 'output="whole"').train()
+    assert distance(project.weights(), project.weights("whole")) < 1e-4
+    for ours, theirs in zip(project.metrics(), project.metrics("whole"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_when_a_worker_dies_the_job_ends_and_resumes_with_fewer(project):
+    project.append(SECTIONS)
+    project.write("dying.py", [DYING])
+    project.write("armed", [])
+    changes = "encoder.class=dying.Encoder", "max_steps=14"
+    assert subprocess.run([*ALONE, *train(*changes)], timeout=200).returncode != 0
+    project.experiment(*CHANGES, *changes).train(resume=True)
+    assert "Resuming from step 8." in (project.folder / "out/experiment.log").read_text()
+    assert_matches_one_worker(project, *changes)
+
+
+def test_two_nodes_stop_early_together(project):
+    project.append(SECTIONS)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    changes = "patience=2", 'checkpoint_period="1s"'
+    nodes = [
+        subprocess.Popen([*TORCHRUN, *meeting, f"--node-rank={rank}", *train(*changes)])
+        for rank in range(2)
+    ]
+    try:
+        assert [node.wait(timeout=200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert "(patience=2)" in (project.folder / "out/experiment.log").read_text()
+    assert len(project.lines("out/test.out")) == 10
+    assert_matches_one_worker(project, *changes)

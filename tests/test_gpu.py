@@ -1,0 +1,42 @@
+"""These skip without a GPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from runner import Experiment
+from tests.support import distance
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+EXACT = "encoder.dropout=0.0", "adam.class=torch.optim.SGD", "adam.lr=0.1"
+
+
+def test_float32_matches_the_cpu_and_its_run_loads_there(project):
+    project.experiment(*EXACT, 'device="cpu"', 'output="cpu"').train()
+    on_gpu = project.experiment(*EXACT, 'device="cuda"')
+    on_gpu.train()
+    assert distance(project.weights(), project.weights("cpu")) < 1e-3
+    on_cpu = Experiment.load("out", ['device="cpu"'])
+    assert on_cpu.score(["a b"], ["b a"]) == pytest.approx(on_gpu.score(["a b"], ["b a"]), abs=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["auto", "float16"])
+def test_reduced_precision_learns_and_resumes(project, precision):
+    changes = f'precision="{precision}"', "validation_period=100", "trainer.batches_per_update=2"
+    project.experiment(*changes, "epochs=30").train()
+    experiment = project.experiment(*changes, "epochs=60")
+    experiment.train(resume=True)
+    assert experiment.evaluate("train")["target/AccuracySeqLevel"] > 0.7
+    assert experiment.n_best(["a b c"], 3)[0][0].output == experiment.predict(["a b c"])[0]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
+def test_two_gpus_match_one(project):
+    project.experiment(*EXACT, 'output="one"').train()
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    flags = [piece for change in EXACT for piece in ("-s", change)]
+    train = ["--nproc-per-node=2", "-m", "runner", "train", "exp.ini", *flags]
+    subprocess.run([sys.executable, *launch, *train], check=True, timeout=300)
+    assert distance(project.weights(), project.weights("one")) < 1e-3
