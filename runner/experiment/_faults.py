@@ -43,17 +43,23 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
-def explain_out_of_memory(model: Model, dataset: Dataset, batch: Batch, step: int) -> Problem:
-    scheme = model.batching(dataset, training=True)
+def explain_out_of_memory(
+    model: Model, dataset: Dataset, batch: Batch, step: int | None
+) -> Problem:
+    """Without a step, it happened outside training."""
+    scheme = model.batching(dataset, training=step is not None)
     sizes = ("batch_size", "batch_tokens", "bucket_batch_sizes")
     key = next(each for each in sizes if getattr(scheme, each) is not None)
+    hint = f"lower {key}, and raise the trainer's batches_per_update to make up for it"
+    if step is None:
+        hint = f"lower {key}" if dataset.batching else "set a smaller runners_batch_size"
     longest = max((int(each.max()) for each in batch.lengths.values()), default=None)
     return Problem(
-        f"out of memory at step {step}, on a batch of {len(batch)}"
+        f"out of memory{f' at step {step},' if step else ''} on a batch of {len(batch)}"
         + (f" with up to {longest} positions" if longest else "")
         + f": {_examples([batch], dataset)}",
         Setting(dataset.batching, key),
-        f"lower {key}, and raise the trainer's batches_per_update to make up for it",
+        hint,
     )
 
 

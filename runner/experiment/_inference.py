@@ -9,6 +9,7 @@ import torch
 from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.errors import Setting, SettingError
+from runner.experiment._faults import explain_out_of_memory, is_out_of_memory
 from runner.experiment._model import Evaluation, Model
 from runner.feeding import Batch, Corpus, Field
 from runner.graph import Node, fields_of
@@ -88,8 +89,7 @@ class Inference:
         for graph in model.graph, *model.replicas:
             graph.eval()
         for batch in batches:
-            with model.hardware.autocast(), model.blaming(None, "running the model"):
-                computed = model.graph(batch.to(model.hardware.device), self._nodes, model.replicas)
+            computed = self._compute(batch)
             values = dict(zip(self._nodes, computed, strict=True))
             for runner, losses, tally in zip(self.runners, self._losses, tallies, strict=True):
                 with model.blaming(runner, f"making series '{runner.output_series}'"):
@@ -101,6 +101,17 @@ class Inference:
             if progress is not None:
                 progress(done)
         return tallies
+
+    def _compute(self, batch: Batch) -> list[Any]:
+        model = self.model
+        with model.hardware.autocast(), model.blaming(None, "running the model"):
+            try:
+                return model.graph(batch.to(model.hardware.device), self._nodes, model.replicas)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                problem = explain_out_of_memory(model, self.dataset, batch, None)
+                raise SettingError.gather([problem]) from None
 
     def _results(self, by_worker: list[list[_Tally]]) -> list[RunnerResult]:
         results = []

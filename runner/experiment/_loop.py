@@ -36,6 +36,7 @@ class Loop:
         self._metrics: MetricsLog | None = None
         self._saved_at: int | None = None
         self._metrics_offset = 0
+        self._validation = Timer(plan.model.main.validation_period)
         self._started = time.monotonic()
 
     def restore(self) -> Scores | None:
@@ -50,6 +51,8 @@ class Loop:
             state.load_state_dict(saved["state"])
         self._started -= saved["seconds"]
         self._metrics_offset = saved["metrics_offset"]
+        # Or jobs that are shorter than the period would never validate.
+        self._validation.restart(saved["seconds_since_validation"])
         if finished and finished["step"] == state.step and (reason := state.reason_to_end()):
             say(f"Nothing to resume: the run finished at step {state.step} ({reason}).")
             return finished["tests"]
@@ -71,8 +74,8 @@ class Loop:
 
     def _train(self) -> None:
         state, main, workers = self._state, self._model.main, self._workers
-        periods = main.logging_period, main.validation_period, main.checkpoint_period
-        timers = logging, validation, saving = [Timer(period) for period in periods]
+        logging, saving = Timer(main.logging_period), Timer(main.checkpoint_period)
+        timers = logging, self._validation, saving
         with stop_requests() as request:
             if state.validation_is_due:
                 self._validate()
@@ -90,7 +93,6 @@ class Loop:
                     self._stop(request)
                 if state.validation_is_due:
                     self._validate()
-                    validation.restart()
                     saving.restart()
                 elif saves:
                     self._save()
@@ -157,6 +159,7 @@ class Loop:
     def _validate(self) -> None:
         """Validate, and save, so that the best weights are never ahead of a checkpoint."""
         state, model = self._state, self._model
+        state.require_finite_weights()
         # Running statistics have drifted apart since the last forward pass.
         self._workers.copy_from_leader(list(model.graph.buffers()))
         offset = self._metrics.sync() if self._metrics else 0
@@ -169,6 +172,7 @@ class Loop:
             raise
         score = self._workers.gather(metrics[model.main_metric or ""])[0]
         state.validated_at, state.validation_is_due = state.step, False
+        self._validation.restart()
         for updater in state.updaters.values():
             updater.validated(score)
         name = state.best.offer(score, state.step)
@@ -201,6 +205,7 @@ class Loop:
             self._metrics.write(self._state.step, labels, metrics)
 
     def _save(self, metrics_offset: int | None = None) -> None:
+        self._state.require_finite_weights()
         self._saved_at = self._state.step
         if self._metrics is not None:
             end = self._metrics.sync()
@@ -208,6 +213,7 @@ class Loop:
                 "state": self._state.state_dict(),
                 "metrics_offset": end if metrics_offset is None else metrics_offset,
                 "seconds": time.monotonic() - self._started,
+                "seconds_since_validation": self._validation.elapsed,
             }
             self._checkpoints.save(self._state.step, contents)
 

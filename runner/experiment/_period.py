@@ -33,7 +33,11 @@ class Timer:
     def is_due(self, step: int) -> bool:
         if self._steps is not None:
             return step % self._steps == 0
-        return time.monotonic() - self._since >= self._seconds
+        return self.elapsed >= self._seconds
 
-    def restart(self) -> None:
-        self._since = time.monotonic()
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._since
+
+    def restart(self, elapsed: float = 0.0) -> None:
+        self._since = time.monotonic() - elapsed

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner._storage import write_text
-from runner.experiment._folder import GIT_DIFF, RunFolder
+from runner.experiment._folder import ASSETS, GIT_DIFF, RunFolder
 from runner.experiment._model import Model
 
 _PACKAGES = (
@@ -23,13 +23,16 @@ _PACKAGES = (
 )
 
 
-def provenance(model: Model, folder: RunFolder) -> dict[str, Any]:
+def provenance(model: Model, folder: RunFolder, number: int) -> dict[str, Any]:
     """The record of one start or resume. The diff of the user's repository goes to a file."""
     document = model.builder.document
     home = document.folders[0] if document.folders and document.folders[0].is_dir() else Path.cwd()
     commit = _git(home, "rev-parse", "HEAD")
+    name = f"{ASSETS}/{GIT_DIFF}.{number}" if number else GIT_DIFF
+    diff = ""
     if commit and (diff := _git(home, "diff", "--no-ext-diff", "--no-textconv", "HEAD")):
-        write_text(folder / GIT_DIFF, diff)
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_text(folder / name, diff)
     return {
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": sys.argv,
@@ -38,6 +41,7 @@ def provenance(model: Model, folder: RunFolder) -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **_versions()},
         "environment": document.environment,
         "git_commit": commit.strip() or None,
+        "git_diff": name if diff else None,
     }
 
 

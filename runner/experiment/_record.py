@@ -54,6 +54,10 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
     model = plan.model
     builder, document = model.builder, model.builder.document
     sections, python_values = writable_sections(document)
+    text = format_document(sections)
+    if earlier is None:  # First, since it marks what follows as a run's.
+        write_text(folder / ORIGINAL_INI, document.text or text)
+    starts = (earlier or {}).get("starts", [])
     defaults = {
         name: [key for key, entry in section.entries.items() if entry.inherited_default]
         for name, section in document.sections.items()
@@ -75,9 +79,6 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
             copies.append({"section": section, "key": key, "index": (), "path": path})
     for relative, source in builder.user_files().items():
         _copy(folder, source, f"{CODE}/{Path(relative).parent}")
-    text = format_document(sections)
-    if earlier is None:
-        write_text(folder / ORIGINAL_INI, document.text or text)
     write_text(folder / RESOLVED_INI, text)
     folder.write_manifest(
         {
@@ -91,7 +92,7 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
             "outputs": _outputs_inside(folder, model),
             "data": data_hashes(plan),
             "hashes": file_hashes(model),
-            "starts": [*(earlier or {}).get("starts", []), provenance(model, folder)],
+            "starts": [*starts, provenance(model, folder, len(starts))],
         }
     )
 

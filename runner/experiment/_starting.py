@@ -8,7 +8,7 @@ from runner._workers import Workers
 from runner.errors import RunnerError, SettingError
 from runner.experiment._changes import changes_since_start
 from runner.experiment._console import Console
-from runner.experiment._folder import LOG, RunFolder
+from runner.experiment._folder import LOG, ORIGINAL_INI, RunFolder
 from runner.experiment._loop import Loop, Scores
 from runner.experiment._plan import Plan
 from runner.experiment._record import record_run
@@ -63,7 +63,8 @@ def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> bool
             return True
         # Without a log, training never began: `--init` made the folder, or a kill came first.
         began = (folder / LOG).exists() or not folder.holds_run
-        may_replace = start.overwrite or start.resume or model.main.overwrite_output_dir
+        restarts = start.resume and (folder.holds_run or (folder / ORIGINAL_INI).exists())
+        may_replace = start.overwrite or restarts or model.main.overwrite_output_dir
         if (found := folder.in_the_way()) and began and not may_replace:
             what = "a run" if folder.holds_run else f"'{found[0].name}', as a run would"
             hint = "continue it with --resume, or set it aside and start again with --overwrite"

@@ -1,5 +1,6 @@
 """Everything that changes while a run trains, and one step of it."""
 
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -84,6 +85,13 @@ class TrainingState:
             raise RunnerError([self._model.builder.explain(problem)]) from None
         if measured is not None:
             self.meter.add(trainer.objectives, measured)
+
+    def require_finite_weights(self) -> None:
+        """Finite gradients can still give a bad update. -inf is allowed, since it may be a mask."""
+        for name, weights in self._model.graph.weights().items():
+            if weights.requires_grad and not (weights < math.inf).all():
+                message = f"'{name}' is not finite after step {self.step}, so nothing is saved"
+                raise RunnerError(message, "check the optimizer's settings")
 
     def _selection(self) -> str:
         model = self._model

@@ -1,8 +1,9 @@
 """Training batches, epoch after epoch."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
-from itertools import chain, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class TrainingFeed:
         self.dropped = dict(self._sampler.dropped)
         self.epoch = 0
         self.batch = self._batches_to_skip(skip_examples)
+        self._passed = skip_examples
 
     @cached_property
     def batches_per_epoch(self) -> int:
@@ -64,11 +66,13 @@ class TrainingFeed:
             self._upcoming = None  # Another generator can start at the same place.
             raise
         self.epoch, self.batch = (epoch + 1, 0) if last else (epoch, number + 1)
+        self._passed = 0 if last else self._passed + len(examples)
         return batch
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The place in the data."""
-        return {"version": _STATE_VERSION, "epoch": self.epoch, "batch": self.batch}
+        place = {"epoch": self.epoch, "batch": self.batch, "examples": self._passed}
+        return {"version": _STATE_VERSION, "batching": dict(vars(self._scheme)), **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from that place. The next batch plans its epoch again, up to there."""
@@ -79,7 +83,12 @@ class TrainingFeed:
                 hint="resume with the version that started the run",
             )
         self.epoch, self.batch = int(state["epoch"]), int(state["batch"])
-        self._upcoming = None
+        self._passed, self._upcoming = int(state["examples"]), None
+        if state["batching"] != vars(self._scheme):
+            # The batches are others now, so only the share of the epoch can be kept.
+            batches = self._plan(self.epoch, next(self._sampler.epochs(self.epoch)))
+            ends = list(accumulate(map(len, batches)))
+            self.batch = min(bisect_right(ends, self._passed), len(ends) - 1)
 
     def _batches_from(self, first: int, skipped: int) -> Iterator[tuple[Window, int, int, bool]]:
         """Each batch's examples, its epoch, its number, and whether it ends the epoch."""

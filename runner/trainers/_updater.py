@@ -93,13 +93,13 @@ class Updater:
         return {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
-            "peaks": self._peaks,
+            "options": self._options(),
             "pending": [_stored(batch, self._fields) for batch in self._pending],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._scheduler is not None and state["peaks"] != self._peaks:
-            message = "this scheduler keeps its own rates, so a resumed run cannot change them"
+        if self._scheduler is not None and state["options"] != self._options():
+            message = "a resumed run cannot change this scheduler, or the optimizer under it"
             raise SettingError(message, Setting(self.trainer, "schedule"))
         saved = dict(state["optimizer"])
         # The options are the INI's, which a resume may change. Only a scheduler keeps state there.
@@ -109,6 +109,14 @@ class Updater:
         if self._scheduler is not None and state["scheduler"] is not None:
             self._scheduler.load_state_dict(state["scheduler"])
         self._pending = [_restored(batch, self._fields) for batch in state["pending"]]
+
+    def _options(self) -> str:
+        """The plain settings that a scheduler's saved state would override."""
+        plain = (int, float, str, tuple)
+        sections = (self.trainer.optimizer, self.trainer.schedule)
+        keywords = [getattr(each, "keywords", {}).items() for each in sections]
+        options = [sorted((k, v) for k, v in each if isinstance(v, plain)) for each in keywords]
+        return repr([self._peaks, options])
 
     @torch.no_grad()
     def _prepare_gradients(self, batches: list[Batch], measured: Tensor) -> None:

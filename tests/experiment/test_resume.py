@@ -155,7 +155,9 @@ def test_changes_are_shown_and_refused_unless_allowed(project):
     assert [each["learning_rate"] for each in project.metrics(kind="train")][:2] == [5e-3, 1e-3]
 
 
-@pytest.mark.parametrize("change", ["encoder.ff_hidden_size=8", "save_n_best=3", "adam.lr=0.1"])
+@pytest.mark.parametrize(
+    "change", ["encoder.ff_hidden_size=8", "save_n_best=3", "adam.lr=0.1", "cosine.T_max=5"]
+)
 def test_a_change_that_cannot_apply_leaves_the_run_whole(project, change):
     project.append(SECTIONS)
     project.experiment("trainer.schedule=<cosine>", "max_steps=2").train()
@@ -220,6 +222,9 @@ def test_running_out_of_memory_names_the_setting(project):
     with pytest.raises(RunnerError, match="out of memory at step 1, on a batch of 16") as refusal:
         project.experiment("encoder.class=greedy.Encoder").train()
     assert refusal.value.diagnostics[0].location.text == "batch_size=16"
+    with pytest.raises(RunnerError, match=r"out of memory on a batch(.|\n)*runners_batch_size"):
+        changes = "batch_size=8", "runners_batch_size=16", 'output="other"'
+        project.experiment("encoder.class=greedy.Encoder", *changes).train()
 
 
 def test_the_record_has_only_the_environment_that_was_used(project, monkeypatch):
@@ -239,3 +244,30 @@ def test_a_finished_run_without_its_checkpoints_is_not_trained_again(project):
     with pytest.raises(RunnerError, match="no checkpoint"):
         project.experiment("epochs=2").train(resume=True)
     assert not (project.folder / "out/previous").exists()
+
+
+def test_a_bad_update_is_not_saved(project):
+    with pytest.raises(RunnerError, match="not finite after step 1"):
+        project.experiment("adam.eps=0.0", "checkpoint_period=1").train()
+    assert not list(project.folder.glob("out/checkpoints/*"))
+
+
+@pytest.mark.parametrize(("size", "steps"), [(8, 4), (32, 1)])
+def test_another_batch_size_keeps_the_share_of_the_epoch(project, size, steps):
+    project.experiment("max_steps=8").train()
+    project.experiment("epochs=1", f"batch_size={size}").train(resume=True, allow_changes=True)
+    assert project.metrics()[-1]["step"] == 8 + steps
+
+
+def test_resume_does_not_move_files_that_no_run_wrote(project):
+    (project.folder / "out/checkpoints").mkdir(parents=True)
+    with pytest.raises(RunnerError, match="already holds 'checkpoints'"):
+        project.experiment().train(resume=True)
+
+
+def test_time_before_a_kill_counts_towards_a_timed_validation(project):
+    train_until(project, 3, 'validation_period="1h"')
+    saved = torch.load("out/checkpoints/step-2.pt")
+    torch.save(saved | {"seconds_since_validation": 3600.0}, "out/checkpoints/step-2.pt")
+    project.experiment(*PERIODS, 'validation_period="1h"').train(resume=True)
+    assert [each["step"] for each in project.metrics(kind="validation")] == [3, 20]
