@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import gc
 import io
+import os
 import platform
 import sys
 
@@ -17,6 +18,10 @@ def tune_process() -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # oneDNN and torch each keep 1,024 compiled kernels, one for each shape. Those of a search take
+    # 500 MB, and their turnover fragments the heap without end.
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(cache, "128")
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         # By default glibc gives each large tensor fresh pages and returns them when it is freed.
         # Faulting them in again takes a third of a training step.
