@@ -1,0 +1,1 @@
+"""`runner` against other toolkits, on the same data, model, batch and threads."""
