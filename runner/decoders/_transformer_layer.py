@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.nn import (
+    Block,
     Dropout,
     FeedForward,
     KeysValues,
@@ -54,7 +55,7 @@ class EncoderAttention(nn.Module):
         return rows + self.dropout(second.output(attend(queries, keys, values)[:, 0]))
 
 
-class DecoderLayer(nn.Module):
+class DecoderLayer(Block):
     def __init__(
         self,
         size: int,
@@ -72,8 +73,6 @@ class DecoderLayer(nn.Module):
     def forward(
         self, rows: Tensor, packing: Packing, sources: list[KeysValues], cache: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
-        normed = self.self_norm(rows)
-        cache = self.self_attention.extend(cache, normed, packing)
-        rows = rows + self.dropout(self.self_attention(normed, packing, cache, causal=True))
-        rows = self.encoder_attention(rows, packing, sources)
+        contexts, cache = self.self_attention.causal(self.self_norm(rows), packing, cache)
+        rows = self.encoder_attention(rows + self.dropout(contexts), packing, sources)
         return rows + self.dropout(self.feed_forward(self.feed_forward_norm(rows))), cache

@@ -19,6 +19,7 @@ from runner.graph import (
     states_of,
 )
 from runner.nn import (
+    Block,
     Dropout,
     FeedForward,
     LayerNorm,
@@ -113,7 +114,7 @@ class TransformerEncoder(SequencePart, VectorPart):
         return Encoded(values, sequence.mask, values.sum(dim=1))
 
 
-class _Layer(nn.Module):
+class _Layer(Block):
     def __init__(
         self,
         size: int,
@@ -132,9 +133,7 @@ class _Layer(nn.Module):
     def forward(
         self, rows: Tensor, packing: Packing, attended: tuple[Tensor, Packing] | None
     ) -> Tensor:
-        normed = self.self_norm(rows)
-        memory = self.self_attention.remember(normed, packing)
-        rows = rows + self.dropout(self.self_attention(normed, packing, memory))
+        rows = rows + self.dropout(self.self_attention.within(self.self_norm(rows), packing))
         if attended is not None:
             memory = self.cross_attention.remember(*attended)
             rows = rows + self.dropout(self.cross_attention(self.cross_norm(rows), packing, memory))

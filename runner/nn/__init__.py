@@ -8,6 +8,7 @@ from runner.nn._dropout import Dropout
 from runner.nn._initializers import get_initializer
 from runner.nn._layers import (
     Activation,
+    Block,
     FeedForward,
     LayerNorm,
     Perceptron,
@@ -26,6 +27,7 @@ from runner.nn._transformer import KeysValues, TransformerAttention
 
 __all__ = [
     "Activation",
+    "Block",
     "Cell",
     "Direction",
     "Dropout",

@@ -54,13 +54,16 @@ def attend(
     length = keys.shape[2]
     # On a CPU the fused kernel is up to seven times slower than plain products in bfloat16.
     plain = keys.is_cpu and keys.dtype != torch.float32 and length <= _LONGEST_PLAIN
-    if causal and time > 1 and (plain or time < length):
+    if time == 1:
+        causal = False
+    elif causal and (plain or time < length):
         mask = torch.ones(time, length, dtype=torch.bool, device=keys.device).tril(length - time)
+        causal = False
     if plain:
         contexts = _plain_attention(queries, keys, values, mask, dropout)
     else:
         contexts = nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, is_causal=causal and time == length
+            queries, keys, values, mask, dropout, is_causal=causal
         )
     return contexts.transpose(1, 2).reshape(rows, time, heads * width)
 

@@ -35,11 +35,23 @@ def sinusoids(start: int, length: int, size: int, device: torch.device) -> Tenso
     return nn.functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, size % 2))
 
 
+class Block(nn.Module):
+    """A repeated layer: the unit that `compile` and `recompute_activations` apply to."""
+
+
 class LayerNorm(nn.LayerNorm):
     """Layer normalisation of the last axis, with an epsilon of 1e-6."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size, eps=1e-6)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cuda or input.dtype == self.weight.dtype:
+            return super().forward(input)
+        # Autocast would widen the input and the output. The kernel sums in float32 anyway.
+        weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
+        with torch.autocast("cuda", enabled=False):
+            return nn.functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class FeedForward(nn.Module):

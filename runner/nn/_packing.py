@@ -36,10 +36,13 @@ class Packing:
         return _Gather.apply(rows, *self._moves) if self._moves else rows
 
     def unpack(self, rows: Tensor) -> Tensor:
-        if self._moves:
-            return _Gather.apply(rows, *reversed(self._moves)).unflatten(0, self.mask.shape)
-        padded = rows.unflatten(0, self.mask.shape)
-        return padded if self._full else padded.masked_fill(~self.mask[..., None], 0)
+        padded = self.spread(rows)
+        return padded if self._full or self._moves else padded.masked_fill(~self.mask[..., None], 0)
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """As `unpack`, where any finite numbers will do for padding."""
+        moved = _Gather.apply(rows, *reversed(self._moves)) if self._moves else rows
+        return moved.unflatten(0, self.mask.shape)
 
 
 class _Move(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.nn._attention import MultiHeadProjections, attend, visible
 from runner.nn._packing import Packing
@@ -26,19 +26,44 @@ class TransformerAttention(MultiHeadProjections):
 
     def remember(self, rows: Tensor, packing: Packing) -> KeysValues:
         """The keys and values of these states."""
-        keys, values = (self.split(packing.unpack(each(rows))) for each in (self.key, self.value))
+        joined = packing.unpack(_project(rows, self.key, self.value))
+        keys, values = map(self.split, joined.chunk(2, dim=2))
         return KeysValues(keys, values, visible(packing.mask))
 
-    def extend(self, past: KeysValues | None, rows: Tensor, packing: Packing) -> KeysValues:
-        """The keys and values of `past` and then of these states, for causal attention."""
-        keys, values = (self.split(packing.unpack(each(rows))) for each in (self.key, self.value))
-        if past is None:
-            return KeysValues(keys, values)
-        return KeysValues(torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2))
+    def forward(self, rows: Tensor, packing: Packing, memory: KeysValues) -> Tensor:
+        """Attend to other states."""
+        return self._attend(self.split(packing.spread(self.query(rows))), packing, memory)
 
-    def forward(
-        self, rows: Tensor, packing: Packing, memory: KeysValues, causal: bool = False
+    def within(self, rows: Tensor, packing: Packing) -> Tensor:
+        """Let each position attend to all of its sequence."""
+        queries, keys, values = self._project_all(rows, packing)
+        return self._attend(queries, packing, KeysValues(keys, values, visible(packing.mask)))
+
+    def causal(
+        self, rows: Tensor, packing: Packing, past: KeysValues | None
+    ) -> tuple[Tensor, KeysValues]:
+        """Let each position attend to `past`, to those before it and to itself; keep them all."""
+        queries, keys, values = self._project_all(rows, packing)
+        if past is not None:
+            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
+        memory = KeysValues(keys, values)
+        return self._attend(queries, packing, memory, causal=True), memory
+
+    def _project_all(self, rows: Tensor, packing: Packing) -> list[Tensor]:
+        joined = packing.spread(_project(rows, self.query, self.key, self.value))
+        return [self.split(each) for each in joined.chunk(3, dim=2)]
+
+    def _attend(
+        self, queries: Tensor, packing: Packing, memory: KeysValues, causal: bool = False
     ) -> Tensor:
-        queries = self.split(packing.unpack(self.query(rows)))
         contexts = attend(queries, *memory, self.dropout if self.training else 0.0, causal)
         return self.output(packing.pack(contexts))
+
+
+def _project(rows: Tensor, *layers: nn.Module) -> Tensor:
+    """The layers' outputs side by side, from one product if they are plain linear ones."""
+    linear = [layer for layer in layers if type(layer) is nn.Linear]
+    if len(linear) < len(layers):
+        return torch.cat([layer(rows) for layer in layers], dim=1)
+    bias = None if linear[0].bias is None else torch.cat([layer.bias for layer in linear])
+    return nn.functional.linear(rows, torch.cat([layer.weight for layer in linear]), bias)

@@ -26,6 +26,21 @@ def test_chunked_cross_entropy(monkeypatch, smoothing, with_bias):
     assert_close(torch.autograd.grad(3 * ours, inputs), torch.autograd.grad(3 * plain, inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("confidence", "smoothing"), [(0.0, 0.1), (1.0, 0.1), (1.0, 0.0)])
+def test_narrow_cross_entropy_is_precise_even_when_confident(dtype, confidence, smoothing):
+    weight, targets = torch.randn(300, 64) / 8, torch.randint(300, (200,))
+    hidden = torch.randn(200, 64) + 18 * confidence * functional.normalize(weight[targets])
+    inputs = [each.to(dtype).float().requires_grad_() for each in (hidden, weight)]
+    with torch.autocast("cpu", dtype):
+        ours = nn.projected_cross_entropy(*inputs, None, targets, torch.ones(200), smoothing)
+    logits = functional.linear(*inputs)
+    plain = functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    assert ours.item() == pytest.approx(plain.item(), rel=0.03 if confidence else 1e-3)
+    for one, other in zip(*(torch.autograd.grad(x, inputs) for x in (ours, plain)), strict=True):
+        assert (one - other).norm() < 0.05 * other.norm()
+
+
 def test_cross_entropy_of_a_hopeless_target_is_finite():
     hidden, weight = torch.ones(1, 1), torch.tensor([[500.0], [-500.0]])
     loss = nn.projected_cross_entropy(hidden, weight, None, torch.tensor([1]), torch.ones(1))
