@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from runner import Experiment
+from runner.experiment._state import TrainingState
 from tests.support import distance
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -30,6 +31,37 @@ def test_reduced_precision_learns_and_resumes(project, precision):
     experiment.train(resume=True)
     assert experiment.evaluate("train")["target/AccuracySeqLevel"] > 0.7
     assert experiment.n_best(["a b c"], 3)[0][0].output == experiment.predict(["a b c"])[0]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        (),
+        ('precision="float16"',),
+        ("trainer.batches_per_update=2", "trainer.max_grad_norm=1.0", "trainer.l2_weight=1e-4"),
+        ("recompute_activations=True", "trainer.clip_norm=1.0"),
+    ],
+)
+def test_no_step_waits_for_the_gpu(project, monkeypatch, changes):
+    take_step = TrainingState.take_step
+
+    def watched(state):
+        torch.cuda.set_sync_debug_mode("error" if state.step > 1 else "default")
+        try:
+            take_step(state)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(TrainingState, "take_step", watched)
+    project.experiment('precision="auto"', *changes).train()
+    losses = [each["loss"] for each in project.metrics(kind="train")]
+    assert losses[-1] < losses[0]
+
+
+def test_compiled_blocks_train_as_plain_ones_do(project):
+    project.experiment(*EXACT, 'output="plain"').train()
+    project.experiment(*EXACT, "compile=True").train()
+    assert distance(project.weights(), project.weights("plain")) < 1e-3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")

@@ -50,7 +50,7 @@ def leaving_no_trace(model: Model) -> Iterator[None]:
 def bless_trainers(plan: Plan) -> Iterator[Problem]:
     """Make one real update with each trainer, and warn of parameters that none of them reaches."""
     model = plan.model
-    engine, updaters = plan.new_updaters(Workers())
+    engine, updaters = plan.new_updaters(Workers(), rehearsal=True)
     model.graph.train()
     reached = set()
     for trainer, updater in updaters.items():
@@ -64,7 +64,7 @@ def bless_trainers(plan: Plan) -> Iterator[Problem]:
         reached |= {name for name, each in updater.parameters.items() if each.grad is not None}
         with model.blaming(trainer.optimizer or trainer, "an update"):
             try:
-                updater.apply(batches, measured)
+                updater.apply(batches, measured).measured()
             except NotFinite as fault:
                 raise SettingError.gather([explain_not_finite(model, dataset, fault)]) from None
         with model.blaming(trainer, "saving the trainer's state"):

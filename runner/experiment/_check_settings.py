@@ -9,6 +9,7 @@ from runner.experiment._model import Evaluation, Model
 from runner.experiment._plan import Plan, dataset_of, training_nodes
 from runner.runners import Runner
 from runner.schedules import LinearDecay, Schedule
+from runner.trainers._blocks import blocks_of
 
 
 def warning(message: str, setting: Setting, hint: str | None = None, *related: Setting) -> Problem:
@@ -48,6 +49,11 @@ def training_problems(model: Model) -> Iterator[Problem]:
     elif model.shares and main.train_dataset not in (None, *training_nodes(model)):
         message = "every trainer has a dataset of its own, so none reads this one"
         yield warning(message, Setting(None, "train_dataset"))
+    for key in "compile", "recompute_activations":
+        is_asked = getattr(main, key) and model.is_sound("runners", "trainer")
+        if is_asked and not blocks_of(model.graph):
+            message = f"{key} applies to Transformer layers and nn.Blocks, and this model has none"
+            yield warning(message, Setting(None, key))
     limits = "epochs", "max_steps", "patience"
     if model.is_sound(*limits) and all(getattr(main, key) is None for key in limits):
         yield Problem("[main] needs 'epochs', 'max_steps' or 'patience', to know when to stop")

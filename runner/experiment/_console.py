@@ -84,6 +84,10 @@ class Console:
         finally:
             self._bar = None
 
+    @property
+    def has_bar(self) -> bool:
+        return self._bar is not None
+
     def advance(self, done: int, description: str) -> None:
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=done, description=description)

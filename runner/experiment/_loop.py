@@ -83,7 +83,7 @@ class Loop:
                 state.take_step()
                 due = [workers.leads and timer.is_due(state.step) for timer in timers]
                 logs, validates, saves, stops = workers.any(*due, request.signal is not None)
-                if reading := state.meter.read():
+                if self._console.has_bar and (reading := state.meter.read()):
                     self._console.advance(state.step, self._status(reading))
                 if logs:
                     self._log()
@@ -97,6 +97,7 @@ class Loop:
                 elif saves:
                     self._save()
                     saving.restart()
+            state.catch_up()
             self._console.say(f"Training ended at step {state.step} ({reason}).")
             if self._model.validation_sets and state.validated_at != state.step:
                 self._validate()
@@ -149,6 +150,7 @@ class Loop:
 
     def _log(self) -> None:
         state = self._state
+        state.catch_up()
         if not (reading := state.meter.read()):
             return  # No update has come since the last line.
         state.meter = Meter()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runner.monitoring._channels import Recorder
+from runner.monitoring._channels import Entry, Recorder
 from runner.trainers import GenericTrainer, Objective
 
 _LABELS = ("step", "epoch", "seconds", "kind", "dataset")
@@ -41,10 +41,10 @@ class Meter:
             self._weights[name] = objective.weight
         self._tokens += rows[0][1]
 
-    def add_channels(self, recorder: Recorder) -> None:
-        for name, total, count in recorder.entries():
+    def add_channels(self, entries: Iterable[Entry]) -> None:
+        for name, total, count in entries:
             before = self._channels.get(name, [0.0, 0.0])
-            self._channels[name] = [before[0] + total, before[1] + count]
+            self._channels[name] = [before[0] + float(total), before[1] + float(count)]
 
     def add_time(self, seconds: float) -> None:
         self._seconds += seconds

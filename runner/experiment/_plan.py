@@ -59,9 +59,18 @@ class Plan:
             for number, (dataset, corpus) in enumerate(self.corpora.items())
         }
 
-    def new_updaters(self, workers: Workers) -> tuple[Engine, dict[GenericTrainer, Updater]]:
-        model = self.model
-        engine = Engine(model.graph, model.hardware, workers, self.planned_updates)
+    def new_updaters(
+        self, workers: Workers, rehearsal: bool = False
+    ) -> tuple[Engine, dict[GenericTrainer, Updater]]:
+        model, main = self.model, self.model.main
+        engine = Engine(
+            model.graph,
+            model.hardware,
+            workers,
+            self.planned_updates,
+            compile=main.compile and not rehearsal,  # A check must take seconds.
+            recompute=main.recompute_activations,
+        )
         updaters = {}
         for trainer, parameters in self.parameters.items():
             with model.blaming(trainer.optimizer or trainer, "making the optimizer"):

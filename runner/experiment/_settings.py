@@ -34,6 +34,8 @@ class Main:
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     threads: Annotated[int, Range(at_least=1, at_most=1024)] | None = None
+    compile: bool = False
+    recompute_activations: bool = False
     tf_manager: TensorFlowManager | None = None
 
     trainer: Trainer | Annotated[list[Trainer], NonEmpty()]

@@ -2,10 +2,14 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from runner._hardware import reseed
+from runner._readback import Readback
 from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.errors import RunnerError, SettingError
@@ -16,8 +20,9 @@ from runner.experiment._meter import Meter, new_recorder
 from runner.experiment._plan import Plan, dataset_of
 from runner.experiment._weights import Weights
 from runner.feeding import Batch
+from runner.monitoring._channels import Entry
 from runner.trainers import GenericTrainer
-from runner.trainers._updater import NotFinite
+from runner.trainers._updater import NotFinite, Update
 
 
 class TrainingState:
@@ -32,6 +37,7 @@ class TrainingState:
         self.engine, self.updaters = plan.new_updaters(workers)
         self.best = BestCheckpoints(plan.model.save_n_best, plan.model.maximise)
         self.meter = Meter()
+        self._unread: deque[tuple[int, list[Update], Readback[list[Entry]]]] = deque()
 
     @property
     def epochs_done(self) -> int:
@@ -58,6 +64,7 @@ class TrainingState:
         if not model.graph.training:
             model.graph.train()
         batches: dict[Dataset, Batch] = {}
+        updates: list[Update] = []
         recorder = new_recorder(self.updaters)
         for number, trainer in enumerate(each.turn(self.step) for each in model.trainers):
             dataset = dataset_of(model, trainer)
@@ -67,27 +74,46 @@ class TrainingState:
                     batches[dataset] = self.feeds[dataset].next()
             reseed(model.seed, self.step, number, self._workers.rank, device=model.hardware.device)
             with model.blaming(trainer, f"step {self.step + 1}"), recorder.listening():
-                self._update(trainer, dataset, batches[dataset])
+                if update := self._update(trainer, dataset, batches[dataset]):
+                    updates.append(update)
         self.step += 1
-        self.meter.add_channels(recorder)
+        channels = Readback(recorder.entries(), model.hardware.device)
+        self._unread.append((self.step, updates, channels))
+        self.meter.add_time(time.perf_counter() - started)
+        self.catch_up(self.engine.lead)
+
+    def catch_up(self, leaving: int = 0) -> None:
+        """Check and count the steps that were taken, but for the last `leaving`."""
+        started = time.perf_counter()
+        while len(self._unread) > leaving:
+            step, updates, channels = self._unread.popleft()
+            for update in updates:
+                self.meter.add(update.trainer.objectives, self._measured(update, step))
+            self.meter.add_channels(channels.wait())
         self.meter.add_time(time.perf_counter() - started)
 
-    def _update(self, trainer: GenericTrainer, dataset: Dataset, batch: Batch) -> None:
+    def _update(self, trainer: GenericTrainer, dataset: Dataset, batch: Batch) -> Update | None:
         try:
-            measured = self.updaters[trainer].feed(batch)
-        except NotFinite as fault:
-            problem = explain_not_finite(self._model, dataset, fault, self.step + 1)
-            raise SettingError.gather([problem]) from None
+            return self.updaters[trainer].feed(batch)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             problem = explain_out_of_memory(self._model, dataset, batch, self.step + 1)
             raise RunnerError([self._model.builder.explain(problem)]) from None
-        if measured is not None:
-            self.meter.add(trainer.objectives, measured)
+
+    def _measured(self, update: Update, step: int) -> Tensor:
+        try:
+            return update.measured()
+        except NotFinite as fault:
+            dataset = dataset_of(self._model, update.trainer)
+            assert dataset is not None
+            with self._model.blaming(update.trainer, f"step {step}"):
+                problem = explain_not_finite(self._model, dataset, fault, step)
+                raise SettingError.gather([problem]) from None
 
     def require_finite_weights(self) -> None:
         """Finite gradients can still give a bad update. -inf is allowed, since it may be a mask."""
+        self.catch_up()
         for name, weights in self._model.graph.weights().items():
             if weights.requires_grad and not (weights < math.inf).all():
                 message = f"'{name}' is not finite after step {self.step}, so nothing is saved"

@@ -1,6 +1,7 @@
 """The tensors of a few examples."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class Batch:
 
         def move(tensor: Tensor) -> Tensor:
             if target.type == "cuda" and tensor.is_cpu:
-                tensor = tensor.pin_memory()
+                return _send_ahead(tensor, target)
             # The host would read a copy that is still on its way.
             return tensor.to(target, non_blocking=target.type != "cpu")
 
@@ -47,3 +48,18 @@ class Batch:
             for field, value in self.tensors.items()
         }
         return Batch(tensors, self.indices, self.lengths)
+
+
+def _send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy on a stream of its own, while the GPU is still at an earlier step."""
+    working, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        sent = tensor.pin_memory().to(device, non_blocking=True)
+    working.wait_stream(copying)
+    sent.record_stream(working)
+    return sent
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

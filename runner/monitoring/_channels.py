@@ -8,13 +8,16 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+# A channel's name, total and count, which may still be on a device.
+Entry = tuple[str, Tensor, Tensor | int]
+
 
 class Recorder:
     """What one step writes. The `taken` names count as written already."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.muted = False
-        self._entries: list[tuple[str, Tensor, Tensor | int]] = []
+        self._entries: list[Entry] = []
         # How often each name was written: by earlier trainers, in this one's passes, in this pass.
         self._earlier = Counter(taken)
         self._most: Counter[str] = Counter()
@@ -39,12 +42,20 @@ class Recorder:
         self._now[name] += 1
         self._entries.append((f"{name}[{repeats}]" if repeats else name, total, count))
 
-    def entries(self) -> list[tuple[str, float, float]]:
-        """Each name, total and count. Only this waits for the device."""
-        return [(name, float(total), float(count)) for name, total, count in self._entries]
+    def entries(self) -> list[Entry]:
+        return self._entries
 
 
 _RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextmanager
+def not_recording() -> Iterator[None]:
+    token = _RECORDER.set(None)
+    try:
+        yield
+    finally:
+        _RECORDER.reset(token)
 
 
 def begin_pass(training: bool) -> None:

@@ -12,7 +12,11 @@ from runner._workers import Workers
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch
 from runner.graph import Graph, Loss
+from runner.trainers._blocks import BlockOptions
+from runner.trainers._gradients import scale_all, values_of
 from runner.trainers._objective import Objective
+
+_LEADS = {"cuda": 2}
 
 
 class Engine:
@@ -21,16 +25,27 @@ class Engine:
     Attributes:
         updates: How many updates all of them have made.
         planned_updates: How many the run will have, if that is set.
+        lead: How many steps the host may queue before it reads the numbers of the first.
+        spoiled: On the device, 1 once an update was not finite. No later one is made.
     """
 
     def __init__(
-        self, graph: Graph, hardware: Hardware, workers: Workers, planned_updates: int | None
+        self,
+        graph: Graph,
+        hardware: Hardware,
+        workers: Workers,
+        planned_updates: int | None,
+        compile: bool = False,
+        recompute: bool = False,
     ) -> None:
         self.graph, self.hardware, self.workers = graph, hardware, workers
         self.updates, self.planned_updates = 0, planned_updates
         self.scaler = torch.amp.GradScaler(
             hardware.device.type, enabled=hardware.dtype == torch.float16
         )
+        self.lead = _LEADS.get(hardware.device.type, 0)
+        self.spoiled = torch.zeros((), device=hardware.device)
+        self._blocks = BlockOptions(graph, compile, recompute)
         self._parameters = list(graph.parameters())
         self._model: nn.Module = graph
         if workers.size > 1:
@@ -52,7 +67,8 @@ class Engine:
         sums = []
         for number, batch in enumerate(batches, 1):
             waits = number < len(batches) and isinstance(self._model, DistributedDataParallel)
-            with self._model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            exchange = self._model.no_sync() if waits else nullcontext()  # type: ignore[operator]
+            with exchange, self._blocks.applied():
                 losses, weight = self._losses(self._model, objectives, batch)
                 sums.append(self._summed(losses, weight))
                 if sizes is None:
@@ -66,9 +82,9 @@ class Engine:
         if len(batches) > 1 and len(objectives) == 1 and sizes is not None:
             # The first batch's size stood in for the others'.
             correction = sizes[0] / measured[0, 1].clamp(min=1)
-            for parameter in self._parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(correction)
+            reached = [values_of(each) for each in self._parameters if each.grad is not None]
+            if reached:
+                scale_all(reached, correction)
         return measured
 
     def _sizes_ahead(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
@@ -95,5 +111,12 @@ class Engine:
 
     def _summed(self, losses: list[Loss], weight: float) -> Tensor:
         device = self.hardware.device
-        numbers = [torch.as_tensor(each, device=device).float() for loss in losses for each in loss]
-        return self.workers.sum(torch.stack(numbers).detach().view(-1, 2) * weight)
+        numbers = [_on_device(each, device) for loss in losses for each in loss]
+        return self.workers.sum(torch.stack(numbers).view(-1, 2) * weight)
+
+
+def _on_device(number: Tensor | float, device: torch.device) -> Tensor:
+    # Copying a plain number to a GPU would wait for it, and filling does not.
+    if isinstance(number, Tensor):
+        return number.detach().to(device, torch.float32)
+    return torch.full((), float(number), device=device)

@@ -1,5 +1,6 @@
 """A trainer at work: its optimizer, its schedule and the batches that wait for an update."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from runner._readback import Readback
 from runner.arguments import Deferred
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Field
@@ -15,8 +17,12 @@ from runner.graph import fields_of
 from runner.monitoring import record
 from runner.schedules import Schedule
 from runner.trainers._engine import Engine
+from runner.trainers._gradients import clip, norms_of, penalise, values_of
 from runner.trainers._selection import Parameters, parameter_groups
 from runner.trainers._trainers import GenericTrainer
+
+# The losses, the norm of each gradient, and a number that is finite if the update was sound.
+Numbers = Readback[tuple[Tensor, Tensor, Tensor]]
 
 
 class NotFinite(Exception):
@@ -26,6 +32,25 @@ class NotFinite(Exception):
         self, trainer: GenericTrainer, batches: list[Batch], parameter: str | None
     ) -> None:
         self.trainer, self.batches, self.parameter = trainer, batches, parameter
+
+
+class Update:
+    """The numbers of one update, which a GPU may still be computing."""
+
+    def __init__(
+        self, trainer: GenericTrainer, batches: list[Batch], names: list[str], numbers: Numbers
+    ) -> None:
+        self.trainer, self._batches, self._names, self._numbers = trainer, batches, names, numbers
+
+    def measured(self) -> Tensor:
+        """What `Engine.backward` gave. Raises `NotFinite`."""
+        measured, norms, watched = self._numbers.wait()
+        if not math.isfinite(watched):
+            named = zip(self._names, norms.isfinite().tolist(), strict=True)
+            bad = (name for name, finite in named if not finite)
+            culprit = next(bad, None) if measured.isfinite().all() else None
+            raise NotFinite(self.trainer, self._batches, culprit)
+        return measured
 
 
 class Updater:
@@ -57,8 +82,8 @@ class Updater:
         rate = self.optimizer.param_groups[0].get("lr")
         return None if rate is None else float(rate)
 
-    def feed(self, batch: Batch) -> Tensor | None:
-        """Take a batch. If that makes an update, return what `Engine.backward` does."""
+    def feed(self, batch: Batch) -> Update | None:
+        """Take a batch, which may complete an update."""
         self._pending.append(batch)
         if len(self._pending) < self.trainer.batches_per_update:
             return None
@@ -68,22 +93,37 @@ class Updater:
         finally:
             self._engine.clear_gradients()
 
-    def apply(self, batches: list[Batch], measured: Tensor) -> Tensor:
-        """Update from the gradients that `batches` left, whose losses were `measured`."""
-        engine = self._engine
-        if any(parameter.grad is not None for parameter in self.parameters.values()):
+    @torch.no_grad()
+    def apply(self, batches: list[Batch], measured: Tensor) -> Update:
+        """Update from the gradients that `batches` left. Bad ones change no weight."""
+        engine, trainer = self._engine, self.trainer
+        reached = {name: each for name, each in self.parameters.items() if each.grad is not None}
+        if reached:
             engine.scaler.unscale_(self.optimizer)
-            self._prepare_gradients(batches, measured)
-            if isinstance(self.trainer.schedule, Schedule):
-                factor = self.trainer.schedule.factor(engine.updates + 1, engine.planned_updates)
-                for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
-                    group["lr"] = peak * factor
-            engine.scaler.step(self.optimizer)
-            engine.scaler.update()
+            penalise(self._penalised, trainer.l1_weight, trainer.l2_weight)
+        gradients = list(map(values_of, reached.values()))
+        norms = norms_of(gradients) if reached else measured.new_zeros(0)
+        norm = norms.norm()
+        # With loss scaling an overflow is routine: the scaler skips the update.
+        scaled = engine.scaler.is_enabled()
+        watched = measured.sum() if scaled else measured.sum() + norm
+        numbers = Readback((measured, norms, watched), engine.hardware.device)
+        update = Update(trainer, batches, list(reached), numbers)
+        if reached:
+            record("gradient_norm", norm, mask=norm.isfinite() if scaled else None)
+            clip(gradients, norms, trainer.clip_norm, trainer.max_grad_norm)
+            self._follow_schedule()
+            if scaled:
+                engine.scaler.step(self.optimizer)
+                engine.scaler.update()
+            elif engine.lead and getattr(self.optimizer, "_step_supports_amp_scaling", False):
+                self._step_unless(engine.spoiled.add_(~watched.isfinite()).clamp_(max=1))
+            elif math.isfinite(watched):
+                self.optimizer.step()
         if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
         engine.updates += 1
-        return measured
+        return update
 
     def validated(self, score: float) -> None:
         if isinstance(self._scheduler, ReduceLROnPlateau):
@@ -118,38 +158,16 @@ class Updater:
         options = [sorted((k, v) for k, v in each if isinstance(v, plain)) for each in keywords]
         return repr([self._peaks, options])
 
-    @torch.no_grad()
-    def _prepare_gradients(self, batches: list[Batch], measured: Tensor) -> None:
-        trainer = self.trainer
-        for parameter in self._penalised if trainer.l1_weight or trainer.l2_weight else ():
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.to_dense().add_(
-                    parameter, alpha=2 * trainer.l2_weight
-                )
-                if trainer.l1_weight:
-                    parameter.grad.add_(parameter.sign(), alpha=trainer.l1_weight)
-        gradients = {
-            name: _values(parameter)
-            for name, parameter in self.parameters.items()
-            if parameter.grad is not None
-        }
-        norms = torch.stack([torch.linalg.vector_norm(each) for each in gradients.values()])
-        # With loss scaling an overflow is routine: the scaler skips the update.
-        watched = measured.sum() + (0 if self._engine.scaler.is_enabled() else norms.sum())
-        if not watched.isfinite():
-            bad = (name for name, norm in zip(gradients, norms, strict=True) if not norm.isfinite())
-            culprit = next(bad, None) if measured.isfinite().all() else None
-            raise NotFinite(trainer, batches, culprit)
-        record("gradient_norm", norms.norm(), mask=norms.isfinite().all())
-        if trainer.clip_norm is None and trainer.max_grad_norm is None:
-            return
-        scales = torch.ones_like(norms)
-        if trainer.clip_norm is not None:
-            scales = (trainer.clip_norm / norms).clamp(max=1)
-        if trainer.max_grad_norm is not None:
-            scales *= (trainer.max_grad_norm / (norms * scales).norm()).clamp(max=1)
-        for gradient, scale in zip(gradients.values(), scales, strict=True):
-            gradient.mul_(scale)
+    def _follow_schedule(self) -> None:
+        if isinstance(schedule := self.trainer.schedule, Schedule):
+            factor = schedule.factor(self._engine.updates + 1, self._engine.planned_updates)
+            for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+                group["lr"] = peak * factor
+
+    def _step_unless(self, spoiled: Tensor) -> None:
+        """A fused optimizer reads this flag on the device, where `GradScaler` would put it."""
+        self.optimizer.found_inf = spoiled  # type: ignore[attr-defined]
+        self.optimizer.step()
 
 
 def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -158,15 +176,6 @@ def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.o
     can_fuse = deferred.function in (torch.optim.Adam, torch.optim.AdamW)
     defaults = {"fused": True} if can_fuse and not chosen else {}
     return deferred(groups, **defaults)
-
-
-def _values(parameter: Tensor) -> Tensor:
-    """The numbers of a gradient, to be changed in place."""
-    assert parameter.grad is not None
-    if parameter.grad.is_sparse:
-        parameter.grad = parameter.grad.coalesce()
-        return parameter.grad.values()
-    return parameter.grad
 
 
 def _stored(batch: Batch, fields: Sequence[Field]) -> dict[str, Any]:

@@ -1,0 +1,106 @@
+"""What keeps a GPU busy, tried on the CPU: late checks, list operators and blocks."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from runner.errors import RunnerError
+from runner.trainers import _engine, _gradients
+from tests.support import distance
+
+ENCODER = """\
+import torch
+from runner.encoders import TransformerEncoder
+class Encoder(TransformerEncoder):
+    passes = 0
+    def forward(self, sequence, other):
+        encoded = super().forward(sequence, other)
+        if self.training and len(sequence.mask) == 16:
+            Encoder.passes += 1
+            if Encoder.passes == 7:
+                encoded.values.register_hook(lambda gradient: gradient * torch.inf)
+        return encoded
+"""
+
+
+def test_reading_the_numbers_late_changes_no_weight_or_log(project, monkeypatch):
+    project.experiment('output="prompt"').train()
+    monkeypatch.setitem(_engine._LEADS, "cpu", 2)
+    project.experiment().train()
+    assert distance(project.weights(), project.weights("prompt")) == 0
+    assert project.metrics() == project.metrics("prompt")
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "RMSprop"])
+def test_a_late_check_names_the_step_and_finds_the_weights_sound(project, monkeypatch, optimizer):
+    monkeypatch.setitem(_engine._LEADS, "cpu", 2)
+    project.write("unlucky.py", [ENCODER])
+    changes = "encoder.class=unlucky.Encoder", f"adam.class=torch.optim.{optimizer}"
+    experiment = project.experiment(*changes, "logging_period=100", train_mode=True)
+    encoder = experiment.section("encoder")
+    with pytest.raises(RunnerError, match=r"gradient of '\S+' is not finite at step 7"):
+        experiment.train()
+    assert all(each.isfinite().all() for each in encoder.parameters())
+
+
+@pytest.mark.parametrize("with_list_operators", [True, False])
+def test_clipping_equals_torch(monkeypatch, with_list_operators):
+    parameters = [torch.zeros(size, requires_grad=True) for size in (3, 50)]
+    for each in parameters:
+        each.grad = torch.randn_like(each)
+    gradients = [each.grad.clone() for each in parameters]
+    torch.nn.utils.clip_grad_norm_(parameters, 0.5)
+    if not with_list_operators:
+        monkeypatch.delattr(torch, "_foreach_norm")
+        monkeypatch.delattr(torch, "_foreach_mul_")
+    _gradients.clip(gradients, _gradients.norms_of(gradients), None, 0.5)
+    assert_close(gradients, [each.grad for each in parameters])
+
+
+def test_recomputing_keeps_less_and_gives_the_same_weights(project):
+    def kept_by(*changes):
+        sizes = []
+
+        def keep(tensor):
+            sizes.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            project.experiment("batch_size=80", "encoder.ff_hidden_size=64", *changes).train()
+        return sum(sizes)
+
+    assert kept_by("recompute_activations=True") < kept_by('output="plain"') / 2
+    assert distance(project.weights(), project.weights("plain")) < 1e-6
+
+
+def test_a_block_is_compiled_whole_and_only_in_training(project, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def whole(function, **options):
+        return compile_(function, backend=backend, fullgraph=True, **options)
+
+    monkeypatch.setattr(torch, "compile", whole)
+    changes = "encoder.dropout=0.0", "encoder.depth=2", "max_steps=2"
+    experiment = project.experiment(*changes, "compile=True")
+    experiment.check()
+    assert not graphs
+    experiment.train()
+    assert 2 <= len(graphs) <= 4
+    project.experiment(*changes, 'output="plain"').train()
+    assert distance(project.weights(), project.weights("plain")) < 1e-5
+
+
+def test_options_for_blocks_warn_where_there_are_none(project):
+    project.edit("class=decoders.TransformerDecoder", "class=plain.Decoder")
+    project.write(
+        "plain.py",
+        ["from runner.decoders import TransformerDecoder", "class Decoder(TransformerDecoder):",
+         "    def build_output(self, *arguments):", "        del self.layers[:]",
+         "        super().build_output(*arguments)"],
+    )  # fmt: skip
+    found = project.diagnostics("compile=True", "decoder.encoders=[]")
+    assert any("this model has none" in each.message for each in found)
