@@ -10,6 +10,8 @@ from runner.nn._tensors import compute_dtype
 # Logits computed at a time: what fits a CPU's cache, or what keeps a GPU busy.
 _CPU_LOGITS = 1 << 21
 _GPU_LOGITS = 1 << 27
+# Rounding errors grow with the root of this, to 0.5% in bfloat16.
+_NARROW_TERMS = 8
 
 
 def projected_cross_entropy(
@@ -54,34 +56,34 @@ class _Chunked(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.promote_types(dtype, torch.float32)
         classes = len(weight)
-        rows, matrix, scales = hidden.to(dtype), weight.to(dtype), scales.to(exact)
+        rows, matrix, scales = hidden.to(dtype), weight.to(dtype), scales.to(exact)[:, None]
         offset = None if bias is None else bias.to(dtype)
+        # The scales go on the narrow side of each product, which saves a pass.
+        scaled_rows = rows * scales
         # Smoothing sees only the mean logit, which needs no pass over the logits.
-        mean_row = weight.mean(dim=0) * smoothing
-        mean_bias = bias.mean() * smoothing if bias is not None and smoothing else 0.0
-        weighted_rows = scales @ hidden.to(exact)
-        total = -(weighted_rows @ mean_row.to(exact) + mean_bias * scales.sum())
-        if with_gradients:
-            to_hidden = torch.empty_like(hidden)
-            to_weight = (weighted_rows * (-smoothing / classes)).to(weight).repeat(classes, 1)
-            to_bias = None if bias is None else torch.full_like(bias, -smoothing / classes)
-            if to_bias is not None:
-                to_bias *= scales.sum()
+        mean_row, row_sum = weight.mean(dim=0).to(exact), scaled_rows.sum(dim=0)
+        total = -smoothing * (row_sum @ mean_row)
+        if bias is not None and smoothing:
+            total -= smoothing * bias.mean() * scales.sum()
+        to_hidden, to_weight = torch.empty_like(rows), _ProductSum(row_sum * -smoothing / classes)
+        to_bias = _ProductSum(scales.sum() * -smoothing / classes)
         size = max(64, (_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // classes // 64 * 64)
         for start in range(0, len(rows), size):
             part = slice(start, start + size)
-            scale = scales[part, None]
             logits = torch.nn.functional.linear(rows[part], matrix, offset)
             losses, errors = _losses_and_errors(logits, targets[part, None], smoothing, exact)
-            total += (losses * scale).sum()
+            total += (losses * scales[part]).sum()
             if with_gradients:
-                # The scales go on the narrow side of each product, which saves a pass.
-                to_hidden[part] = (errors @ matrix - mean_row) * scale
-                to_weight += errors.T @ (rows[part] * scale).to(dtype)
-                if to_bias is not None:
-                    to_bias += scale[:, 0].to(dtype) @ errors
+                torch.mm(errors, matrix, out=to_hidden[part])
+                to_weight.add(errors.T, scaled_rows[part].to(dtype))
+                if bias is not None:
+                    to_bias.add(errors.T, scales[part].to(dtype))
         if with_gradients:
-            ctx.gradients = to_hidden, to_weight, to_bias
+            ctx.gradients = (
+                (to_hidden - smoothing * mean_row).mul_(scales),
+                to_weight.total().expand_as(weight),
+                None if bias is None else to_bias.total().expand(classes, 1)[:, 0],
+            )
         return total
 
     @staticmethod
@@ -90,18 +92,41 @@ class _Chunked(torch.autograd.Function):
         return (*scaled, None, None, None, None, None)
 
 
+class _ProductSum:
+    """A sum of matrix products. A few at a time add up in their own type, which saves passes."""
+
+    def __init__(self, start: Tensor) -> None:
+        self._wide = start
+        self._narrow: Tensor | None = None
+        self._terms = 0
+
+    def add(self, left: Tensor, right: Tensor) -> None:
+        self._narrow = left @ right if self._narrow is None else self._narrow.addmm_(left, right)
+        self._terms += 1
+        if self._terms % _NARROW_TERMS == 0:
+            self.total()
+
+    def total(self) -> Tensor:
+        if self._narrow is not None:
+            self._wide, self._narrow = self._narrow.to(self._wide).add_(self._wide), None
+        return self._wide
+
+
 def _losses_and_errors(
     logits: Tensor, wanted: Tensor, smoothing: float, exact: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and its gradient, but for the share of both that smoothing spreads."""
     # Probabilities stay as narrow as the logits, but float16 would flush most of them to zero.
     errors = logits.softmax(dim=1, dtype=exact if logits.dtype == torch.float16 else None)
-    own = logits.gather(1, wanted).to(exact)
+    # On a CPU, `scatter` would widen all of a narrow tensor.
+    places = torch.arange(len(logits), device=logits.device)[:, None], wanted
+    own = logits[places].to(exact)
     # The normaliser is read off the likeliest class, so one exponential serves both passes.
     greatest = logits.amax(dim=1, keepdim=True).to(exact)
     normaliser = greatest - errors.amax(dim=1, keepdim=True).to(exact).log()
     # A probability near 1 has lost its last digits, which the sum of the others still has.
-    others = errors.scatter_(1, wanted, 0).sum(dim=1, keepdim=True).to(exact)
+    errors[places] = errors.new_zeros(())
+    others = errors.sum(dim=1, keepdim=True).to(exact)
     normaliser = torch.where(others < 0.5, own - (-others).log1p(), normaliser)
-    errors.scatter_(1, wanted, (smoothing - others).to(errors.dtype))
+    errors[places] = (smoothing - others).to(errors.dtype)
     return normaliser - (1 - smoothing) * own, errors.to(logits.dtype)

@@ -1,15 +1,23 @@
 """Dropout that is cheap on a CPU."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-# Below this many elements, seeding a generator costs more than `bernoulli_` does.
+# Below this many elements, `bernoulli_` costs too little to matter.
 _FEW = 8192
+# How many places in the noise a mask may begin at, and how long it may be.
+_STARTS = 1 << 20
+_LONGEST = 1 << 22
 
 
 class Dropout(nn.Dropout):
-    """`torch.nn.Dropout`, with masks cut from random bytes on a CPU. Torch's seed governs it."""
+    """`torch.nn.Dropout`, whose masks on a CPU are random stretches of noise that is drawn once.
+
+    Torch's seed chooses them. The elements of a mask are independent, as usual.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.p == 0:
@@ -18,14 +26,18 @@ class Dropout(nn.Dropout):
             return super().forward(input)
         if input.numel() < _FEW or self.p > 0.99:
             return super().forward(input)
-        return input * _noise(input, self.p)
+        return input * _mask(input, self.p)
 
 
-def _noise(like: Tensor, probability: float) -> Tensor:
-    seed = int(torch.randint(1 << 62, ()))
-    # A byte gives rates in steps of 1/256. Rounding at random makes the mean rate exact.
-    threshold = int(probability * 256 + seed / (1 << 62))
-    words = np.random.SFC64(seed).random_raw(like.numel() // 8 + 1)
-    kept = words.view(np.uint8)[: like.numel()] >= threshold
-    mask = torch.from_numpy(kept.view(np.uint8)).view(like.shape)
-    return mask.to(like.dtype).mul_(256 / (256 - threshold))
+def _mask(like: Tensor, probability: float) -> Tensor:
+    noise, size = _noise(probability, like.dtype), like.numel()
+    starts = torch.randint(_STARTS, (-(-size // _LONGEST),)).tolist()
+    pieces = [noise[at : at + min(_LONGEST, size - n * _LONGEST)] for n, at in enumerate(starts)]
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(like.shape)
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _noise(probability: float, dtype: torch.dtype) -> Tensor:
+    kept = np.random.default_rng(0).random(_STARTS + _LONGEST, np.float32) >= probability
+    return torch.from_numpy(kept).to(dtype).div_(1 - probability)

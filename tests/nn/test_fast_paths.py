@@ -7,13 +7,14 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 from runner import nn
-from runner.nn import _cross_entropy
+from runner.nn import _cross_entropy, _dropout
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_chunked_cross_entropy(monkeypatch, smoothing, with_bias):
     monkeypatch.setattr(_cross_entropy, "_CPU_LOGITS", 1)
+    monkeypatch.setattr(_cross_entropy, "_NARROW_TERMS", 2)
     shapes = [(150, 8), (11, 8), (11,)][: 2 + with_bias]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     targets, scales = torch.randint(11, (150,)), torch.randn(150, dtype=torch.float64)
@@ -62,13 +63,21 @@ def test_packing_equals_masking(shape, density):
 def test_dropout_has_the_right_rate_and_mean_and_obeys_the_seed():
     dropout, ones = nn.Dropout(0.1), torch.ones(100, 200)
     draws = torch.stack([dropout(ones) for _ in range(300)])
-    # A byte alone would give 0.0977 or 0.1016.
     assert float((draws == 0).double().mean()) == pytest.approx(0.1, abs=6e-4)
     assert float(draws.double().mean()) == pytest.approx(1.0, abs=1e-3)
     assert not torch.equal(draws[0], draws[1])
     torch.manual_seed(0)
     assert torch.equal(dropout(ones), draws[0])
     assert dropout.eval()(ones) is ones
+
+
+def test_dropout_is_independent_between_places_and_between_calls(monkeypatch):
+    monkeypatch.setattr(_dropout, "_LONGEST", 4000)  # Each mask is then made of three pieces.
+    _dropout._noise.cache_clear()
+    draws = torch.stack([nn.Dropout(0.3)(torch.ones(10000)) for _ in range(1000)])
+    _dropout._noise.cache_clear()
+    for variables, limit in (draws[:100], 0.05), (draws[:, ::100].T, 0.15):
+        assert (variables.corrcoef() - torch.eye(100)).abs().max() < limit
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)])
