@@ -117,4 +117,5 @@ _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
     "g2p.ini": _g2p,
     "own_part.ini": lambda folder: [],  # It makes up its own data.
     "translation.ini": _translation,
+    "translation_best.ini": _translation,
 }
