@@ -10,6 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUNNER = [sys.executable, "-m", "runner"]
+# What runner/cli/_process.py sets, for a program that does not set it itself.
+OUR_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 62),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
+}
 
 
 class Cost(NamedTuple):
@@ -35,9 +43,23 @@ def measure(command: Sequence[str], environment: Mapping[str, str] | None = None
     return Cost(seconds, usage.ru_maxrss / 1024)
 
 
+def thread_environment(threads: int) -> dict[str, str]:
+    """Variables that give torch and NumPy this many threads."""
+    names = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+    return dict.fromkeys(names, str(threads))
+
+
+def has_bfloat16() -> bool:
+    return "_bf16" in _cpu_facts().get("flags", "")
+
+
 def cpu_name() -> str:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = {key.strip(): value.strip() for key, _, value in lines}
-    bfloat16 = "with" if "_bf16" in facts.get("flags", "") else "without"
+    facts = _cpu_facts()
+    bfloat16 = "with" if has_bfloat16() else "without"
     model = f"family {facts.get('cpu family')}, model {facts.get('model')}"
     return f"{facts.get('model name')} ({model}), {bfloat16} bfloat16, {os.cpu_count()} cores"
+
+
+def _cpu_facts() -> dict[str, str]:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}

@@ -15,9 +15,9 @@ DEFAULT_FOLDER = user_cache_path("runner") / "peers"
 # The peers go in without their own requirements: Sockeye's would bring an old torch, and Eole's
 # gigabytes that training never imports.
 _REQUIREMENTS = {
-    "eole": f"""torch=={TORCH} numpy aiohttp configargparse huggingface_hub pillow protobuf
+    "eole": f"""torch=={TORCH} numpy aiohttp configargparse fastapi huggingface_hub pillow protobuf
         pyahocorasick pydantic pyonmttok pyyaml rapidfuzz requests rich sacrebleu safetensors
-        sentencepiece<=0.2.2 six tokenizers torch-optimi""",
+        sentencepiece<=0.2.2 six tokenizers torch-optimi uvicorn""",
     "sockeye": f"torch=={TORCH} numpy<2 packaging pyyaml sacrebleu",
     "ctranslate2": "numpy pyyaml sentencepiece setuptools",
 }

@@ -1,0 +1,25 @@
+"""The model and the training that the peers copy, read from our INI file so they cannot drift."""
+
+import ast
+from configparser import ConfigParser
+from pathlib import Path
+from typing import Any
+
+
+class Recipe:
+    """`recipe["adam.lr"]` is a literal value of one of the INI files in this folder."""
+
+    def __init__(self, name: str) -> None:
+        self.path = Path(__file__).with_name(f"{name}.ini")
+        self._parser = ConfigParser(interpolation=None)
+        self._parser.read_string(self.path.read_text(encoding="utf-8"))
+
+    def __contains__(self, setting: str) -> bool:
+        return self._parser.has_option(*setting.split("."))
+
+    def __getitem__(self, setting: str) -> Any:
+        return ast.literal_eval(self._parser.get(*setting.split(".")))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "decoder.rnn_size" in self
