@@ -58,6 +58,9 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="weights to use in place of the best; several make an ensemble",
     )
+    run.add_argument(
+        "--int8", action="store_true", help="compute linear layers in 8 bits; faster on a CPU"
+    )
     mode = run.add_mutually_exclusive_group()
     mode.add_argument(
         "--n-best", type=int, metavar="N", help="give N lines an input: its number, score, output"

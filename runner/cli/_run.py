@@ -37,6 +37,8 @@ def execute(options: argparse.Namespace) -> int:
     if options.data is None:
         _run_on_series(source, options)
         return 0
+    if options.int8:
+        raise RunnerError("--int8 does not go with a DATA_INI", "use --input and --output")
     require_json_path(options.json)
     part = _grid_slice() if options.grid else None
     checkpoints = options.checkpoint or None
@@ -54,6 +56,8 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
         if not is_stdout(path) and (cause := why_forbidden(trained.model, path)):
             raise RunnerError(cause)
     trained.load(options.checkpoint)
+    if options.int8:
+        trained.use_int8()
     outputs = outputs or {trained.model.runners[0].output_series: "-"}
     runners = _runners(trained, list(outputs), options)
     if options.score:

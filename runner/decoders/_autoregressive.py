@@ -12,8 +12,8 @@ from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Tokens
 from runner.graph import BATCH, Fetch, Loss, fields_of
-from runner.nn import Packing, dense, embedding_table, projected_cross_entropy
-from runner.search import Decoding, ensemble, greedy_search, token_log_probs
+from runner.nn import Packing, dense, embedding_table, linear, projected_cross_entropy
+from runner.search import Decoding, ensemble, greedy_tokens, token_log_probs
 from runner.vocabulary import PAD, START, UNKNOWN, Vocabulary
 
 
@@ -119,7 +119,7 @@ class AutoregressiveDecoder(TextDecoder):
         return self.table(tokens) * self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return nn.functional.linear(hidden, *self._output_layer())
+        return linear(hidden, *self._output_layer())
 
     def forward(self, batch: Batch, **inputs: Any) -> Decoding:
         memory, state = self.start(len(batch), **inputs)
@@ -163,7 +163,7 @@ class AutoregressiveDecoder(TextDecoder):
         return self._loss(decoding.force(decoded), targets.masked_fill(decoded == PAD, PAD))
 
     def _greedy(self, decodings: list[Decoding]) -> Tensor:
-        return greedy_search(ensemble(decodings), self.max_output_len).tokens[:, 0]
+        return greedy_tokens(ensemble(decodings), self.max_output_len)
 
     def _xents(self, decodings: list[Decoding], targets: list[Tensor]) -> tuple[Tensor, Tensor]:
         return -token_log_probs(ensemble(decodings), targets[0]), targets[0] != PAD

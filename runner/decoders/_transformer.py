@@ -22,9 +22,9 @@ from runner.graph import (
 from runner.nn import (
     Dropout,
     FeedForward,
-    KeysValues,
     LayerNorm,
     Packing,
+    Remembered,
     TransformerAttention,
     compute_dtype,
     sinusoids,
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 class _State(NamedTuple):
     position: int
-    caches: list[KeysValues | None]
+    caches: list[Remembered | None]
 
 
 class TransformerDecoder(AutoregressiveDecoder):
@@ -140,7 +140,7 @@ class TransformerDecoder(AutoregressiveDecoder):
         self.final_norm = LayerNorm(size)
         self.build_output(size, "embedding_size")
 
-    def start(self, batch_size: int, **inputs: Any) -> tuple[list[list[KeysValues]], _State]:
+    def start(self, batch_size: int, **inputs: Any) -> tuple[list[list[Remembered]], _State]:
         encoders: list[States | Grid] = inputs["encoders"]
         sources = list(map(states_of, encoders))
         if self._strategy == "flat" and sources:
@@ -152,13 +152,13 @@ class TransformerDecoder(AutoregressiveDecoder):
         return memory, _State(0, [None] * len(self.layers))
 
     def step(
-        self, memory: list[list[KeysValues]], state: _State, tokens: Tensor
+        self, memory: list[list[Remembered]], state: _State, tokens: Tensor
     ) -> tuple[Tensor, _State]:
         time = tokens.shape[1]
         values = self.embed(tokens) + sinusoids(state.position, time, self.size, tokens.device)
         packing = Packing(tokens != PAD, full=time == 1)
         rows = self.dropout(packing.pack(values.to(compute_dtype(values))))
-        caches: list[KeysValues | None] = []
+        caches: list[Remembered | None] = []
         for layer, sources, cache in zip(self.layers, memory, state.caches, strict=True):
             rows, cache = layer(rows, packing, sources, cache)
             caches.append(cache)

@@ -7,9 +7,9 @@ from runner.nn import (
     Block,
     Dropout,
     FeedForward,
-    KeysValues,
     LayerNorm,
     Packing,
+    Remembered,
     TransformerAttention,
     attend,
 )
@@ -34,11 +34,11 @@ class EncoderAttention(nn.Module):
         self.over_contexts = over_contexts
         self.dropout = Dropout(dropout)
 
-    def remember(self, sources: list[tuple[Tensor, Packing]]) -> list[KeysValues]:
+    def remember(self, sources: list[tuple[Tensor, Packing]]) -> list[Remembered]:
         pairs = zip(self.attentions, sources, strict=True)
         return [attention.remember(*source) for attention, source in pairs]  # type: ignore[operator]
 
-    def forward(self, rows: Tensor, packing: Packing, sources: list[KeysValues]) -> Tensor:
+    def forward(self, rows: Tensor, packing: Packing, sources: list[Remembered]) -> Tensor:
         if self.serial or not sources:
             for norm, attention, source in zip(self.norms, self.attentions, sources, strict=True):
                 rows = rows + self.dropout(attention(norm(rows), packing, source))
@@ -71,8 +71,8 @@ class DecoderLayer(Block):
         self.dropout = Dropout(dropout)
 
     def forward(
-        self, rows: Tensor, packing: Packing, sources: list[KeysValues], cache: KeysValues | None
-    ) -> tuple[Tensor, KeysValues]:
+        self, rows: Tensor, packing: Packing, sources: list[Remembered], cache: Remembered | None
+    ) -> tuple[Tensor, Remembered]:
         contexts, cache = self.self_attention.causal(self.self_norm(rows), packing, cache)
         rows = self.encoder_attention(rows + self.dropout(contexts), packing, sources)
         return rows + self.dropout(self.feed_forward(self.feed_forward_norm(rows))), cache

@@ -72,13 +72,19 @@ class Experiment:
         config_changes: Changes | None = None,
         *,
         checkpoints: Sequence[str] | None = None,
+        int8: bool = False,
         quiet: bool = False,
     ) -> "Experiment":
-        """The model of a run folder, with its best weights or with these `checkpoints`."""
+        """The model of a run folder, with its best weights or with these `checkpoints`.
+
+        With `int8`, its linear layers are computed in 8 bits: faster on a CPU, and less exact.
+        """
         if not Path(folder).is_dir():
             raise RunnerError(f"there is no run folder '{folder}'")
         experiment = cls(folder, config_changes=config_changes, quiet=quiet)
         experiment.load_variables(checkpoints)
+        if int8:
+            experiment._loaded().use_int8()
         return experiment
 
     @property

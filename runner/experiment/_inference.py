@@ -13,6 +13,7 @@ from runner.experiment._faults import explain_out_of_memory, is_out_of_memory
 from runner.experiment._model import Evaluation, Model
 from runner.feeding import Batch, Corpus, Field
 from runner.graph import Node, fields_of
+from runner.nn import fixed_weights
 from runner.runners import Runner
 
 Outputs = dict[str, list[Any]]
@@ -63,13 +64,17 @@ class Inference:
             self.corpus = Corpus(dataset, self.fields)
 
     def run(
-        self, workers: Workers | None = None, progress: Callable[[int], None] | None = None
+        self,
+        workers: Workers | None = None,
+        progress: Callable[[int], None] | None = None,
+        int8: bool = False,
     ) -> list[RunnerResult]:
         """Each runner's result. `progress` is told how many examples are done."""
         workers = workers or Workers()
         batches = self.corpus.batches(self.model.batching(self.dataset))
         own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
-        with self.model.blaming(self.dataset, f"reading '{self.dataset.name}'"):
+        reading = self.model.blaming(self.dataset, f"reading '{self.dataset.name}'")
+        with reading, fixed_weights(int8):
             tallies = self._tally(own, progress)
         return self._results(workers.gather(tallies))
 

@@ -1,15 +1,19 @@
 """A model that is run, not trained: its weights, and predictions for new inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from runner import dataset as datasets
 from runner.checking import missing_series
 from runner.config.builder import Builder
 from runner.config.values import ObjectRef
 from runner.dataset import Dataset
+from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment import _inputs
 from runner.experiment._assembly import assemble_for_running
@@ -23,6 +27,9 @@ from runner.experiment._settings import listed
 from runner.experiment._source import Source
 from runner.experiment._weights import Weights
 from runner.graph import readers_of
+from runner.nn import Linear
+from runner.nn._linear import adopt_linear_layers
+from runner.nn._products import int8_levels
 from runner.runners import Hypothesis, Runner
 
 
@@ -31,7 +38,7 @@ class Trained:
 
     def __init__(self, model: Model, record: RunFolder | None) -> None:
         self.model, self._record = model, record
-        self.has_weights = False
+        self.has_weights = self.int8 = False
 
     @classmethod
     def after_training(cls, plan: Plan, folder: RunFolder) -> "Trained":
@@ -71,6 +78,21 @@ class Trained:
                 Weights.read(names[index], blamed).load_into(graph, blamed)
         self.has_weights = True
 
+    def use_int8(self) -> None:
+        """Compute the linear layers in 8 bits from now on, and all else in float32."""
+        model = self.model
+        if model.hardware.device.type != "cpu":
+            message = f"int8 runs on a CPU, and the model is on {model.hardware.device}"
+            raise RunnerError(message, """set device="cpu", as with -s 'device="cpu"'""")
+        if int8_levels() is None:
+            raise RunnerError("int8 needs an x86 CPU with AVX2, and a build of torch with oneDNN")
+        for graph in model.graph, *model.replicas:
+            adopt_linear_layers(graph)
+        kinds = Linear, AutoregressiveDecoder
+        if not any(isinstance(each, kinds) for each in model.graph.modules()):
+            raise RunnerError("int8 applies to linear layers, and this model has none")
+        model.hardware, self.int8 = replace(model.hardware, dtype=torch.float32), True
+
     @cached_property
     def pipeline(self) -> Dataset:
         """A dataset whose readers and preprocessors are those of the training."""
@@ -105,7 +127,7 @@ class Trained:
         with model.active("running"), model.blaming(None, "running the model"):
             if problems := list(missing_series([(dataset, inputs)])):
                 raise SettingError.gather(problems)
-            results = Inference(model, dataset).run(progress=progress)
+            results = Inference(model, dataset).run(progress=progress, int8=self.int8)
             return results, output_series(model, dataset, results)
 
     def runners_for(self, series: Sequence[str]) -> list[Runner]:
@@ -133,7 +155,7 @@ class Trained:
             inference = Inference(model, dataset, runners, with_losses=False)
             if vet is not None:
                 vet(inference)
-            results = inference.run()
+            results = inference.run(int8=self.int8)
             if runners is model.runners:
                 return output_series(model, dataset, results)
             return {result.output_series: result.outputs for result in results}

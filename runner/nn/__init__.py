@@ -16,14 +16,18 @@ from runner.nn._layers import (
     embedding_table,
     sinusoids,
 )
+from runner.nn._linear import Linear, fixed_weights, linear
 from runner.nn._numpy_op import NumpyOp, as_op
 from runner.nn._packing import Packing
+from runner.nn._recurrence import Recurrence
 from runner.nn._recurrent import Cell, Direction, RecurrentLayer, recurrent_cell
 from runner.nn._scan import LazyTensors, Scanned, foreach, scan
 from runner.nn._shapes import specify_shape
 from runner.nn._step import Step, StepLayer
+from runner.nn._tanh import tanh
 from runner.nn._tensors import compute_dtype, lengths_of, map_tensors, masked_softmax, shift_right
-from runner.nn._transformer import KeysValues, TransformerAttention
+from runner.nn._top import top_scores
+from runner.nn._transformer import KeysValues, Remembered, TransformerAttention
 
 __all__ = [
     "Activation",
@@ -35,11 +39,14 @@ __all__ = [
     "KeysValues",
     "LayerNorm",
     "LazyTensors",
+    "Linear",
     "MultiHeadProjections",
     "NumpyOp",
     "Packing",
     "Perceptron",
+    "Recurrence",
     "RecurrentLayer",
+    "Remembered",
     "Scanned",
     "Step",
     "StepLayer",
@@ -51,9 +58,11 @@ __all__ = [
     "compute_dtype",
     "dense",
     "embedding_table",
+    "fixed_weights",
     "foreach",
     "get_initializer",
     "lengths_of",
+    "linear",
     "map_tensors",
     "masked_softmax",
     "projected_cross_entropy",
@@ -64,5 +73,7 @@ __all__ = [
     "sinusoids",
     "specify_shape",
     "straight_through",
+    "tanh",
+    "top_scores",
     "visible",
 ]

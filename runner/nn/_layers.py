@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from runner.nn._dropout import Dropout
+from runner.nn._linear import Linear
 
 Activation = Callable[..., Tensor]
 
 
 def dense(input_size: int, output_size: int, bias: bool = True) -> nn.Linear:
     """A linear layer with Glorot-uniform weights and zero biases."""
-    layer = nn.Linear(input_size, output_size, bias)
+    layer = Linear(input_size, output_size, bias)
     nn.init.xavier_uniform_(layer.weight)
     if bias:
         nn.init.zeros_(layer.bias)

@@ -2,7 +2,7 @@
 
 from runner.search._beam import beam_search
 from runner.search._decoding import Decoding, Hypotheses, Stepper, ensemble, token_log_probs
-from runner.search._single import greedy_search, sample
+from runner.search._single import greedy_search, greedy_tokens, sample
 
 __all__ = [
     "Decoding",
@@ -11,6 +11,7 @@ __all__ = [
     "beam_search",
     "ensemble",
     "greedy_search",
+    "greedy_tokens",
     "sample",
     "token_log_probs",
 ]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from runner.nn import top_scores
 from runner.search._decoding import Decoding, Hypotheses, limited
 from runner.vocabulary import END, PAD, START
 
@@ -49,9 +50,9 @@ def beam_search(
 
         done = finished.all(dim=1) | (step == max_steps - 1)
         going = None
-        if done.any():
-            results.append((live[done], history[done], scores[done]))
-            going = (~done).nonzero()[:, 0]
+        if ending := int(done.sum()):  # The step's only wait for a GPU.
+            going, ended = done.byte().argsort(stable=True).split([len(live) - ending, ending])
+            results.append((live[ended], history[ended], scores[ended]))
             if not len(going):
                 break
             live, rows, tokens, totals, lengths, finished, history = (
@@ -63,10 +64,7 @@ def beam_search(
 
 def _continuations(log_probs: Tensor, finished: Tensor, beam_size: int) -> tuple[Tensor, Tensor]:
     """The best next tokens of each hypothesis, and their log-probabilities: [batch, width, k]."""
-    if beam_size == 1:  # Unlike `topk`, it breaks ties as greedy search does.
-        best = log_probs.max(dim=1, keepdim=True)
-    else:
-        best = log_probs.topk(min(beam_size, log_probs.shape[1]), dim=1)  # type: ignore[assignment]
+    best = top_scores(log_probs, min(beam_size, log_probs.shape[1]))
     gains, tokens = (each.unflatten(0, finished.shape) for each in best)
     # A finished hypothesis goes on in one way only: unchanged.
     stay = nn.functional.pad(gains.new_zeros(1), (0, gains.shape[2] - 1), value=-math.inf)

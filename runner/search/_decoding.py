@@ -67,24 +67,30 @@ class Decoding:
         inputs = shift_right(targets, START)
         return self.stepper.step(self.memory, self.state, inputs.masked_fill(inputs == END, PAD))[0]
 
+    def read(self, tokens: Tensor) -> tuple[Tensor, "Decoding"]:
+        """Read one token a row; give the stepper's own logits [rows, vocabulary] of the next."""
+        hidden, state = self.stepper.step(self.memory, self.state, tokens[:, None])
+        return self.stepper.logits(hidden)[:, 0], replace(self, state=state)
+
     def advance(self, tokens: Tensor, first: bool) -> tuple[Tensor, "Decoding"]:
         """Read one token a row; give log-probabilities [rows, vocabulary] of those allowed next."""
-        hidden, state = self.stepper.step(self.memory, self.state, tokens[:, None])
-        log_probs = _log_softmax(self.stepper.logits(hidden)[:, 0])
+        logits, following = self.read(tokens)
+        log_probs = _log_softmax(logits)
         for token in self.banned:
             log_probs[:, token] = -math.inf
         if first:
             only_end = torch.full_like(log_probs[0], -math.inf)
             only_end[END] = 0.0
             log_probs = torch.where(self.empty[:, None], only_end, log_probs)
-        return log_probs, replace(self, state=state)
+        return log_probs, following
 
     def select(self, rows: Tensor, examples: Tensor | None = None) -> "Decoding":
         """Keep these rows of the state and, if given, these examples of the memory."""
         state = map_tensors(lambda tensor: tensor.index_select(0, rows), self.state)
         if examples is None:
             return replace(self, state=state)
-        memory, empty = map_tensors(lambda tensor: tensor[examples], (self.memory, self.empty))
+        kept = self.memory, self.empty
+        memory, empty = map_tensors(lambda tensor: tensor.index_select(0, examples), kept)
         return replace(self, state=state, memory=memory, empty=empty)
 
 

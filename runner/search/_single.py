@@ -1,18 +1,28 @@
 """Searches that follow one hypothesis for each example."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from runner.nn import sample_logits
+from runner.nn import sample_logits, top_scores
 from runner.search._decoding import Decoding, Hypotheses, limited
 from runner.vocabulary import END, PAD, START
+
+# The next tokens, their log-probabilities if they are wanted, and the decoding after the step.
+_Chosen = tuple[Tensor, Tensor | None, Decoding]
+_Step = Callable[[Decoding, Tensor, bool], _Chosen]
 
 
 def greedy_search(decoding: Decoding, max_steps: int) -> Hypotheses:
     """Take the likeliest token at each step. The score is the log-probability."""
-    return _follow(decoding, max_steps, lambda log_probs: log_probs.max(dim=1).indices)
+    return _follow(decoding, max_steps, _scored(_likeliest))
+
+
+def greedy_tokens(decoding: Decoding, max_steps: int) -> Tensor:
+    """The tokens [batch, time] of `greedy_search`, which without scores need no softmax."""
+    return _follow(decoding, max_steps, _unscored_greedy_step).tokens[:, 0]
 
 
 def sample(
@@ -37,22 +47,47 @@ def sample(
     def draw(log_probs: Tensor) -> Tensor:
         return sample_logits(log_probs, temperature, top_k, top_p, generator)
 
-    return _follow(decoding, max_steps, draw)
+    return _follow(decoding, max_steps, _scored(draw))
+
+
+def _scored(choose: Callable[[Tensor], Tensor]) -> _Step:
+    def step(decoding: Decoding, tokens: Tensor, first: bool) -> _Chosen:
+        log_probs, decoding = decoding.advance(tokens, first)
+        tokens = choose(log_probs)
+        return tokens, log_probs.gather(1, tokens[:, None])[:, 0].float(), decoding
+
+    return step
+
+
+def _unscored_greedy_step(decoding: Decoding, tokens: Tensor, first: bool) -> _Chosen:
+    logits, decoding = decoding.read(tokens)
+    best = _likeliest(logits) if logits.is_cpu else None
+    # A banned token seldom wins, so a CPU looks before it copies. A GPU would have to wait.
+    if best is None or not set(decoding.banned).isdisjoint(best.tolist()):
+        logits = logits.clone()
+        for token in decoding.banned:
+            logits[:, token] = -math.inf
+        best = _likeliest(logits)
+    return best.masked_fill(decoding.empty, END) if first else best, None, decoding
+
+
+def _likeliest(scores: Tensor) -> Tensor:
+    return top_scores(scores, 1)[1][:, 0]
 
 
 @torch.no_grad()
-def _follow(decoding: Decoding, max_steps: int, choose: Callable[[Tensor], Tensor]) -> Hypotheses:
+def _follow(decoding: Decoding, max_steps: int, take: _Step) -> Hypotheses:
     batch, device = len(decoding.empty), decoding.empty.device
     live = torch.arange(batch, device=device)
     tokens = torch.full_like(live, START)
     scores = torch.zeros(batch, device=device)
     columns = []
     for step in range(limited(max_steps)):
-        log_probs, decoding = decoding.advance(tokens, first=step == 0)
-        tokens = choose(log_probs)
-        scores.index_add_(0, live, log_probs.gather(1, tokens[:, None])[:, 0].float())
+        tokens, gains, decoding = take(decoding, tokens, step == 0)
+        if gains is not None:
+            scores.index_add_(0, live, gains)
         columns.append(live.new_full((batch,), PAD).index_copy_(0, live, tokens))
-        going = (tokens != END).nonzero()[:, 0]
+        going = (tokens != END).nonzero()[:, 0]  # The step's only wait for a GPU.
         if not len(going):
             break
         if len(going) < len(live):

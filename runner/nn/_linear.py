@@ -1,0 +1,106 @@
+"""Linear layers, whose weights are prepared once while they are known not to change."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.nn._products import Product, float_product, int8_product
+from runner.nn._tensors import compute_dtype
+
+_Layer = tuple[Tensor, Tensor | None]
+
+
+class _Prepared:
+    def __init__(self, int8: bool) -> None:
+        self._int8 = int8
+        # The layers are held too, so that their ids cannot pass to other tensors.
+        self._known: dict[Any, tuple[Product, Sequence[_Layer]]] = {}
+
+    def product(self, layers: Sequence[_Layer], dtype: torch.dtype) -> Product:
+        key = dtype, *(id(tensor) for layer in layers for tensor in layer)
+        if key not in self._known:
+            joined = _joined(layers)
+            product = int8_product(*joined) if self._int8 else float_product(*joined, dtype)
+            self._known[key] = product, layers
+        return self._known[key][0]
+
+
+_PREPARED: ContextVar[_Prepared | None] = ContextVar("prepared", default=None)
+
+
+@contextmanager
+def fixed_weights(int8: bool = False) -> Iterator[None]:
+    """Promise that no parameter changes, so that `linear` may keep faster forms of them.
+
+    It holds for this thread, where no gradient is recorded. The forms are dropped at the end.
+
+    Args:
+        int8: Round weights and inputs to 8 bits, which needs an x86 CPU.
+    """
+    token = _PREPARED.set(_Prepared(int8))
+    try:
+        yield
+    finally:
+        _PREPARED.reset(token)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, but faster under `fixed_weights`."""
+    return _apply(inputs, [(weight, bias)])
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, but faster under `fixed_weights`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _apply(input, [(self.weight, self.bias)])
+
+
+def adopt_linear_layers(model: nn.Module) -> None:
+    """Make each plain `torch.nn.Linear` one of ours. Its parameters and hooks stay as they are."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+
+
+def side_by_side(rows: Tensor, *layers: nn.Module) -> Tensor:
+    """The layers' outputs side by side, from one product if they are plain linear ones."""
+    plain = [layer for layer in layers if type(layer) is Linear]
+    if len(plain) < len(layers):
+        return torch.cat([layer(rows) for layer in layers], dim=1)
+    return _apply(rows, [(layer.weight, layer.bias) for layer in plain])
+
+
+def _apply(inputs: Tensor, layers: Sequence[_Layer]) -> Tensor:
+    is_traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    prepared = None if is_traced else _PREPARED.get()
+    if prepared is None or not _suits(inputs, layers):
+        return nn.functional.linear(inputs, *_joined(layers))
+    product = prepared.product(layers, compute_dtype(layers[0][0]))
+    if inputs.ndim == 2:
+        return product(inputs)
+    return product(inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
+
+
+def _suits(inputs: Tensor, layers: Sequence[_Layer]) -> bool:
+    """A weight that is computed is new each time. Inputs that do not fit get torch's message."""
+    first = layers[0][0]
+    return (
+        all(each is None or type(each) is nn.Parameter for layer in layers for each in layer)
+        and first.dtype == torch.float32
+        and inputs.dtype in (torch.float32, compute_dtype(first))
+        and inputs.shape[-1:] == first.shape[1:]
+        and inputs.numel() > 0
+        and not inputs.is_nested
+    )
+
+
+def _joined(layers: Sequence[_Layer]) -> _Layer:
+    if len(layers) == 1:
+        return layers[0]
+    biases = [bias for _, bias in layers if bias is not None]
+    return torch.cat([weight for weight, _ in layers]), torch.cat(biases) if biases else None

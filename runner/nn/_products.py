@@ -1,0 +1,112 @@
+"""Products with a matrix that does not change, which can therefore be laid out in advance."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+# From rows [count, inputs] to [count, outputs].
+Product = Callable[[Tensor], Tensor]
+
+# A smaller matrix does not repay the compiling of oneDNN's kernels.
+_FEWEST_PACKED = 1 << 16
+# oneDNN chooses its layout for a number of rows. Any other number then works too.
+_USUAL_ROWS = 128
+# oneDNN is quick only with unsigned inputs, so their zero is here.
+_ZERO = 128
+
+
+def float_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
+    """A linear layer in this type: with oneDNN's layout where that works, else plainly."""
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if weight.is_cpu and weight.numel() >= _FEWEST_PACKED and _can_pack(dtype):
+        return _packed_product(weight, bias)
+    return lambda rows: nn.functional.linear(rows, weight, bias)
+
+
+def int8_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """A linear layer on 8-bit numbers, with a scale for each output and for each row of input."""
+    levels = int8_levels()
+    if levels is None or not weight.is_cpu:
+        raise ValueError("int8 needs an x86 CPU, and a build of torch with oneDNN")
+    return _int8_product(weight.float(), None if bias is None else bias.float(), levels)
+
+
+@cache
+def int8_levels() -> int | None:
+    """The greatest weight that this CPU multiplies exactly, or None if it cannot use int8."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    # Without VNNI, pairs of products are summed in 16 bits, which only 7-bit weights cannot fill.
+    ones = torch.ones(64, 64, dtype=torch.float32, device="cpu")
+    working = (
+        levels
+        for levels in (127, 63)
+        if _works(lambda levels=levels: _int8_product(ones, None, levels), ones)  # type: ignore[misc]
+    )
+    return next(working, None)
+
+
+@cache
+def _can_pack(dtype: torch.dtype) -> bool:
+    ones = torch.ones(64, 64, dtype=dtype, device="cpu")
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and _works(lambda: _packed_product(ones, None), ones)
+
+
+def _works(prepare: Callable[[], Product], ones: Tensor) -> bool:
+    """The operators are private to torch, so each is tried before it is trusted."""
+    try:
+        return bool(((prepare()(ones) - len(ones)).abs() < 0.01).all())
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _packed_product(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    multiply, dtype = torch.ops.mkldnn._linear_pointwise.default, weight.dtype
+
+    def product(rows: Tensor) -> Tensor:
+        return multiply(_padded(rows, dtype), packed, bias, "none", [], "")[: len(rows)]
+
+    return product
+
+
+def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
+    peaks = _peaks(weight)
+    whole = (weight * (levels / peaks)).round_().to(torch.int8)
+    packed = torch.ops.onednn.qlinear_prepack(whole, [_USUAL_ROWS, weight.shape[1]])
+    steps = peaks[:, 0] / levels
+    matrix = packed, steps, torch.zeros_like(steps, dtype=torch.long)
+    # No bias, no scale or zero of the output, float32, and no activation.
+    ending: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
+    multiply = torch.ops.onednn.qlinear_pointwise.default
+
+    def product(rows: Tensor) -> Tensor:
+        rows = rows.float()
+        peaks = _peaks(rows)
+        # The cast cuts off the fraction. It is three times as fast by way of int16.
+        whole = _padded(rows.mul(127 / peaks).add_(_ZERO + 0.5).short(), torch.uint8)
+        outputs = multiply(whole, 1 / 127, _ZERO, *matrix, *ending)[: len(rows)]
+        if bias is None:
+            return outputs.mul_(peaks)
+        return torch.addcmul(bias, outputs, peaks, out=outputs)
+
+    return product
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30)
+
+
+def _padded(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """One of few numbers of rows, since oneDNN takes a millisecond to compile for each."""
+    count = len(rows)
+    step = min(64, 1 << math.ceil(math.log2(count)) if count <= 32 else 32 if count <= 128 else 64)
+    if not count % step:
+        return rows.to(dtype).contiguous()
+    padded = rows.new_empty(count + -count % step, rows.shape[1], dtype=dtype)
+    padded[:count], padded[count:] = rows, 0
+    return padded
