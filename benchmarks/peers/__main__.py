@@ -23,7 +23,7 @@ from benchmarks.peers.options import Options
 # Each is a module beside this one, with `measure(options) -> dict` and `report(result) -> str`.
 ROWS = {
     "products": "the machine's best rate of matrix products",
-    "training": "a Transformer's tokens per second, memory and first step, against Eole and Sockeye",
+    "training": "a Transformer's speed, memory and first step, against Eole and Sockeye",
     "recurrent": "the same for an LSTM with attention, against Eole",
     "decoding": "greedy and beam search, against CTranslate2",
     "overhead": "a small classifier, against a plain torch loop",

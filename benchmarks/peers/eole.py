@@ -121,14 +121,18 @@ def _model(recipe: Recipe) -> dict[str, Any]:
     tied = {"share_embeddings": True, "share_decoder_embeddings": True}
     if recipe.is_recurrent:
         return tied | {
-            "architecture": "rnn",
-            "rnn_type": recipe["decoder.rnn_cell"],
+            # "rnn" would silently make the encoder unidirectional.
+            "architecture": "custom",
             "layers": len(recipe["encoder.rnn_layers"]),
             "hidden_size": recipe["decoder.rnn_size"],
             "input_feed": int(recipe["decoder.attention_on_input"]),
             "embeddings": {"word_vec_size": width, "position_encoding_type": None},
-            "encoder": {"encoder_type": "brnn"},
-            "decoder": {"decoder_type": "rnn", "global_attention": "mlp"},
+            "encoder": {"encoder_type": "brnn", "rnn_type": recipe["encoder.rnn_layers"][0][2]},
+            "decoder": {
+                "decoder_type": "rnn",
+                "rnn_type": recipe["decoder.rnn_cell"],
+                "global_attention": "mlp",
+            },
         }
     return tied | {
         "architecture": "transformer",
@@ -151,7 +155,9 @@ def _optimization(recipe: Recipe) -> dict[str, Any]:
         "dropout": [recipe["decoder.dropout"]],
         "attention_dropout": [0.0],
         "label_smoothing": recipe["decoder.label_smoothing"],
-        "param_init_method": "xavier_uniform",
+        # Nearly our first weights. Its Xavier makes the embeddings smaller, and learning slower.
+        "param_init_method": "normal",
+        "param_init": recipe["source.embedding_size"] ** -0.5,
     }
     if "adam.weight_decay" in recipe:
         settings |= {"optim": "adamw", "weight_decay": recipe["adam.weight_decay"]}

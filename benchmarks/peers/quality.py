@@ -18,7 +18,7 @@ from benchmarks.peers.watching import Run, Toolkit, watch
 
 
 def measure(options: Options) -> dict[str, Any]:
-    task = Task.prepare(Recipe("quality"), options.data / "tok", options)
+    task = Task.prepare(Recipe("quality.ini"), options.data / "tok", options)
     ours = Ours(task)
     toolkits: list[Toolkit] = [ours] if options.only != "eole" else []
     if options.only != "runner":

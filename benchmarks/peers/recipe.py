@@ -7,10 +7,10 @@ from typing import Any
 
 
 class Recipe:
-    """`recipe["adam.lr"]` is a literal value of one of the INI files in this folder."""
+    """`recipe["adam.lr"]` is a literal value of an INI file, by default one in this folder."""
 
-    def __init__(self, name: str) -> None:
-        self.path = Path(__file__).with_name(f"{name}.ini")
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(__file__).parent / path
         self._parser = ConfigParser(interpolation=None)
         self._parser.read_string(self.path.read_text(encoding="utf-8"))
 

@@ -96,7 +96,7 @@ def table(toolkits: Mapping[str, Any]) -> list[str]:
         lines.append(f"warning: the mean batches differ by over {_BATCH_TOLERANCE:.0%}")
     return [
         *lines,
-        f"Medians and ranges. Tokens are real target tokens, after {WARM_UP_STEPS} steps of warm-up.",
+        f"Medians and ranges. Real target tokens, after {WARM_UP_STEPS} steps of warm-up.",
         "The first step is timed from the start of the process, with the subword model given.",
     ]
 
