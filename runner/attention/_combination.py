@@ -11,7 +11,7 @@ from runner.attention._base import Attended, BaseAttention, Query
 from runner.attention._feed_forward import Memory
 from runner.errors import Setting, SettingError
 from runner.graph import Grid, Part, SequencePart, SpatialPart, States, states_of
-from runner.nn import dense, masked_softmax
+from runner.nn import additive_energies, dense, masked_softmax, tanh
 
 
 class _Source(nn.Module):
@@ -60,7 +60,7 @@ class _Combination(BaseAttention):
     def _candidate(self, source: Any, vectors: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
         """The energies [rows, time, 1] and the values of one vector for each query."""
         keys, values = source(vectors)
-        return self.energy((keys + queries).tanh_()) + source.bias, values
+        return self.energy(tanh(keys + queries)) + source.bias, values
 
     def _sentinel(self, query: Query, queries: Tensor) -> tuple[Tensor, Tensor]:
         gate = self.sentinel_gate(torch.cat([query.previous_state, query.input], dim=2)).sigmoid()
@@ -106,9 +106,8 @@ class FlatMultiAttention(_Combination):
         (keys, values, mask), biases = memory
         (rows, time, _), (batch, length, _) = query.state.shape, keys.shape
         queries = self.query(query.state)
-        # [batch, queries of the example, positions, size]
-        hidden = keys[:, None] + queries.reshape(batch, -1, 1, self.size)
-        energies = self.energy(hidden.tanh_())[..., 0] + biases[:, None]
+        by_example = queries.reshape(batch, -1, self.size)
+        energies = additive_energies(keys, by_example, self.energy.weight) + biases[:, None]
         if self.use_sentinels:
             energy, sentinel = self._sentinel(query, queries)
             energies = torch.cat([energies, energy.reshape(batch, -1, 1)], dim=2)

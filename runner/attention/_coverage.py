@@ -8,7 +8,7 @@ from runner.arguments import Fraction, PositiveFloat, PositiveInt
 from runner.attention._base import Attended, Query
 from runner.attention._feed_forward import Attention
 from runner.graph import Grid, SequencePart, SpatialPart, States
-from runner.nn import dense, masked_softmax, scan
+from runner.nn import dense, masked_softmax, scan, tanh
 
 # A sigmoid can round to zero, and coverage is divided by it.
 _LEAST_SHARE = 1e-4
@@ -66,6 +66,6 @@ class CoverageAttention(Attention):
         # [batch, rows of the example, positions, state_size]
         used = covered.reshape(batch, -1, positions) / memory.fertility[:, None]
         hidden = memory.keys[:, None] + query.reshape(batch, -1, 1, self.state_size)
-        energies = self.energy((hidden + self.coverage(used[..., None])).tanh_())[..., 0]
+        energies = self.energy(tanh(hidden + self.coverage(used[..., None])))[..., 0]
         weights = masked_softmax(energies, memory.mask[:, None]).flatten(0, 1)
         return {"weights": weights, "covered": covered + weights}

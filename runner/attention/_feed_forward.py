@@ -7,7 +7,7 @@ from torch import Tensor
 from runner.arguments import Fraction, PositiveInt
 from runner.attention._base import Attended, BaseAttention, Query
 from runner.graph import Grid, SequencePart, SpatialPart, States, states_of
-from runner.nn import Dropout, dense, masked_softmax
+from runner.nn import Dropout, additive_energies, compute_dtype, dense, masked_softmax
 
 
 class Memory(NamedTuple):
@@ -44,14 +44,15 @@ class Attention(BaseAttention):
 
     def forward(self, encoder: States | Grid) -> Memory:
         states = states_of(encoder)
-        values = self.dropout(states.values)
+        # Cast here, or each step would.
+        values = self.dropout(states.values.to(compute_dtype(states.values)))
         return Memory(self.key(values), values, states.mask)
 
     def attend(self, memory: Memory, state: Any, query: Query) -> Attended:
         rows, time, _ = query.state.shape
-        # [batch, queries of the example, positions, state_size]
-        queries = self.query(query.state).reshape(len(memory.keys), -1, 1, self.state_size)
-        energies = self.energy((memory.keys[:, None] + queries).tanh_())[..., 0]
+        # [batch, queries of the example, state_size]
+        queries = self.query(query.state).reshape(len(memory.keys), -1, self.state_size)
+        energies = additive_energies(memory.keys, queries, self.energy.weight)
         weights = masked_softmax(energies, memory.mask[:, None])
         context = weights @ memory.values
         return Attended(context.reshape(rows, time, -1), weights.reshape(rows, time, -1))

@@ -27,6 +27,7 @@ from runner.nn import (
     Cell,
     Dropout,
     LazyTensors,
+    Recurrence,
     Step,
     StepLayer,
     dense,
@@ -200,15 +201,19 @@ class Decoder(AutoregressiveDecoder):
         self, memory: list[Any], state: _State, tokens: Tensor
     ) -> tuple[Tensor, _State, list[_Chunk]]:
         embedded = self.dropout(self.embed(tokens))
-        # Unless the contexts feed back into the cell, one fused call covers all positions.
+        # Unless the contexts feed back into the cell, one call covers all positions.
         feeds_back = self.input_projection is not None or self.second_cell is not None
+        cells = [each for each in (self.cell, self.second_cell) if isinstance(each, nn.RNNBase)]
+        runs = [Recurrence(each, *tokens.shape) for each in cells]
         chunks = []
         for inputs in embedded.split(1, dim=1) if feeds_back else [embedded]:
-            chunk, state = self._advance(memory, state, inputs)
+            chunk, state = self._advance(runs, memory, state, inputs)
             chunks.append(chunk)
         return self.projection(torch.cat([each.features for each in chunks], dim=1)), state, chunks
 
-    def _advance(self, memory: list[Any], state: _State, embedded: Tensor) -> tuple[_Chunk, _State]:
+    def _advance(
+        self, runs: list[Recurrence], memory: list[Any], state: _State, embedded: Tensor
+    ) -> tuple[_Chunk, _State]:
         inputs = embedded
         if self.input_projection is not None and state.contexts is not None:
             inputs = self.input_projection(torch.cat([embedded, state.contexts], dim=2))
@@ -218,7 +223,7 @@ class Decoder(AutoregressiveDecoder):
             outputs, cell = scanned["output"], scanned.final
             hidden = outputs[:, -1].to(state.hidden.dtype)
         else:
-            outputs, hidden, cell = _run(self.cell, inputs, state.hidden, state.cell)
+            outputs, hidden, cell = runs[0](inputs, state.hidden, state.cell)
         query = Query(outputs, shift_right(outputs, state.hidden), inputs)
         attended: list[Attended] = [
             attention.attend(own, last, query)
@@ -226,7 +231,7 @@ class Decoder(AutoregressiveDecoder):
         ]
         contexts = [self.dropout(each.context) for each in attended]
         if self.second_cell is not None:
-            outputs, hidden, _ = _run(self.second_cell, torch.cat(contexts, dim=2), hidden, None)
+            outputs, hidden, _ = runs[1](torch.cat(contexts, dim=2), hidden, None)
         fed_back = None if state.contexts is None else torch.cat(contexts, dim=2)
         features = torch.cat([self.dropout(outputs), embedded, *contexts], dim=2)
         following = _State(hidden, cell, fed_back, [each.state for each in attended])
@@ -250,14 +255,3 @@ def _weights(chunks: list[_Chunk], path: list[int]) -> Tensor:
     for index in path[1:]:
         attended = [each.inner[index] for each in attended]
     return torch.cat([each.weights for each in attended], dim=1)
-
-
-def _run(
-    layer: nn.Module, inputs: Tensor, hidden: Tensor, cell: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    inputs, first = inputs.to(hidden.dtype), hidden[None].contiguous()
-    if cell is None:
-        outputs, last = layer(inputs, first)
-        return outputs, last[0].to(hidden.dtype), None
-    outputs, (last, last_cell) = layer(inputs, (first, cell[None].contiguous()))
-    return outputs, last[0].to(hidden.dtype), last_cell[0].to(hidden.dtype)

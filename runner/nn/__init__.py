@@ -1,5 +1,6 @@
 """Layers and tensor functions that know nothing of experiments. The fast paths live here."""
 
+from runner.nn._additive import additive_energies
 from runner.nn._attention import MultiHeadProjections, attend, visible
 from runner.nn._batched import batched_tensordot, broadcast_index
 from runner.nn._cross_entropy import projected_cross_entropy
@@ -51,6 +52,7 @@ __all__ = [
     "Step",
     "StepLayer",
     "TransformerAttention",
+    "additive_energies",
     "as_op",
     "attend",
     "batched_tensordot",

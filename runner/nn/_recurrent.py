@@ -56,4 +56,7 @@ class RecurrentLayer(nn.Module):
 
 
 def _at(states: Tensor, positions: Tensor) -> Tensor:
-    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))
+    """Whole rows are copied, where `gather` would look up each element."""
+    rows, steps, _ = states.shape
+    places = positions + steps * torch.arange(rows, device=states.device)[:, None]
+    return states.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, positions.shape)
