@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from runner._extras import require
@@ -13,6 +12,7 @@ from runner._storage import write_text
 from runner.arguments import Fraction, PositiveInt
 from runner.errors import Setting, SettingError
 from runner.feeding import ExampleError, Field
+from runner.feeding._padding import padded
 from runner.graph import Encoded, SequencePart, VectorPart
 from runner.nn import Dropout
 
@@ -54,7 +54,7 @@ class _Pieces(Field):
         """The pieces and their mask, and the words' first pieces and their mask."""
         pieces = [each[1 + each[0] :] for each in encoded]
         starts = [each[1 : 1 + each[0]] for each in encoded]
-        return (*_padded(pieces, self.tokenizer.pad_token_id or 0), *_padded(starts, -1))
+        return (*padded(pieces, self.tokenizer.pad_token_id or 0), *padded(starts, -1))
 
     def length(self, encoded: np.ndarray) -> int:
         return int(encoded[0])
@@ -144,11 +144,3 @@ def _load(model: str, is_copy: bool) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SettingError(f"cannot load '{model}': {cause}", "model") from error
-
-
-def _padded(rows: list[np.ndarray], filler: int) -> tuple[Tensor, Tensor]:
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
-    values = np.full(mask.shape, filler, np.int64)
-    values[mask] = np.concatenate(rows)
-    return torch.from_numpy(values), torch.from_numpy(mask)

@@ -1,7 +1,8 @@
 """What the encoded data says: unknown words, truncation, misaligned series and leaks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -82,17 +83,19 @@ def _first_misaligned(
 
 
 def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
-    """Memory is that of the test set; the training set only streams past."""
-    in_both = (field for field in test.fields if field in train.fields)
-    series = list(dict.fromkeys(field.series for field in in_both if isinstance(field, Tokens)))
-    complete = all(isinstance(field, Tokens) for field in test.fields if field in train.fields)
-    if not series or not complete:
+    """The training text is read only if its ids show that an example may be a test example."""
+    shared = [field for field in test.fields if field in train.fields]
+    if not shared or not all(isinstance(field, Tokens) for field in shared):
         return
+    series = list(dict.fromkeys(field.series for field in shared))
     unseen: dict[int, list[int]] = {}
-    for index, key in enumerate(_keys(test.dataset, series)):
+    for index, key in enumerate(_keys(_rows(test.dataset, series))):
         if key is not None:
             unseen.setdefault(key, []).append(index)
-    leaked = [index for key in _keys(train.dataset, series) for index in unseen.pop(key or 0, ())]
+    if not unseen or not (suspects := _suspects(train, test, shared)):
+        return
+    keys = _keys(compress(_rows(train.dataset, series), suspects))
+    leaked = [index for key in keys for index in unseen.pop(key or 0, ())]
     if leaked:
         name = test.dataset.name
         message = (
@@ -103,9 +106,23 @@ def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
         yield warning(message, Setting(test.dataset, "data"), None, training)
 
 
-def _keys(dataset: Dataset, series: list[str]) -> Iterator[int | None]:
+def _suspects(train: Corpus, test: Corpus, fields: Sequence[Field]) -> bytes:
+    """A flag for each training example, up to the last whose ids may be a test example's."""
+    known = np.unique(np.concatenate([window.checksums(fields) for window in test.windows()]))
+    flags = []
+    for window in train.windows():
+        checksums = window.checksums(fields)
+        flags.append(known.take(np.searchsorted(known, checksums), mode="clip") == checksums)
+    return b"".join(each.tobytes() for each in flags).rstrip(b"\0")
+
+
+def _rows(dataset: Dataset, series: list[str]) -> Iterator[tuple[Any, ...]]:
+    return zip(*map(dataset.get_series, series), strict=True)
+
+
+def _keys(rows: Iterable[tuple[Any, ...]]) -> Iterator[int | None]:
     """A hash of each example, or None for an empty one."""
-    for row in zip(*map(dataset.get_series, series), strict=True):
+    for row in rows:
         yield hash(texts) if any(texts := tuple(map(_text, row))) else None
 
 

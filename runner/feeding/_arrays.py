@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.feeding._fields import ExampleError, Field
+from runner.feeding._padding import padded
 from runner.readers._arrays import number_type
 
 _READER_HINT = "the model reads this series as numbers; check its reader and preprocessor"
@@ -80,12 +81,7 @@ class Frames(Field):
         return [self._frames(example, index) for index, example in enumerate(examples)]
 
     def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, Tensor]:
-        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
-        values = np.zeros((*mask.shape, self.size), np.float32)
-        if encoded:
-            values[mask] = np.concatenate(encoded)
-        return torch.from_numpy(values), torch.from_numpy(mask)
+        return padded(encoded, 0, np.float32, (self.size,))
 
     def length(self, encoded: np.ndarray) -> int:
         return len(encoded)

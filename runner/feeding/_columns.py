@@ -1,12 +1,15 @@
 """Encoded examples of one series."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Protocol, Self
 
 import numpy as np
+
+# Rows whose values are widened at one time.
+_BLOCK_ROWS = 4096
 
 
 class Column(Protocol):
@@ -49,6 +52,16 @@ class Ragged:
         places = np.repeat(self.offsets[rows] - offsets[:-1], lengths)
         places += np.arange(len(places))
         return type(self)(self.values[places], offsets)
+
+    def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each row, the sum of `measure` of its values, modulo 2 ** 64."""
+        sums = np.zeros(len(self.offsets) - 1, np.uint64)
+        for start in range(0, len(sums), _BLOCK_ROWS):
+            offsets = self.offsets[start : start + _BLOCK_ROWS + 1]
+            running = np.zeros(offsets[-1] - offsets[0] + 1, np.uint64)
+            running[1:] = measure(self.values[offsets[0] : offsets[-1]])
+            sums[start : start + _BLOCK_ROWS] = np.diff(running.cumsum()[offsets - offsets[0]])
+        return sums
 
     def rows_of(self, places: np.ndarray) -> np.ndarray:
         """The rows that hold these places of `values`."""

@@ -37,6 +37,7 @@ class Corpus:
         self.part_offsets = list(accumulate(map(len, self.parts), initial=0))[:-1]
         sources = {} if mixed else dict.fromkeys(map(source_of, self.fields))
         self._readers = {source: column_reader(dataset, source) for source in sources}
+        self._statistics: dict[Field, Statistics] | None = None
         self._loaded: list[Window] | None = None
         if not mixed and self.buffer_size is None:
             self._loaded = list(self._read(max(len(self), 1)))
@@ -46,7 +47,9 @@ class Corpus:
 
     def statistics(self) -> dict[Field, Statistics]:
         """A summary of each field, from one pass over all examples."""
-        return summarize(self.windows(), self.fields)
+        if self._statistics is None:
+            self._statistics = summarize(self.windows(), self.fields)
+        return self._statistics
 
     def batches(self, scheme: BatchingScheme) -> Iterator[Batch]:
         """Every example once, shortest first within each buffer. `Batch.indices` has the order."""
@@ -97,15 +100,26 @@ class Corpus:
 
     def telling_examples(self, training: bool = False) -> list[int]:
         """The first two examples, the longest of each field, and those of its `extremes`."""
+        filtered = training and self._has_length_limits()
+        windows = self.kept if filtered else self.windows
+        summaries = summarize(windows(), self.fields) if filtered else self.statistics()
+        longest = [each.longest for each in summaries.values() if each.longest is not None]
+        measured = [field for field in self.fields if type(field).extremes is not Field.extremes]
         first: list[int] = []
         greatest: dict[tuple[Field, int], tuple[float, int]] = {}
-        for window in self.kept() if training else self.windows():
+        for window in windows():
             first += window.indices[: 2 - len(first)].tolist()
-            for field in self.fields:
-                for number, measures in enumerate(window.measures(field)):
+            for field in measured:
+                for number, measures in enumerate(window.extremes(field)):
                     if measures.max() > greatest.get((field, number), (0, 0))[0]:
                         greatest[field, number] = measures.max(), window.indices[measures.argmax()]
-        return sorted({*first, *(int(index) for _, index in greatest.values())})
+            if len(first) == 2 and not measured:
+                break
+        return sorted({*first, *longest, *(int(index) for _, index in greatest.values())})
+
+    def _has_length_limits(self) -> bool:
+        in_parts = any(part._has_length_limits() for part in self.parts)
+        return in_parts or self.dataset.length_filter is not None
 
     def _read(self, size: int) -> Iterator[Window]:
         total = len(self)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from runner.errors import SettingError
 from runner.feeding._columns import Ragged
+from runner.feeding._padding import padded
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 from runner.vocabulary._texts import class_numbers
 
@@ -72,11 +72,7 @@ class Tokens(Field):
         return frame(self, text_ids(self.vocabulary, examples))
 
     def collate(self, encoded: list[np.ndarray]) -> Tensor:
-        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        padded = np.full((len(encoded), lengths.max(initial=1)), PAD, np.int64)
-        if encoded:
-            padded[np.arange(padded.shape[1]) < lengths[:, None]] = np.concatenate(encoded)
-        return torch.from_numpy(padded)
+        return padded(encoded, PAD)[0]
 
     def length(self, encoded: np.ndarray) -> int:
         return len(encoded)

@@ -37,7 +37,7 @@ class Statistics:
 
 
 def summarize(windows: Iterable[Window], fields: Sequence[Field]) -> dict[Field, Statistics]:
-    """Statistics of whole windows, in the dataset's order."""
+    """The windows' examples must be in the dataset's order."""
     summaries = {field: Statistics() for field in fields}
     for window in windows:
         for field, summary in summaries.items():
@@ -66,7 +66,7 @@ def _add_unknown(summary: Statistics, window: Window, field: Field) -> None:
         column = Ragged.from_lists([ids.tolist() for ids in column.arrays], np.dtype(np.int64))
     if not isinstance(column, Ragged):
         return
-    unknown = column.values == UNKNOWN
-    summary.unknown += int(np.count_nonzero(unknown))
+    unknown = column.row_sums(lambda ids: ids == UNKNOWN)[window.rows]
+    summary.unknown += int(unknown.sum())
     if summary.first_unknown is None and summary.unknown:
-        summary.first_unknown = int(window.indices[column.rows_of(np.asarray(unknown.argmax()))])
+        summary.first_unknown = int(window.indices[(unknown > 0).argmax()])

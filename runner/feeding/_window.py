@@ -58,12 +58,19 @@ class Window:
             return framed_lengths(cast(Tokens, field), lengths)
         return lengths
 
-    def measures(self, field: Field) -> list[np.ndarray]:
-        """Over the examples: the field's lengths, if it has any, and each of its `extremes`."""
-        column, lengths = self.columns[source_of(field)], self.fed_lengths(field)
+    def extremes(self, field: Field) -> np.ndarray:
+        """The field's `extremes`, as [measures, examples]."""
+        column = self.columns[source_of(field)]
         arrays = [column.arrays[row] for row in self.rows] if isinstance(column, Arrays) else []
-        extremes = np.array([field.extremes(each) for each in arrays]).T
-        return [*([] if lengths is None else [lengths]), *extremes]
+        return np.array([field.extremes(each) for each in arrays]).T
+
+    def checksums(self, fields: Sequence[Field]) -> np.ndarray:
+        """A number for each example. Those with the same text in these fields have the same."""
+        total = np.zeros(len(self), np.uint64)
+        for field in fields:
+            if isinstance(column := self.columns[source_of(field)], Ragged):
+                total = _scrambled(total) + column.row_sums(_scrambled)[self.rows]
+        return total
 
     def collate(self, fields: Sequence[Field], noise: Noise | None = None) -> Batch:
         columns = {source: column.take(self.rows) for source, column in self.columns.items()}
@@ -79,6 +86,12 @@ class Window:
             if (each := self.fed_lengths(field)) is not None
         }
         return Batch(tensors, self.indices.copy(), lengths)
+
+
+def _scrambled(numbers: np.ndarray) -> np.ndarray:
+    """Large numbers with no pattern, whose sums are therefore seldom equal by chance."""
+    spread = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return spread ^ (spread >> np.uint64(29))
 
 
 def _encoded(field: Field, column: Column) -> list[np.ndarray]:
