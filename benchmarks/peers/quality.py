@@ -18,7 +18,7 @@ from benchmarks.peers.watching import Run, Toolkit, watch
 
 
 def measure(options: Options) -> dict[str, Any]:
-    task = Task.prepare(Recipe("quality.ini"), options.data / "tok", options)
+    task = Task.prepare(Recipe("quality"), options.data / "tok", options)
     ours = Ours(task)
     toolkits: list[Toolkit] = [ours] if options.only != "eole" else []
     if options.only != "runner":
@@ -29,17 +29,17 @@ def measure(options: Options) -> dict[str, Any]:
             sides[toolkit.name] = _train(toolkit, task)
         except RuntimeError as error:  # The other side's long run is still worth having.
             sides[toolkit.name] = {"error": str(error)}
-    times = [sides.get(name, {}).get("seconds") for name in (Ours.name, Eole.name)]
+    own, theirs = (sides.get(name, {}).get("seconds") for name in (Ours.name, Eole.name))
     return {
         "bleu": options.bleu,
         "precision": "bfloat16" if task.bfloat16 else "float32",
         "toolkits": sides,
-        "ratio": times[0] / times[1] if all(times) else None,
+        "ratio": own / theirs if own and theirs else None,
     }
 
 
 def _train(toolkit: Toolkit, task: Task) -> dict[str, Any]:
-    goal, shown = task.options.bleu, set()
+    goal, shown = task.options.bleu, set[int]()
 
     def is_done(run: Run) -> bool:
         for step in run.bleu_by_step.keys() - shown:

@@ -10,7 +10,7 @@ class Recipe:
     """`recipe["adam.lr"]` is a literal value of an INI file, by default one in this folder."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(__file__).parent / path
+        self.path = (Path(__file__).parent / path).with_suffix(".ini")
         self._parser = ConfigParser(interpolation=None)
         self._parser.read_string(self.path.read_text(encoding="utf-8"))
 

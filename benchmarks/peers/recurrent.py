@@ -13,7 +13,7 @@ SECONDS = 10
 
 
 def measure(options: Options) -> dict[str, Any]:
-    task = Task.prepare(Recipe("recurrent.ini"), options.data / "raw", options)
+    task = Task.prepare(Recipe("recurrent"), options.data / "raw", options)
     toolkits = speed.compare(task, {"eole": Eole}, SECONDS)
     return {"toolkits": toolkits, "ratios": speed.ratios(toolkits)}
 

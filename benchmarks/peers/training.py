@@ -17,7 +17,7 @@ _FLOP_PER_PARAMETER = 6
 
 
 def measure(options: Options) -> dict[str, Any]:
-    task = Task.prepare(Recipe("workload.ini"), options.data / "raw", options)
+    task = Task.prepare(Recipe("workload"), options.data / "raw", options)
     precision = "bfloat16" if task.bfloat16 else "float32"
     limit = products.measure(options)[precision]["best"]
     toolkits = speed.compare(task, {"eole": Eole, "sockeye": Sockeye}, SECONDS)
