@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from runner._workers import Workers
-from runner.dataset import Dataset
+from runner.dataset import BatchingScheme, Dataset
+from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder
 from runner.errors import Setting, SettingError
 from runner.experiment._faults import explain_out_of_memory, is_out_of_memory
 from runner.experiment._model import Evaluation, Model
-from runner.feeding import Batch, Corpus, Field
+from runner.feeding import Batch, Corpus, Field, Tokens
 from runner.graph import Node, fields_of
 from runner.nn import fixed_weights
 from runner.runners import Runner
@@ -68,10 +69,19 @@ class Inference:
         workers: Workers | None = None,
         progress: Callable[[int], None] | None = None,
         int8: bool = False,
+        roomy: bool = False,
     ) -> list[RunnerResult]:
-        """Each runner's result. `progress` is told how many examples are done."""
+        """Each runner's result.
+
+        Args:
+            workers: Those who share the batches.
+            progress: Is told how many examples are done.
+            int8: Compute linear layers in 8 bits.
+            roomy: No training needs the memory, so searches may take larger batches.
+        """
         workers = workers or Workers()
-        batches = self.corpus.batches(self.model.batching(self.dataset))
+        scheme = self.model.batching(self.dataset)
+        batches = self.corpus.batches(self._enlarged(scheme) if roomy else scheme)
         own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
         reading = self.model.blaming(self.dataset, f"reading '{self.dataset.name}'")
         with reading, fixed_weights(int8):
@@ -81,6 +91,14 @@ class Inference:
     def run_on(self, indices: Sequence[int]) -> list[RunnerResult]:
         """The same for a few examples, given in rising order."""
         return self._results([self._tally([self.corpus.take(indices)], None)])
+
+    def _enlarged(self, scheme: BatchingScheme) -> BatchingScheme:
+        """A step of a search has a fixed cost, which more rows share."""
+        is_text = all(isinstance(each, Tokens) for each in self.fields)
+        if scheme.batch_tokens is None or self.dataset.batching is not None or not is_text:
+            return scheme
+        growth = min(map(_batch_growth, self.runners), default=1)
+        return BatchingScheme(batch_tokens=scheme.batch_tokens * growth)
 
     def _can_compute(self, node: Node) -> bool:
         return all(each.series in self.dataset for each in fields_of([node]))
@@ -202,6 +220,15 @@ def write_outputs(
                 raise model.failure(error, f"writing series '{series}'", setting) from error
             written.append(place(path))
     return written
+
+
+def _batch_growth(runner: Runner) -> int:
+    decoder = runner.decoder
+    if isinstance(decoder, BeamSearchDecoder):
+        return 2 if decoder.beam_size <= 8 else 1
+    return (
+        4 if isinstance(decoder, AutoregressiveDecoder) and runner.fetch is decoder.decoded else 1
+    )
 
 
 def _outputs(runner: Runner, value: Any, size: int) -> list[Any]:

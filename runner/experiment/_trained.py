@@ -127,7 +127,7 @@ class Trained:
         with model.active("running"), model.blaming(None, "running the model"):
             if problems := list(missing_series([(dataset, inputs)])):
                 raise SettingError.gather(problems)
-            results = Inference(model, dataset).run(progress=progress, int8=self.int8)
+            results = Inference(model, dataset).run(progress=progress, int8=self.int8, roomy=True)
             return results, output_series(model, dataset, results)
 
     def runners_for(self, series: Sequence[str]) -> list[Runner]:
@@ -155,7 +155,7 @@ class Trained:
             inference = Inference(model, dataset, runners, with_losses=False)
             if vet is not None:
                 vet(inference)
-            results = inference.run(int8=self.int8)
+            results = inference.run(int8=self.int8, roomy=True)
             if runners is model.runners:
                 return output_series(model, dataset, results)
             return {result.output_series: result.outputs for result in results}

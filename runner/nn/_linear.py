@@ -20,13 +20,24 @@ class _Prepared:
         # The layers are held too, so that their ids cannot pass to other tensors.
         self._known: dict[Any, tuple[Product, Sequence[_Layer]]] = {}
 
-    def product(self, layers: Sequence[_Layer], dtype: torch.dtype) -> Product:
-        key = dtype, *(id(tensor) for layer in layers for tensor in layer)
-        if key not in self._known:
-            joined = _joined(layers)
-            product = int8_product(*joined) if self._int8 else float_product(*joined, dtype)
-            self._known[key] = product, layers
-        return self._known[key][0]
+    def product(self, inputs: Tensor, layers: Sequence[_Layer]) -> Product | None:
+        """None leaves the work to torch, which also explains inputs that do not fit."""
+        weight = layers[0][0]
+        dtype = compute_dtype(weight)
+        if inputs.is_nested or not inputs.numel():
+            return None
+        key = dtype, inputs.dtype, inputs.shape[-1:], *[(id(w), id(b)) for w, b in layers]
+        if known := self._known.get(key):
+            return known[0]
+        # A weight that is computed would be another each time.
+        are_fixed = all(x is None or type(x) is nn.Parameter for layer in layers for x in layer)
+        fits = inputs.dtype in (weight.dtype, dtype) and inputs.shape[-1:] == weight.shape[1:]
+        if not are_fixed or not fits or weight.dtype != torch.float32:
+            return None
+        joined = _joined(layers)
+        product = int8_product(*joined) if self._int8 else float_product(*joined, dtype)
+        self._known[key] = product, layers
+        return product
 
 
 _PREPARED: ContextVar[_Prepared | None] = ContextVar("prepared", default=None)
@@ -46,6 +57,10 @@ def fixed_weights(int8: bool = False) -> Iterator[None]:
         yield
     finally:
         _PREPARED.reset(token)
+
+
+def weights_are_fixed() -> bool:
+    return _PREPARED.get() is not None
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -78,25 +93,12 @@ def side_by_side(rows: Tensor, *layers: nn.Module) -> Tensor:
 def _apply(inputs: Tensor, layers: Sequence[_Layer]) -> Tensor:
     is_traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
     prepared = None if is_traced else _PREPARED.get()
-    if prepared is None or not _suits(inputs, layers):
+    product = None if prepared is None else prepared.product(inputs, layers)
+    if product is None:
         return nn.functional.linear(inputs, *_joined(layers))
-    product = prepared.product(layers, compute_dtype(layers[0][0]))
     if inputs.ndim == 2:
         return product(inputs)
     return product(inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
-
-
-def _suits(inputs: Tensor, layers: Sequence[_Layer]) -> bool:
-    """A weight that is computed is new each time. Inputs that do not fit get torch's message."""
-    first = layers[0][0]
-    return (
-        all(each is None or type(each) is nn.Parameter for layer in layers for each in layer)
-        and first.dtype == torch.float32
-        and inputs.dtype in (torch.float32, compute_dtype(first))
-        and inputs.shape[-1:] == first.shape[1:]
-        and inputs.numel() > 0
-        and not inputs.is_nested
-    )
 
 
 def _joined(layers: Sequence[_Layer]) -> _Layer:

@@ -1,8 +1,7 @@
 """Products with a matrix that does not change, which can therefore be laid out in advance."""
 
-import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -69,9 +68,10 @@ def _packed_product(weight: Tensor, bias: Tensor | None) -> Product:
     multiply, dtype = torch.ops.mkldnn._linear_pointwise.default, weight.dtype
 
     def product(rows: Tensor) -> Tensor:
-        return multiply(_padded(rows, dtype), packed, bias, "none", [], "")[: len(rows)]
+        rows = rows if rows.dtype == dtype else rows.to(dtype)
+        return multiply(rows.contiguous(), packed, bias, "none", [], "")
 
-    return product
+    return _in_few_shapes(product)
 
 
 def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
@@ -83,30 +83,41 @@ def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
     # No bias, no scale or zero of the output, float32, and no activation.
     ending: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
     multiply = torch.ops.onednn.qlinear_pointwise.default
+    # A cast cuts off the fraction, so the half makes it round.
+    shift = weight.new_tensor(_ZERO + 0.5)
 
     def product(rows: Tensor) -> Tensor:
-        rows = rows.float()
+        rows = rows.float().contiguous()
         peaks = _peaks(rows)
-        # The cast cuts off the fraction. It is three times as fast by way of int16.
-        whole = _padded(rows.mul(127 / peaks).add_(_ZERO + 0.5).short(), torch.uint8)
-        outputs = multiply(whole, 1 / 127, _ZERO, *matrix, *ending)[: len(rows)]
+        # The cast is three times as fast by way of int16.
+        whole = shift.add(rows.div(peaks), alpha=127).short().byte()
+        outputs = multiply(whole, 1 / 127, _ZERO, *matrix, *ending)
         if bias is None:
             return outputs.mul_(peaks)
         return torch.addcmul(bias, outputs, peaks, out=outputs)
 
-    return product
+    return _in_few_shapes(product)
 
 
 def _peaks(rows: Tensor) -> Tensor:
     return rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30)
 
 
-def _padded(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """One of few numbers of rows, since oneDNN takes a millisecond to compile for each."""
-    count = len(rows)
-    step = min(64, 1 << math.ceil(math.log2(count)) if count <= 32 else 32 if count <= 128 else 64)
-    if not count % step:
-        return rows.to(dtype).contiguous()
-    padded = rows.new_empty(count + -count % step, rows.shape[1], dtype=dtype)
-    padded[:count], padded[count:] = rows, 0
+def _in_few_shapes(product: Product) -> Product:
+    """Round the number of rows up, since oneDNN takes a millisecond to compile for each."""
+
+    def padded(rows: Tensor) -> Tensor:
+        count = rows.shape[0]
+        sources = _repeating_the_last(count)
+        return product(rows) if sources is None else product(rows.index_select(0, sources))[:count]
+
     return padded
+
+
+@lru_cache(16)
+def _repeating_the_last(count: int) -> Tensor | None:
+    """Indices that fill up to a power of two, or to a multiple of a growing step."""
+    power = 1 << (count - 1).bit_length()
+    step = power if count <= 16 else 16 if count <= 64 else max(32, power // 16)
+    missing = -count % step
+    return torch.arange(count + missing, device="cpu").clamp_(max=count - 1) if missing else None

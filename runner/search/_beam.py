@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from runner.nn import top_scores
-from runner.search._decoding import Decoding, Hypotheses, limited
+from runner.search._decoding import Decoding, Hypotheses, limited, searching
 from runner.vocabulary import END, PAD, START
 
+# The examples that end at one step, their tokens and their scores.
+_Ended = tuple[Tensor, Tensor, Tensor]
 
-@torch.no_grad()
+
 def beam_search(
     decoding: Decoding, beam_size: int, max_steps: int, length_normalization: float = 0.0
 ) -> Hypotheses:
@@ -19,6 +21,14 @@ def beam_search(
     The score is the log-probability over ((5 + length) / 6) ** `length_normalization`, where the
     length counts END. A rank for which no hypothesis exists is empty, and scores -inf.
     """
+    with searching():
+        results = _search(decoding, beam_size, limited(max_steps), length_normalization)
+    return _in_order(results, len(decoding.empty), beam_size)
+
+
+def _search(
+    decoding: Decoding, beam_size: int, max_steps: int, length_normalization: float
+) -> list[_Ended]:
     batch, device = len(decoding.empty), decoding.empty.device
     live = torch.arange(batch, device=device)
     # Each is [live examples, width]. The width starts at 1 and grows to the beam's size.
@@ -27,9 +37,8 @@ def beam_search(
     lengths = torch.zeros_like(totals)
     finished = torch.zeros_like(totals, dtype=torch.bool)
     history = tokens.new_empty(batch, 1, 0)
-    results: list[tuple[Tensor, Tensor, Tensor]] = []
+    results: list[_Ended] = []
 
-    max_steps = limited(max_steps)
     for step in range(max_steps):
         log_probs, decoding = decoding.advance(tokens.flatten(), first=step == 0)
         gains, candidates = _continuations(log_probs, finished, beam_size)
@@ -59,7 +68,7 @@ def beam_search(
                 each[going] for each in (live, rows, tokens, totals, lengths, finished, history)
             )
         decoding = decoding.select(rows.flatten(), going)
-    return _in_order(results, batch, beam_size)
+    return results
 
 
 def _continuations(log_probs: Tensor, finished: Tensor, beam_size: int) -> tuple[Tensor, Tensor]:
@@ -72,7 +81,7 @@ def _continuations(log_probs: Tensor, finished: Tensor, beam_size: int) -> tuple
     return torch.where(over, stay, gains).float(), tokens.masked_fill(over, PAD)
 
 
-def _in_order(results: list[tuple[Tensor, Tensor, Tensor]], batch: int, ranks: int) -> Hypotheses:
+def _in_order(results: list[_Ended], batch: int, ranks: int) -> Hypotheses:
     _, longest, last_scores = results[-1]
     tokens = longest.new_full((batch, ranks, longest.shape[2]), PAD)
     scores = last_scores.new_full((batch, ranks), -math.inf)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.nn import map_tensors, shift_right
+from runner.nn._linear import weights_are_fixed
 from runner.vocabulary import END, PAD, START
 
 _STEP_LIMIT: ContextVar[int | None] = ContextVar("step_limit", default=None)
@@ -28,6 +29,11 @@ def step_limit(steps: int | None) -> Iterator[None]:
 
 def limited(max_steps: int) -> int:
     return min(max_steps, _STEP_LIMIT.get() or max_steps)
+
+
+def searching() -> AbstractContextManager[Any]:
+    """No gradients. Inference mode saves a fifth of a small step, but training cannot use it."""
+    return torch.inference_mode() if weights_are_fixed() else torch.no_grad()
 
 
 class Stepper(Protocol):

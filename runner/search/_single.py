@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.nn import sample_logits, top_scores
-from runner.search._decoding import Decoding, Hypotheses, limited
+from runner.search._decoding import Decoding, Hypotheses, limited, searching
 from runner.vocabulary import END, PAD, START
 
 # The next tokens, their log-probabilities if they are wanted, and the decoding after the step.
@@ -75,21 +75,21 @@ def _likeliest(scores: Tensor) -> Tensor:
     return top_scores(scores, 1)[1][:, 0]
 
 
-@torch.no_grad()
 def _follow(decoding: Decoding, max_steps: int, take: _Step) -> Hypotheses:
     batch, device = len(decoding.empty), decoding.empty.device
     live = torch.arange(batch, device=device)
     tokens = torch.full_like(live, START)
     scores = torch.zeros(batch, device=device)
     columns = []
-    for step in range(limited(max_steps)):
-        tokens, gains, decoding = take(decoding, tokens, step == 0)
-        if gains is not None:
-            scores.index_add_(0, live, gains)
-        columns.append(live.new_full((batch,), PAD).index_copy_(0, live, tokens))
-        going = (tokens != END).nonzero()[:, 0]  # The step's only wait for a GPU.
-        if not len(going):
-            break
-        if len(going) < len(live):
-            decoding, live, tokens = decoding.select(going, going), live[going], tokens[going]
+    with searching():
+        for step in range(limited(max_steps)):
+            tokens, gains, decoding = take(decoding, tokens, step == 0)
+            if gains is not None:
+                scores.index_add_(0, live, gains)
+            columns.append(live.new_full((batch,), PAD).index_copy_(0, live, tokens))
+            going = (tokens != END).nonzero()[:, 0]  # The step's only wait for a GPU.
+            if not len(going):
+                break
+            if len(going) < len(live):
+                decoding, live, tokens = decoding.select(going, going), live[going], tokens[going]
     return Hypotheses(torch.stack(columns, dim=1)[:, None], scores[:, None])

@@ -5,7 +5,15 @@ from collections import Counter
 import pytest
 import torch
 
-from runner.search import Decoding, beam_search, ensemble, greedy_search, sample, token_log_probs
+from runner.search import (
+    Decoding,
+    beam_search,
+    ensemble,
+    greedy_search,
+    greedy_tokens,
+    sample,
+    token_log_probs,
+)
 from runner.vocabulary import END, PAD, START
 
 WORDS, STEPS = [3, 4, 5], 4
@@ -14,8 +22,8 @@ WORDS, STEPS = [3, 4, 5], 4
 class Table:
     """A model whose scores depend on the example and on everything read so far."""
 
-    def __init__(self, examples=3):
-        self.scores = torch.randn(examples, 101, 6) * 1.5
+    def __init__(self, examples=3, size=6):
+        self.scores = torch.randn(examples, 101, size) * 1.5
 
     def start(self, empty=None):
         count = len(self.scores)
@@ -89,6 +97,27 @@ def test_greedy_search_is_a_beam_of_one_and_scores_as_forcing_does():
     assert torch.equal(greedy.tokens, beam_search(decoding, 1, 7).tokens)
     forced = token_log_probs(decoding, greedy.tokens[:, 0]).sum(dim=1)
     torch.testing.assert_close(greedy.scores[:, 0], forced)
+
+
+@pytest.mark.parametrize("size", [6, 1500])
+def test_greedy_tokens_are_those_of_greedy_search(size):
+    model = Table(30, size)
+    model.scores[:, ::3, START] += 6
+    model.scores[:, ::4, END] += 6
+    decoding = model.start([False, True, False] * 10)
+    tokens = greedy_tokens(decoding, 7)
+    assert torch.equal(tokens, greedy_search(decoding, 7).tokens[:, 0])
+    assert START not in tokens
+
+
+def test_a_beam_over_a_large_vocabulary_does_not_depend_on_its_batch():
+    model = Table(30, 1500)
+    model.scores[:, ::4, END] += 6
+    together = beam_search(model.start(), 3, 6, 0.6)
+    for example, scores in enumerate(model.scores):
+        model.scores = scores[None]  # So few scores are ranked plainly.
+        alone = beam_search(model.start(), 3, 6, 0.6)
+        assert list(map(unpadded, alone.tokens[0])) == list(map(unpadded, together.tokens[example]))
 
 
 @pytest.mark.parametrize("search", [greedy_search, sample, lambda d, n: beam_search(d, 3, n)])

@@ -1,0 +1,154 @@
+"""The fast paths that record no gradient, against plain torch."""
+
+import copy
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from runner.nn import (
+    Linear,
+    Packing,
+    TransformerAttention,
+    _products,
+    fixed_weights,
+    linear,
+    map_tensors,
+    top_scores,
+)
+
+needs_int8 = pytest.mark.skipif(_products.int8_levels() is None, reason="this CPU has no int8")
+
+
+def plain(layer, inputs):
+    return nn.functional.linear(inputs, layer.weight, layer.bias)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(256,), (1, 256), (37, 256), (3, 50, 256), (0, 256)])
+def test_fixed_weights_give_the_plain_product(shape, bias):
+    layer, inputs = Linear(256, 300, bias), torch.randn(shape)
+    with torch.no_grad(), fixed_weights():
+        assert_close(layer(inputs), plain(layer, inputs), atol=1e-5, rtol=1e-5)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_close(layer(inputs), plain(layer, inputs), atol=0.03, rtol=0.02)
+
+
+def test_without_the_private_operators_floats_fall_back_and_int8_is_refused(monkeypatch):
+    for name in "mkldnn", "onednn":
+        monkeypatch.setattr(torch.ops, name, object())
+    for name in "_can_pack", "int8_levels":
+        monkeypatch.setattr(_products, name, getattr(_products, name).__wrapped__)
+    layer, inputs = Linear(256, 300), torch.randn(5, 256)
+    with torch.no_grad(), fixed_weights():
+        assert torch.equal(layer(inputs), plain(layer, inputs))
+    with torch.no_grad(), fixed_weights(int8=True), pytest.raises(ValueError, match="x86"):
+        layer(inputs)
+
+
+def test_nothing_prepared_outlives_its_scope_or_stays_on_the_layer():
+    layer, inputs = Linear(256, 300), torch.randn(5, 256)
+    attributes = set(vars(layer))
+    for _ in range(2):
+        with torch.no_grad(), fixed_weights():
+            assert_close(layer(inputs), plain(layer, inputs))
+        layer.weight.data.mul_(-2)
+    assert set(vars(layer)) == attributes
+
+
+def test_a_computed_weight_is_not_kept():
+    weight, inputs = torch.randn(300, 256), torch.randn(5, 256)
+    with torch.no_grad(), fixed_weights():
+        first = linear(inputs, weight)
+        assert_close(linear(inputs, weight.neg_()), -first)
+
+
+def test_gradients_and_other_threads_are_left_alone():
+    layer, inputs = Linear(256, 300), torch.randn(5, 256)
+    with fixed_weights(int8=True), ThreadPoolExecutor(1) as pool:
+        layer(inputs).sum().backward()
+        elsewhere = pool.submit(torch.no_grad()(layer), inputs).result()
+    assert_close(layer.weight.grad, inputs.sum(dim=0).expand(300, -1))
+    assert torch.equal(elsewhere, plain(layer, inputs))
+
+
+@needs_int8
+@pytest.mark.parametrize("bias", [False, True])
+def test_int8_is_the_product_of_the_rounded_numbers(bias):
+    def rounded(rows, levels):
+        step = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / levels
+        return (rows / step).round() * step
+
+    layer = Linear(70, 33, bias)
+    inputs = rounded(torch.randn(37, 70) * torch.logspace(-3, 2, 37)[:, None], 127)
+    inputs[5], layer.weight.data[2] = 0, 0
+    with torch.no_grad(), fixed_weights(int8=True):
+        weight = rounded(layer.weight, _products.int8_levels())
+        expected = nn.functional.linear(inputs, weight, layer.bias)
+        assert_close(layer(inputs), expected, atol=1e-4, rtol=1e-4)
+        assert torch.equal(layer(inputs)[7:8], layer(inputs[7:8]))
+        assert not torch.allclose(layer(inputs), plain(layer, inputs), atol=1e-4)
+
+
+@needs_int8
+def test_int8_does_not_overflow_on_a_cpu_without_vnni():
+    code = (
+        "import torch; from runner.nn._products import int8_product\n"
+        "signs = torch.randn(40, 256).sign()\n"
+        "torch.testing.assert_close(int8_product(signs, None)(signs), signs @ signs.T)"
+    )
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize("choices", [10, 2048, 2100])
+@pytest.mark.parametrize("count", [1, 5])
+def test_top_scores_are_those_of_topk(choices, count):
+    scores = torch.randn(40, choices)
+    scores[0, -3:] += 9
+    scores[1, 2:8] += 9
+    scores[2, :-5] = -torch.inf
+    assert_close(top_scores(scores, count), tuple(scores.topk(count)), atol=0, rtol=0)
+
+
+def test_the_first_of_equal_top_scores_wins():
+    scores = torch.randint(300, (40, 2100)).float()
+    assert torch.equal(top_scores(scores, 1)[1][:, 0], scores.argmax(dim=1))
+
+
+def search_like(attention, sources, mask, steps):
+    """The contexts of steps between which rows are repeated, reordered and dropped."""
+    generator, found = torch.Generator().manual_seed(0), []
+    packing = Packing(mask)
+    memory, past = attention.remember(packing.pack(sources), packing), None
+    examples, width = len(mask), 1
+    for step, time in enumerate(steps):
+        rows = torch.randn(examples * width * time, 16, generator=generator).to(sources.dtype)
+        packing = Packing(torch.ones(examples * width, time, dtype=torch.bool), full=True)
+        # Another branch from the same state must not disturb this one.
+        earlier = past
+        contexts, past = attention.causal(rows, packing, past)
+        attention.causal(-rows, packing, earlier)
+        found += [contexts, attention(rows, packing, memory)]
+        kept = torch.arange(examples)[int(step in (2, 7)) :]
+        parents = torch.randint(width, (len(kept), 3), generator=generator) + kept[:, None] * width
+        past = map_tensors(lambda each, rows=parents: each[rows.flatten()], past)
+        memory = map_tensors(lambda each, kept=kept: each[kept], memory)
+        examples, width = len(kept), 3
+    return found
+
+
+@pytest.mark.parametrize("steps", [[1] * 40, [1, 1, 3, 1], [2, 1, 1]])
+@pytest.mark.parametrize("heads", [1, 4])
+def test_pooled_keys_give_what_concatenated_ones_do(heads, steps):
+    attention = TransformerAttention(16, heads, bias=True)
+    sources, mask = torch.randn(5, 20, 16), torch.arange(20) < torch.tensor([[3, 20, 7, 0, 1]]).T
+    exact = search_like(copy.deepcopy(attention).double(), sources.double(), mask, steps)
+    with torch.no_grad():
+        pooled = search_like(attention, sources, mask, steps)
+    assert_close(pooled, exact, atol=1e-5, rtol=1e-5, check_dtype=False)
