@@ -21,6 +21,9 @@ from runner.feeding._window import Window
 from runner.vocabulary import UNKNOWN
 
 _STATE_VERSION = 1
+# A step empties the CPU's caches, after which collating is several times as slow. So small
+# batches are collated together, until they have this many bytes or are this many.
+_AHEAD_BYTES, _AHEAD_BATCHES = 1 << 19, 32
 
 
 class TrainingFeed:
@@ -42,7 +45,7 @@ class TrainingFeed:
         self._corpus, self._scheme, self._seed = corpus, scheme, int(seed)
         self._sampler = make_sampler(corpus, (self._seed,))
         self._singletons: dict[Tokens, np.ndarray] = {}
-        self._upcoming: Iterator[tuple[Window, int, int, bool]] | None = None
+        self._upcoming: Iterator[tuple[Batch, int, int, bool]] | None = None
         self.examples = self._sampler.examples
         self.dropped = dict(self._sampler.dropped)
         self.epoch = 0
@@ -57,16 +60,14 @@ class TrainingFeed:
     def next(self) -> Batch:
         """The next batch. If this is interrupted, the place in the data stays as it was."""
         if self._upcoming is None:
-            self._upcoming = self._batches_from(self.epoch, self.batch)
+            self._upcoming = self._collated(self._batches_from(self.epoch, self.batch))
         try:
-            examples, epoch, number, last = next(self._upcoming)
-            noise = partial(self._hide_singletons, epoch=epoch, number=number)
-            batch = examples.collate(self._corpus.fields, noise)
+            batch, epoch, number, last = next(self._upcoming)
         except BaseException:
             self._upcoming = None  # Another generator can start at the same place.
             raise
         self.epoch, self.batch = (epoch + 1, 0) if last else (epoch, number + 1)
-        self._passed = 0 if last else self._passed + len(examples)
+        self._passed = 0 if last else self._passed + len(batch)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,6 +90,19 @@ class TrainingFeed:
             batches = self._plan(self.epoch, next(self._sampler.epochs(self.epoch)))
             ends = list(accumulate(map(len, batches)))
             self.batch = min(bisect_right(ends, self._passed), len(ends) - 1)
+
+    def _collated(
+        self, planned: Iterator[tuple[Window, int, int, bool]]
+    ) -> Iterator[tuple[Batch, int, int, bool]]:
+        ready, size = [], 0
+        for examples, epoch, number, last in planned:
+            noise = partial(self._hide_singletons, epoch=epoch, number=number)
+            batch = examples.collate(self._corpus.fields, noise)
+            ready.append((batch, epoch, number, last))
+            size += _bytes_of(batch)
+            if last or size >= _AHEAD_BYTES or len(ready) == _AHEAD_BATCHES:
+                yield from ready
+                ready, size = [], 0
 
     def _batches_from(self, first: int, skipped: int) -> Iterator[tuple[Window, int, int, bool]]:
         """Each batch's examples, its epoch, its number, and whether it ends the epoch."""
@@ -140,3 +154,8 @@ class TrainingFeed:
         random = generator(self._seed, "unknown", text.series, epoch, number)
         hidden = rare & (random.random(len(rare)) < vocabulary.unk_sample_prob)
         return Ragged(np.where(hidden, UNKNOWN, ids.values).astype(ids.values.dtype), ids.offsets)
+
+
+def _bytes_of(batch: Batch) -> int:
+    groups = (each if isinstance(each, tuple) else [each] for each in batch.tensors.values())
+    return sum(tensor.nbytes for tensor in chain.from_iterable(groups))

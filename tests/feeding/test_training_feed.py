@@ -142,12 +142,15 @@ def test_an_interruption_loses_no_batch(parallel, monkeypatch, epoch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr("runner.feeding._feed._AHEAD_BATCHES", 3)
     feed = TrainingFeed(parallel(shuffled=False).corpus, FOURS, 1)
     feed.next()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(Tokens, "collate", interrupt)
-        feed.next()
-    assert order(epoch(feed)) == list(range(4, 53))
+        assert order([feed.next(), feed.next()]) == list(range(4, 12))
+        with pytest.raises(KeyboardInterrupt):
+            feed.next()
+    assert order(epoch(feed)) == list(range(12, 53))
 
 
 def test_skipping_leaves_whole_batches_out_of_the_first_epoch(parallel, epoch):
