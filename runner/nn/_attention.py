@@ -7,6 +7,8 @@ from runner.nn._layers import dense
 
 # Beyond this many keys, the memory of the weights matters more than speed.
 _LONGEST_PLAIN = 512
+# A softmax along rows that fill no vector register is four times slower than one across them.
+_VECTOR_LANES = 32
 
 
 class MultiHeadProjections(nn.Module):
@@ -74,5 +76,8 @@ def _plain_attention(
     energies = (queries.contiguous() @ keys.contiguous().mT).mul_(keys.shape[3] ** -0.5)
     if mask is not None:
         energies += torch.where(mask, 0.0, -torch.inf).to(energies.dtype)
-    weights = energies.softmax(dim=3)
+    if keys.shape[2] < _VECTOR_LANES:
+        weights = energies.movedim(3, 0).softmax(dim=0).movedim(0, 3).contiguous()
+    else:
+        weights = energies.softmax(dim=3)
     return (nn.functional.dropout(weights, dropout) if dropout else weights) @ values

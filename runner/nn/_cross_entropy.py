@@ -80,7 +80,7 @@ class _Chunked(torch.autograd.Function):
                     to_bias.add(errors.T, scales[part].to(dtype))
         if with_gradients:
             ctx.gradients = (
-                (to_hidden - smoothing * mean_row).mul_(scales),
+                to_hidden.to(exact).sub_(mean_row, alpha=smoothing).mul_(scales),
                 to_weight.total().expand_as(weight),
                 None if bias is None else to_bias.total().expand(classes, 1)[:, 0],
             )

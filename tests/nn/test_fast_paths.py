@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 from runner import nn
-from runner.nn import _cross_entropy, _dropout
+from runner.nn import _attention, _cross_entropy, _dropout
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
@@ -82,7 +82,9 @@ def test_dropout_is_independent_between_places_and_between_calls(monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)])
 @pytest.mark.parametrize(("group", "time", "causal"), [(1, 6, True), (1, 2, True), (3, 2, False)])
-def test_attention(dtype, tolerance, group, time, causal):
+@pytest.mark.parametrize("lanes", [4, 32])
+def test_attention(monkeypatch, lanes, dtype, tolerance, group, time, causal):
+    monkeypatch.setattr(_attention, "_VECTOR_LANES", lanes)
     shapes = [(2 * group, 2, time, 4), (2, 2, 6, 4), (2, 2, 6, 4)]
     inputs = queries, keys, values = [torch.randn(each, requires_grad=True) for each in shapes]
     mask = None if causal else nn.visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool())
