@@ -30,6 +30,7 @@ from runner.nn import (
     Recurrence,
     Step,
     StepLayer,
+    compute_dtype,
     dense,
     recurrent_cell,
     shift_right,
@@ -214,9 +215,10 @@ class Decoder(AutoregressiveDecoder):
     def _advance(
         self, runs: list[Recurrence], memory: list[Any], state: _State, embedded: Tensor
     ) -> tuple[_Chunk, _State]:
-        inputs = embedded
+        # Joining tensors of two types would widen them, only for the next layer to narrow them.
+        inputs, narrow = embedded, embedded.to(compute_dtype(embedded))
         if self.input_projection is not None and state.contexts is not None:
-            inputs = self.input_projection(torch.cat([embedded, state.contexts], dim=2))
+            inputs = self.input_projection(torch.cat([narrow, state.contexts], dim=2))
         stepped: Mapping[str, Tensor] = {}
         if isinstance(self.cell, StepLayer):
             stepped = scanned = self.cell(inputs, state.cell)
@@ -233,7 +235,7 @@ class Decoder(AutoregressiveDecoder):
         if self.second_cell is not None:
             outputs, hidden, _ = runs[1](torch.cat(contexts, dim=2), hidden, None)
         fed_back = None if state.contexts is None else torch.cat(contexts, dim=2)
-        features = torch.cat([self.dropout(outputs), embedded, *contexts], dim=2)
+        features = torch.cat([self.dropout(outputs.to(narrow.dtype)), narrow, *contexts], dim=2)
         following = _State(hidden, cell, fed_back, [each.state for each in attended])
         return _Chunk(features, stepped, attended), following
 
