@@ -14,22 +14,26 @@ _STEPS_AHEAD = 15
 
 
 class _Pool:
-    """Entries [slots, 2, heads, size / heads]. It only grows, so earlier states stay valid."""
+    """Entries [2, heads, slots, size / heads]. It only grows, so earlier states stay valid."""
 
-    def __init__(self, entries: Tensor) -> None:
-        self.entries, self._used = entries, len(entries)
+    def __init__(self, joined: Tensor, heads: int) -> None:
+        dtype = torch.promote_types(joined.dtype, torch.float32)
+        self.entries = joined.new_empty(2, heads, 0, joined.shape[2] // (2 * heads), dtype=dtype)
+        self._used = 0
 
-    def add(self, entries: Tensor) -> Tensor:
-        start, self._used = self._used, self._used + entries.shape[0]
-        if self._used > self.entries.shape[0]:
-            room = max(start, len(entries) * _STEPS_AHEAD)
-            old, self.entries = (
-                self.entries,
-                self.entries.new_empty(self._used + room, *entries.shape[1:]),
-            )
-            self.entries[:start] = old[:start]
-        self.entries[start : self._used] = entries
-        return torch.arange(start, self._used)
+    def add(self, joined: Tensor) -> Tensor:
+        """Keep keys and values [batch, time, 2 * size], and give their slots [batch, time]."""
+        (batch, time, _), (_, heads, room, width) = joined.shape, self.entries.shape
+        start, self._used = self._used, self._used + batch * time
+        if self._used > room:
+            # What is added to once will be added to again.
+            spare = max(start, batch * _STEPS_AHEAD) if start else 0
+            old = self.entries
+            self.entries = old.new_empty(2, heads, self._used + spare, width)
+            self.entries[:, :, :start] = old[:, :, :start]
+        added = joined.reshape(-1, 2, heads, width).permute(1, 2, 0, 3)
+        self.entries.narrow(2, start, batch * time).copy_(added)
+        return torch.arange(start, self._used).view(batch, time)
 
 
 class PooledKeysValues(NamedTuple):
@@ -48,46 +52,45 @@ class PooledKeysValues(NamedTuple):
     @classmethod
     def of(cls, joined: Tensor, heads: int, mask: Tensor | None = None) -> "PooledKeysValues":
         """From keys and values side by side, [batch, time, 2 * size], and `visible`'s mask."""
-        batch, time, _ = joined.shape
-        entries = joined.to(torch.promote_types(joined.dtype, torch.float32)).contiguous()
-        pool = _Pool(entries.view(batch * time, 2, heads, -1))
-        offsets = None if mask is None else torch.where(mask[:, 0], 0.0, -torch.inf).to(entries)
-        return cls(pool, torch.arange(batch * time).view(batch, time), offsets)
+        pool = _Pool(joined, heads)
+        slots = pool.add(joined)
+        if mask is None:
+            return cls(pool, slots)
+        return cls(pool, slots, torch.where(mask[:, 0], 0.0, -torch.inf).to(pool.entries))
 
     def extended(self, joined: Tensor) -> "PooledKeysValues":
         """With one more position, [batch, 1, 2 * size]."""
-        added = self.pool.add(joined.view(-1, *self.pool.entries.shape[1:]))
-        return PooledKeysValues(self.pool, torch.cat([self.slots, added[:, None]], dim=1))
+        return PooledKeysValues(self.pool, torch.cat([self.slots, self.pool.add(joined)], dim=1))
 
     def gathered(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
         """The keys, values and mask as `attend` takes them."""
-        entries = self.pool.entries.index_select(0, self.slots.flatten()).to(dtype)
-        keys, values = entries.unflatten(0, self.slots.shape).permute(2, 0, 3, 1, 4)
+        entries = self.pool.entries.index_select(2, self.slots.flatten()).to(dtype)
+        keys, values = entries.unflatten(2, self.slots.shape).transpose(1, 2)
         return keys, values, None if self.offsets is None else self.offsets[:, None] == 0
 
     def attend(self, queries: Tensor) -> Tensor:
         """Contexts for one position, [rows, 1, size]. Consecutive rows may share their keys."""
-        _, _, heads, width = self.pool.entries.shape
-        vectors = self.pool.entries.view(-1, width)
+        _, heads, room, width = self.pool.entries.shape
+        keys, values = self.pool.entries.view(2, -1, width).unbind()
         (batch, time), count = self.slots.shape, queries.shape[0] * heads
         # Each head of each row reads its own `time` vectors: a sparse matrix, by rows.
         own_heads = _heads_of_rows(count // batch, heads)
-        columns = own_heads.add(self.slots.unsqueeze(1), alpha=2 * heads).view(-1)
+        columns = self.slots.unsqueeze(1).add(own_heads, alpha=room).view(-1)
         starts = torch.arange(0, count * time + 1, time)
         if self.offsets is None:
-            offsets = vectors.new_zeros(count * time)
+            offsets = keys.new_zeros(count * time)
         else:
             offsets = self.offsets.expand(-1, count // batch, -1).contiguous().view(-1)
         _accept_sparse_tensors()
         pattern = torch.sparse_csr_tensor(
-            starts, columns, offsets, (count, vectors.shape[0]), check_invariants=False
+            starts, columns, offsets, (count, heads * room), check_invariants=False
         )
-        queries = queries.to(vectors.dtype).reshape(count, width)
-        energies = torch.sparse.sampled_addmm(pattern, queries, vectors.T, alpha=width**-0.5)
+        queries = queries.to(keys.dtype).reshape(count, width)
+        energies = torch.sparse.sampled_addmm(pattern, queries, keys.T, alpha=width**-0.5)
         weights = _softmax(energies.values().view(count, time)).reshape(-1)
         contexts = nn.functional.embedding_bag(
             columns,
-            vectors[heads:],
+            values,
             starts,
             mode="sum",
             per_sample_weights=weights,

@@ -15,6 +15,8 @@ _FEWEST_PACKED = 1 << 16
 _USUAL_ROWS = 128
 # oneDNN is quick only with unsigned inputs, so their zero is here.
 _ZERO = 128
+# Rounding takes six passes, so it goes by pieces of this many numbers, which stay in the cache.
+_CACHED = 1 << 18
 
 
 def float_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
@@ -86,11 +88,18 @@ def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
     # A cast cuts off the fraction, so the half makes it round.
     shift = weight.new_tensor(_ZERO + 0.5)
 
-    def product(rows: Tensor) -> Tensor:
-        rows = rows.float().contiguous()
+    def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
         peaks = _peaks(rows)
         # The cast is three times as fast by way of int16.
-        whole = shift.add(rows.div(peaks), alpha=127).short().byte()
+        return shift.add(rows.div(peaks), alpha=127).short().byte(), peaks
+
+    def product(rows: Tensor) -> Tensor:
+        rows = rows.float().contiguous()
+        if rows.numel() <= 2 * _CACHED:
+            whole, peaks = rounded(rows)
+        else:
+            pieces = map(rounded, rows.split(max(1, _CACHED // rows.shape[1])))
+            whole, peaks = map(torch.cat, zip(*pieces, strict=True))
         outputs = multiply(whole, 1 / 127, _ZERO, *matrix, *ending)
         if bias is None:
             return outputs.mul_(peaks)

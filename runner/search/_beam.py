@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from runner.nn import top_scores
+from runner.nn import map_tensors, top_scores
 from runner.search._decoding import Decoding, Hypotheses, limited, searching
 from runner.vocabulary import END, PAD, START
 
+# The numbers for each example that cost less to copy than a finished hypothesis does to compute.
+_SMALL_MEMORY = 4096
 # The examples that end at one step, their tokens and their scores.
 _Ended = tuple[Tensor, Tensor, Tensor]
 
@@ -38,10 +40,11 @@ def _search(
     finished = torch.zeros_like(totals, dtype=torch.bool)
     history = tokens.new_empty(batch, 1, 0)
     results: list[_Ended] = []
+    model = _OpenRows(decoding) if _is_cheap_to_repeat(decoding) else _AllRows(decoding)
 
     for step in range(max_steps):
-        log_probs, decoding = decoding.advance(tokens.flatten(), first=step == 0)
-        gains, candidates = _continuations(log_probs, finished, beam_size)
+        best = model.best_next(tokens.flatten(), beam_size, first=step == 0)
+        gains, candidates = _continuations(best, finished)
         lengths = lengths + ~finished
         sums = totals[..., None] + gains
         normalised = sums / ((5 + lengths[..., None]) / 6) ** length_normalization
@@ -67,13 +70,58 @@ def _search(
             live, rows, tokens, totals, lengths, finished, history = (
                 each[going] for each in (live, rows, tokens, totals, lengths, finished, history)
             )
-        decoding = decoding.select(rows.flatten(), going)
+        model.select(rows, going, finished)
     return results
 
 
-def _continuations(log_probs: Tensor, finished: Tensor, beam_size: int) -> tuple[Tensor, Tensor]:
+class _AllRows:
+    """The model, with a row for each hypothesis. Those of an example share its memory."""
+
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding = decoding
+
+    def best_next(self, tokens: Tensor, count: int, first: bool) -> tuple[Tensor, Tensor]:
+        log_probs, self._decoding = self._decoding.advance(tokens, first)
+        return top_scores(log_probs, min(count, log_probs.shape[1]))
+
+    def select(self, parents: Tensor, examples: Tensor | None, finished: Tensor) -> None:
+        self._decoding = self._decoding.select(parents.flatten(), examples)
+
+
+class _OpenRows(_AllRows):
+    """The same without rows for finished hypotheses. Each row then needs its own memory."""
+
+    def __init__(self, decoding: Decoding) -> None:
+        super().__init__(decoding)
+        # The hypothesis of each row, and the row of each hypothesis; any row for a finished one.
+        self._open = self._rows = torch.arange(len(decoding.empty))
+
+    def best_next(self, tokens: Tensor, count: int, first: bool) -> tuple[Tensor, Tensor]:
+        gains, candidates = super().best_next(tokens[self._open], count, first)
+        return gains[self._rows], candidates[self._rows]
+
+    def select(self, parents: Tensor, examples: Tensor | None, finished: Tensor) -> None:
+        is_open = ~finished.flatten()
+        self._open = is_open.nonzero()[:, 0]
+        kept = self._rows[parents.flatten()[self._open]]
+        self._decoding = self._decoding.select(kept, kept)
+        self._rows = is_open.cumsum(dim=0).sub_(1).clamp_(min=0)
+
+
+def _is_cheap_to_repeat(decoding: Decoding) -> bool:
+    """Whether the memory is little more than indices. A GPU would wait to count the open rows."""
+    sizes: list[int] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.numel())
+        return tensor
+
+    map_tensors(note, decoding.memory)
+    return decoding.empty.is_cpu and sum(sizes) <= _SMALL_MEMORY * len(decoding.empty)
+
+
+def _continuations(best: tuple[Tensor, Tensor], finished: Tensor) -> tuple[Tensor, Tensor]:
     """The best next tokens of each hypothesis, and their log-probabilities: [batch, width, k]."""
-    best = top_scores(log_probs, min(beam_size, log_probs.shape[1]))
     gains, tokens = (each.unflatten(0, finished.shape) for each in best)
     # A finished hypothesis goes on in one way only: unchanged.
     stay = nn.functional.pad(gains.new_zeros(1), (0, gains.shape[2] - 1), value=-math.inf)

@@ -12,6 +12,7 @@ from runner import Experiment
 from runner.cli import main
 from runner.dataset import BatchingScheme, Dataset
 from runner.errors import RunnerError
+from runner.nn._products import int8_levels
 from tests.support import Project
 
 INPUTS = ["A B C", "", "F E", "D D A B"]
@@ -124,6 +125,22 @@ def test_files_n_best_lists_and_scores(run, command, project):
 )
 def test_mistakes_are_explained(run, command, flags, words):
     assert words in command("run", run, *flags, stdin="A\n", status=1)
+
+
+@pytest.mark.skipif(int8_levels() is None, reason="this CPU has no int8")
+def test_int8_moves_the_scores_a_little_and_keeps_the_outputs(run, command):
+    assert command("run", run, "--int8", stdin="\n".join(INPUTS)) == OUTPUTS
+    exact, rounded = (
+        Experiment.load(run, ['precision="float32"'], int8=int8).score(INPUTS, INPUTS)
+        for int8 in (False, True)
+    )
+    assert rounded == pytest.approx(exact, rel=0.05, abs=0.05)
+    assert rounded != pytest.approx(exact, abs=1e-4)
+
+
+def test_int8_is_refused_where_the_cpu_has_none(run, command, monkeypatch):
+    monkeypatch.setattr("runner.experiment._trained.int8_levels", lambda: None)
+    assert "int8 needs an x86 CPU" in command("run", run, "--int8", status=1)
 
 
 def test_a_data_file(run, command, project):

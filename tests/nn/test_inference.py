@@ -96,6 +96,13 @@ def test_int8_is_the_product_of_the_rounded_numbers(bias):
 
 
 @needs_int8
+def test_int8_gives_a_row_the_same_among_very_many():
+    layer, inputs = Linear(1024, 8), torch.randn(700, 1024)
+    with torch.no_grad(), fixed_weights(int8=True):
+        assert_close(layer(inputs), torch.cat([layer(each) for each in inputs.split(100)]))
+
+
+@needs_int8
 def test_int8_does_not_overflow_on_a_cpu_without_vnni():
     code = (
         "import torch; from runner.nn._products import int8_product\n"

@@ -78,8 +78,11 @@ def test_a_wide_beam_equals_exhaustive_search(alpha, members):
         assert found.scores[example].tolist() == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("shares_memory", [False, True])
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_a_narrow_beam_equals_a_naive_one(size):
+def test_a_narrow_beam_equals_a_naive_one(size, shares_memory, monkeypatch):
+    if shares_memory:
+        monkeypatch.setattr("runner.search._beam._SMALL_MEMORY", 0)
     model = Table(12)
     found = beam_search(model.start(), size, 7, 0.6)
     for example in range(12):
@@ -143,3 +146,12 @@ def test_sampling_follows_its_distribution(options, expected):
     model.scores[:] = torch.tensor([5, 5, 0.1, 0.2, 0.3, 0.4]).log()
     counts = Counter(sample(model.start(), 1, **options).tokens.flatten().tolist())
     assert [counts[token] / 4000 for token in (END, *WORDS)] == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("search", [greedy_tokens, lambda d, n: beam_search(d, 3, n, 0.6).tokens])
+def test_a_gpu_finds_what_the_cpu_does(search):
+    model = Table(12)
+    here = model.start([False, True, False] * 4)
+    there = Decoding(model, here.memory.cuda(), here.state.cuda(), here.empty.cuda())
+    assert torch.equal(search(there, 7).cpu(), search(here, 7))
