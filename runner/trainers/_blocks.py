@@ -31,7 +31,7 @@ class BlockOptions:
     def applied(self) -> Iterator[None]:
         """For a forward pass and its backward pass."""
         for block in self._blocks:
-            block.forward = partial(self._forward, block)  # type: ignore[method-assign]
+            block.forward = partial(self._forward, block)
         try:
             yield
         finally:

@@ -72,13 +72,11 @@ class Engine:
                 losses, weight = self._losses(self._model, objectives, batch)
                 sums.append(self._summed(losses, weight))
                 if sizes is None:
-                    sizes = sums[0][:, 1].clamp(min=1) * len(batches)
-                terms = zip(objectives, losses, sizes, strict=True)
-                means = [loss.total * (each.weight / size) for each, loss, size in terms]
+                    sizes = sums[0][:, 1].clamp(min=1)
+                    sizes = sizes * len(batches) if len(batches) > 1 else sizes
                 # DistributedDataParallel takes the mean over workers, where we need the sum.
-                total = torch.stack(means).sum() * (weight * self.workers.size)
-                self.scaler.scale(total).backward()
-        measured = torch.stack(sums).sum(dim=0)
+                self._backward(objectives, losses, sizes, weight * self.workers.size)
+        measured = sum(sums[1:], sums[0])
         if len(batches) > 1 and len(objectives) == 1 and sizes is not None:
             # The first batch's size stood in for the others'.
             correction = sizes[0] / measured[0, 1].clamp(min=1)
@@ -86,6 +84,19 @@ class Engine:
             if reached:
                 scale_all(reached, correction)
         return measured
+
+    def _backward(
+        self, objectives: Sequence[Objective], losses: list[Loss], sizes: Tensor, weight: float
+    ) -> None:
+        """The factors go in as the losses' gradients, which keeps them out of the graph."""
+        totals, factors = [], []
+        for objective, loss, size in zip(objectives, losses, sizes, strict=True):
+            if loss.total.requires_grad:
+                totals.append(loss.total)
+                factors.append(self.scaler.scale(objective.weight * weight / size))
+        if not totals:
+            raise SettingError("no parameter that is trained affects this trainer's loss")
+        torch.autograd.backward(totals, factors)
 
     def _sizes_ahead(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
         """Once several objectives' gradients are mixed they cannot be rescaled, so count first."""
@@ -112,7 +123,8 @@ class Engine:
     def _summed(self, losses: list[Loss], weight: float) -> Tensor:
         device = self.hardware.device
         numbers = [_on_device(each, device) for loss in losses for each in loss]
-        return self.workers.sum(torch.stack(numbers).view(-1, 2) * weight)
+        sums = torch.stack(numbers).view(-1, 2)
+        return self.workers.sum(sums if weight == 1 else sums * weight)
 
 
 def _on_device(number: Tensor | float, device: torch.device) -> Tensor:

@@ -24,6 +24,9 @@ def penalise(parameters: Iterable[Tensor], l1_weight: float, l2_weight: float) -
 
 
 def norms_of(gradients: Sequence[Tensor]) -> Tensor:
+    if gradients[0].is_cpu and all(each.dtype == torch.float32 for each in gradients):
+        flat = (each.reshape(-1) for each in gradients)
+        return torch.stack([each @ each for each in flat]).sqrt_()  # Torch's norm uses one thread.
     # Torch's private list operators launch one kernel where a loop launches hundreds.
     if hasattr(torch, "_foreach_norm"):
         return torch.stack(torch._foreach_norm(list(gradients)))

@@ -43,9 +43,10 @@ def test_a_late_check_names_the_step_and_finds_the_weights_sound(project, monkey
     assert all(each.isfinite().all() for each in encoder.parameters())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("with_list_operators", [True, False])
-def test_clipping_equals_torch(monkeypatch, with_list_operators):
-    parameters = [torch.zeros(size, requires_grad=True) for size in (3, 50)]
+def test_clipping_equals_torch(monkeypatch, with_list_operators, dtype):
+    parameters = [torch.zeros(size, 2, dtype=dtype, requires_grad=True) for size in (3, 50)]
     for each in parameters:
         each.grad = torch.randn_like(each)
     gradients = [each.grad.clone() for each in parameters]
@@ -54,7 +55,7 @@ def test_clipping_equals_torch(monkeypatch, with_list_operators):
         monkeypatch.delattr(torch, "_foreach_norm")
         monkeypatch.delattr(torch, "_foreach_mul_")
     _gradients.clip(gradients, _gradients.norms_of(gradients), None, 0.5)
-    assert_close(gradients, [each.grad for each in parameters])
+    assert_close(gradients, [each.grad for each in parameters], rtol=1e-5, atol=0)
 
 
 def test_recomputing_keeps_less_and_gives_the_same_weights(project):
