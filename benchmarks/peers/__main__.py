@@ -53,6 +53,7 @@ def _arguments() -> argparse.Namespace:
     add("--threads", type=_positive, default=min(2, os.cpu_count() or 1), metavar="N")
     add("--venvs", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: %(default)s")
     add("--work", type=Path, metavar="DIR", help="keep the runs here")
+    add("--model", type=Path, metavar="DIR", help="a trained run of workload.ini, for decoding")
     trained = parser.add_argument_group("for training, recurrent and quality").add_argument
     trained("--precision", choices=["auto", "float32"], default="auto", help="for every toolkit")
     trained("--only", choices=["runner", "eole"], help="run one side")
@@ -109,6 +110,7 @@ def main() -> None:
             precision=arguments.precision,
             bleu=arguments.bleu,
             only=arguments.only,
+            model=arguments.model and arguments.model.absolute(),
         )
         options.work.mkdir(parents=True, exist_ok=True)
         succeeded = _run_rows(arguments.rows or list(ROWS), options, arguments.json)

@@ -2,7 +2,7 @@
 
 Both sides turn the validation and test sentences into text, in a process of their own. "Decoding"
 is that work alone, cold, and "command" is the whole process. A token is a subword or `</s>`.
-The model is `decoding-model` in the work folder, else the one that `quality` left, else a new one.
+The model is `--model`, else the one that `quality` left, else a new one.
 `runner` has its default batches. CTranslate2 tries several, and its fastest is repeated.
 """
 
@@ -162,8 +162,8 @@ def _in_turns(
 
 def _trained_model(options: Options) -> tuple[Path, Path]:
     """A run folder, and the folder of the kind of text that it was trained on."""
-    raw, model = options.data / "raw", options.work / "decoding-model"
-    if any(model.glob("variables.data*")):
+    raw, model = options.data / "raw", options.model or options.work / "decoding-model"
+    if options.model or any(model.glob("variables.data*")):
         return model, raw
     left = options.work.glob("quality-*/runner-*/run/variables.data.best")
     if newest := max(left, key=lambda path: path.stat().st_mtime, default=None):

@@ -15,6 +15,7 @@ class Options:
         precision: "float32" keeps every toolkit from using bfloat16.
         bleu: The score at which `quality` stops.
         only: The one toolkit that `training`, `recurrent` and `quality` run, if not all.
+        model: A trained run of `workload.ini`, for `decoding`.
     """
 
     data: Path
@@ -25,3 +26,4 @@ class Options:
     precision: str = "auto"
     bleu: float = 35.0
     only: str | None = None
+    model: Path | None = None

@@ -37,12 +37,12 @@ def execute(options: argparse.Namespace) -> int:
     if options.data is None:
         _run_on_series(source, options)
         return 0
-    if options.int8:
-        raise RunnerError("--int8 does not go with a DATA_INI", "use --input and --output")
     require_json_path(options.json)
     part = _grid_slice() if options.grid else None
     checkpoints = options.checkpoint or None
-    scores = run_data_file(source, options.data, checkpoints, options.strict, Console(), part)
+    scores = run_data_file(
+        source, options.data, checkpoints, options.strict, Console(), part, options.int8
+    )
     show_scores(((dataset.name, metrics) for dataset, metrics in scores), options.json)
     return 0
 

@@ -31,6 +31,7 @@ def run_data_file(
     strict: bool,
     console: Console,
     part: Slice | None = None,
+    int8: bool = False,
 ) -> Iterator[tuple[Dataset, dict[str, float]]]:
     """Check everything, and then run, write and score each dataset."""
     builder = Builder(read(path))
@@ -43,6 +44,8 @@ def run_data_file(
     model.builder.adopt(builder, data)
     named_here = data.variables and not checkpoints
     trained.load(checkpoints or data.variables, Setting(data, "variables") if named_here else None)
+    if int8:
+        trained.use_int8()
     tests = data.test_datasets if part is None else [_sliced(data.test_datasets, part)]
     inferences = check_test_sets(model, tests, strict)
     for diagnostic in model.builder.diagnostics:
@@ -50,7 +53,7 @@ def run_data_file(
     for inference in inferences:
         dataset = inference.dataset
         with model.active("running"), builder.importing():
-            results = inference.run()
+            results = inference.run(int8=int8, roomy=True)
             outputs = output_series(model, dataset, results)
             for written in write_outputs(model, dataset, outputs):
                 console.say(f"Wrote {written}.")

@@ -152,6 +152,11 @@ def test_a_data_file(run, command, project):
     (scores,) = json.loads("\n".join(command("run", run, "data.ini", "--json", "-")))
     pairs = zip(project.lines("result"), project.lines("train.tgt"), strict=True)
     assert scores["target/AccuracySeqLevel"] == sum(a == b for a, b in pairs) / 160 > 0.9
+    if int8_levels() is not None:
+        lines = command("run", run, "data.ini", "--json", "-", "--int8")
+        (rounded,) = json.loads("\n".join(lines))
+        assert rounded != scores
+        assert rounded["target/AccuracySeqLevel"] > 0.9
     project.write("data.ini", [text.replace('"source"', '"src"')])
     assert "data.ini:5:8: error: dataset 'data'" in command("run", run, "data.ini", status=1)
 
