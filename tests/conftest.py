@@ -8,6 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # The models are tiny, and tests run side by side.
 torch.set_num_threads(1)
+# The driver reads CUDA_VISIBLE_DEVICES once, so it must be asked before a test hides the GPU.
+HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -16,6 +18,16 @@ def private_cache(tmp_path_factory):
         patch.setenv("RUNNER_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """Only tests marked `gpu` see one. The others compare bits, or hold tensors on the CPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif not HAS_GPU:
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(autouse=True)

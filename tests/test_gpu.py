@@ -6,11 +6,13 @@ import sys
 import pytest
 import torch
 
+from benchmarks.mutants import Mutant, outcome
+from benchmarks.slivers import EXAMPLES
 from runner import Experiment
 from runner.experiment._state import TrainingState
 from tests.support import distance
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = pytest.mark.gpu
 EXACT = "encoder.dropout=0.0", "adam.class=torch.optim.SGD", "adam.lr=0.1"
 
 
@@ -62,6 +64,14 @@ def test_compiled_blocks_train_as_plain_ones_do(project):
     project.experiment(*EXACT, 'output="plain"').train()
     project.experiment(*EXACT, "compile=True").train()
     assert distance(project.weights(), project.weights("plain")) < 1e-3
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_each_example_trains(example):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert outcome(Mutant(example.name, example.read_text(encoding="utf-8"), "")) == "trained"
+    assert torch.cuda.max_memory_allocated() > before
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
