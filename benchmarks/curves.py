@@ -17,6 +17,7 @@ from torch.nn import functional
 from benchmarks.measuring import cpu_name
 from runner import Experiment, nn
 from runner.decoders import _autoregressive
+from runner.nn import _cross_entropy
 
 _FOLDER = Path(__file__).with_name("peers")
 _SMALLER = {
@@ -53,6 +54,8 @@ def _curve(model, data, steps, seed, fast):
     """The validation cross-entropy after each quarter of the steps."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # As many chunks as the full-size workload has, since their sum is rounded.
+        stack.enter_context(mock.patch.object(_cross_entropy, "_CPU_LOGITS", 1 << 18))
         if not fast:
             # In float32 the other paths equal plain torch to rounding, which the tests show.
             for owner, name, plain in (

@@ -84,6 +84,9 @@ def main():
             f"{row['warm_up_seconds']:.0f} s more in the first epoch",
             flush=True,
         )
+        if options.json:
+            facts = {"gpu": card, "torch": torch.__version__, "peak": peak, "product_rate": rate}
+            options.json.write_text(json.dumps(facts | {"rows": rows}, indent=2))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -94,9 +97,6 @@ def main():
         torch.cuda.empty_cache()
         for label, settings in _SETTINGS.items():
             report(label, _runner_epoch_ends(folder, len(batches), settings))
-    if options.json:
-        facts = {"gpu": card, "torch": torch.__version__, "peak": peak, "product_rate": rate}
-        options.json.write_text(json.dumps(facts | {"rows": rows}, indent=2))
 
 
 if __name__ == "__main__":

@@ -25,10 +25,10 @@ ROWS = {
     "products": "the machine's best rate of matrix products",
     "training": "a Transformer's speed, memory and first step, against Eole and Sockeye",
     "recurrent": "the same for an LSTM with attention, against Eole",
+    "quality": "the time to a BLEU score, against Eole",
     "decoding": "greedy and beam search, against CTranslate2",
     "overhead": "a small classifier, against a plain torch loop",
     "corpus": "the time and memory that a large corpus takes",
-    "quality": "the time to a BLEU score, against Eole",
 }
 
 
@@ -53,7 +53,7 @@ def _arguments() -> argparse.Namespace:
     add("--threads", type=_positive, default=min(2, os.cpu_count() or 1), metavar="N")
     add("--venvs", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: %(default)s")
     add("--work", type=Path, metavar="DIR", help="keep the runs here")
-    add("--model", type=Path, metavar="DIR", help="a trained run of workload.ini, for decoding")
+    add("--model", type=Path, metavar="DIR", help="a Transformer trained on raw/, for decoding")
     trained = parser.add_argument_group("for training, recurrent and quality").add_argument
     trained("--precision", choices=["auto", "float32"], default="auto", help="for every toolkit")
     trained("--only", choices=["runner", "eole"], help="run one side")

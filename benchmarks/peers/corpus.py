@@ -80,14 +80,18 @@ def report(result: dict[str, Any]) -> str:
             memory = f"{run['peak_megabytes']:,.0f}", f"{run['data_megabytes']:,.0f}"
             seconds = f"{run['first_step_seconds']:.1f}"
             lines.append(layout.format(*counts, name, seconds, *memory, f"{run['tokenised']:,}"))
-    *_, middle, large = result["corpora"]
+    small, middle, large = result["corpora"]
     gigabytes = max(large[run]["data_megabytes"] for run in ("first", "second")) * 2**20 / 1e9
     again = large["second"]["tokenised"] + large["first"]["tokenised_in_training"]
     lines.append(verdict("GB for data", gigabytes, 1, higher_is_better=False))
     for run in "first", "second":
-        growth = large[run]["first_step_seconds"] / middle[run]["first_step_seconds"]
-        what = f"growth of the time, {run} run"
-        lines.append(verdict(what, growth, large["pairs"] / middle["pairs"], False))
+        costs = (
+            (b[run]["first_step_seconds"] - a[run]["first_step_seconds"])
+            / (b["pairs"] - a["pairs"])
+            for a, b in ((small, middle), (middle, large))
+        )
+        text = "seconds for each further million pairs, {} run: {:.1f}, then {:.1f}"
+        lines.append(text.format(run, *(cost * 1e6 for cost in costs)))
     lines.append(verdict("sentences tokenised in a later epoch or run", again, 0, False))
     return "\n".join([*lines, "A first run also learns the subwords. Each is measured once."])
 

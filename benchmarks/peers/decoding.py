@@ -1,12 +1,11 @@
 """Greedy and beam search of a trained Transformer, against CTranslate2 on the same weights.
 
-Both sides turn the validation and test sentences into text, in a process of their own. "Decoding"
+Both sides turn the validation sentences into text, in a process of their own. "Decoding"
 is that work alone, cold, and "command" is the whole process. A token is a subword or `</s>`.
 The model is `--model`, else the one that `quality` left, else a new one.
 `runner` has its default batches. CTranslate2 tries several, and its fastest is repeated.
 """
 
-import gzip
 import json
 import subprocess
 import sys
@@ -25,9 +24,9 @@ from benchmarks.peers.figures import spread, verdict
 from benchmarks.peers.options import Options
 from benchmarks.peers.task import lines_of, write_lines
 from runner import Experiment
+from runner.readers import read_lines
 
 _HERE = Path(__file__).parent
-_SPLITS = "val", "test_2016_flickr"
 _BEAMS = {"greedy": 1, "beam 5": 5}
 # Float32 greedy outputs differ only where two tokens tie to the last digits.
 _LEAST_AGREEMENT = 0.99
@@ -70,18 +69,19 @@ class Bench:
             return [{}]
         # A batch for each thread is much faster than all threads on one batch.
         threads = {"inter_threads": self.options.threads, "intra_threads": 1}
-        return [
-            threads | {"max_batch_size": size} for size in ((32, 96) if beam == 1 else (16, 48))
-        ]
+        sizes = (32, 96, 256) if beam == 1 else (16, 48, 128)
+        # On AMD's processors it leaves MKL unused unless it is asked.
+        return [threads | {"max_batch_size": size, "mkl": mkl} for mkl in (0, 1) for size in sizes]
 
     def run(self, mode: Mode, beam: int, setting: dict[str, int]) -> Trial:
         files = [self.folder / name for name in ("source.txt", "output.txt", "cost.json")]
+        environment = measuring.thread_environment(self.options.threads)
         if mode.toolkit == "runner":
             command = self._ours(mode.precision, beam, *files)
         else:
-            search = json.dumps({"beam_size": beam, "max_decoding_length": self.longest, **setting})
-            command = self.peer("translate", mode.precision, *files, search)
-        environment = measuring.thread_environment(self.options.threads)
+            search = {"beam_size": beam, "max_decoding_length": self.longest, **setting}
+            environment["CT2_USE_MKL"] = str(search.pop("mkl"))
+            command = self.peer("translate", mode.precision, *files, json.dumps(search))
         cost = measuring.measure(list(map(str, command)), environment)
         outputs = [" ".join(line.split()) for line in lines_of(files[1])]
         seconds, megabytes = json.loads(files[2].read_text())
@@ -176,8 +176,7 @@ def _trained_model(options: Options) -> tuple[Path, Path]:
 
 
 def _sentences(data: Path, language: str) -> list[str]:
-    texts = (gzip.decompress((data / f"{split}.{language}.gz").read_bytes()) for split in _SPLITS)
-    return [line for text in texts for line in text.decode().removesuffix("\n").split("\n")]
+    return list(read_lines(data / f"val.{language}.gz"))
 
 
 def report(result: dict[str, Any]) -> str:

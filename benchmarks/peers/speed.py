@@ -16,6 +16,8 @@ from benchmarks.peers.watching import Run, Toolkit, watch
 WITH_OUR_ALLOCATOR = " + our allocator"
 # A batch further than this from ours is another workload.
 _BATCH_TOLERANCE = 0.05
+# Batches differ in length, so a slow toolkit is timed for longer.
+_LEAST_STEPS = 20
 
 Peer = Callable[[Task, float], Toolkit]
 
@@ -33,7 +35,8 @@ def compare(task: Task, peers: Mapping[str, Peer], seconds: float) -> dict[str, 
     facts: dict[str, dict[str, Any]] = {}
 
     def is_done(run: Run) -> bool:
-        return seconds_after_warm_up(run) >= seconds
+        has_steps = len(run.ends) >= WARM_UP_STEPS + _LEAST_STEPS
+        return has_steps and seconds_after_warm_up(run) >= seconds
 
     def time_one(toolkit: Toolkit, suffix: str = "") -> None:
         name, environment = toolkit.name + suffix, OUR_ALLOCATOR if suffix else None
