@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ import torch
 
 from runner._storage import digest
 from runner.errors import SettingError
+
+# Generators, thread counts and imported modules belong to the process, so threads take turns.
+PROCESS_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)

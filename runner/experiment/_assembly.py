@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from runner._hardware import isolated
+from runner._hardware import PROCESS_LOCK, isolated
 from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import Dataset
@@ -107,7 +107,8 @@ def _build(builder: Builder, skip: Sequence[str]) -> Model:
     main = builder.document.sections.get("main")
     entry = main and main.entry("random_seed")
     seed = entry.value if entry and isinstance(entry.value, int) else DEFAULT_SEED
-    with builder.importing(), isolated(seed, "building"), _check_memory.bounded_parameters():
+    own_seed = isolated(seed, "building")
+    with PROCESS_LOCK, builder.importing(), own_seed, _check_memory.bounded_parameters():
         values = builder.build_main(Main, skip=skip)
         stand_ins: dict[str, Any] = {"output": "", "runners": [], "trainer": []}
         try:

@@ -53,7 +53,7 @@ def run_data_file(
     for inference in inferences:
         dataset = inference.dataset
         with model.active("running"), builder.importing():
-            results = inference.run(int8=int8, roomy=True)
+            results = inference.run(int8=int8, trained=True)
             outputs = output_series(model, dataset, results)
             for written in write_outputs(model, dataset, outputs):
                 console.say(f"Wrote {written}.")

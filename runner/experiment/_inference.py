@@ -16,6 +16,7 @@ from runner.feeding import Batch, Corpus, Field, Tokens
 from runner.graph import Node, fields_of
 from runner.nn import fixed_weights
 from runner.runners import Runner
+from runner.search._decoding import after_training
 
 Outputs = dict[str, list[Any]]
 
@@ -69,7 +70,7 @@ class Inference:
         workers: Workers | None = None,
         progress: Callable[[int], None] | None = None,
         int8: bool = False,
-        roomy: bool = False,
+        trained: bool = False,
     ) -> list[RunnerResult]:
         """Each runner's result.
 
@@ -77,14 +78,14 @@ class Inference:
             workers: Those who share the batches.
             progress: Is told how many examples are done.
             int8: Compute linear layers in 8 bits.
-            roomy: No training needs the memory, so searches may take larger batches.
+            trained: No training follows, so searches may take larger batches and shortcuts.
         """
         workers = workers or Workers()
         scheme = self.model.batching(self.dataset)
-        batches = self.corpus.batches(self._enlarged(scheme) if roomy else scheme)
+        batches = self.corpus.batches(self._enlarged(scheme) if trained else scheme)
         own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
         reading = self.model.blaming(self.dataset, f"reading '{self.dataset.name}'")
-        with reading, fixed_weights(int8):
+        with reading, fixed_weights(int8), after_training(trained):
             tallies = self._tally(own, progress)
         return self._results(workers.gather(tallies))
 

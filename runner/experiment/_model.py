@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner._hardware import Hardware, isolated
+from runner._hardware import PROCESS_LOCK, Hardware, isolated
 from runner.checking import nodes_of
 from runner.config.builder import Builder
 from runner.dataset import BatchingScheme, Dataset
@@ -138,7 +138,8 @@ class Model:
     @contextmanager
     def active(self, purpose: str) -> Iterator[None]:
         """Work with this experiment's seed, threads and modules, and leave the caller's alone."""
-        with self.builder.importing(), isolated(self.seed, purpose, hardware=self.hardware):
+        own_seed = isolated(self.seed, purpose, hardware=self.hardware)
+        with PROCESS_LOCK, self.builder.importing(), own_seed:
             yield
 
     @contextmanager

@@ -114,8 +114,10 @@ class TrainingState:
     def require_finite_weights(self) -> None:
         """Finite gradients can still give a bad update. -inf is allowed, since it may be a mask."""
         self.catch_up()
-        for name, weights in self._model.graph.weights().items():
-            if weights.requires_grad and not (weights < math.inf).all():
+        trained = {k: v for k, v in self._model.graph.weights().items() if v.requires_grad}
+        # All are queued before the first is read, so a GPU is waited for once.
+        for name, is_sound in [(k, (v < math.inf).all()) for k, v in trained.items()]:
+            if not is_sound:
                 message = f"'{name}' is not finite after step {self.step}, so nothing is saved"
                 raise RunnerError(message, "check the optimizer's settings")
 

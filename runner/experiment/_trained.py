@@ -62,7 +62,7 @@ class Trained:
 
     def load(self, checkpoints: Sequence[str] | None, setting: Setting | None = None) -> None:
         model, manager = self.model, self.model.main.tf_manager
-        with model.blaming(None, "loading weights"):
+        with model.active("loading"), model.blaming(None, "loading weights"):
             names = listed(checkpoints if isinstance(checkpoints, str) else list(checkpoints or ()))
             names = names or [str(RunFolder(model.main.output).default_weights())]
             if manager is not None and manager.num_sessions not in (1, len(names)):
@@ -127,7 +127,7 @@ class Trained:
         with model.active("running"), model.blaming(None, "running the model"):
             if problems := list(missing_series([(dataset, inputs)])):
                 raise SettingError.gather(problems)
-            results = Inference(model, dataset).run(progress=progress, int8=self.int8, roomy=True)
+            results = Inference(model, dataset).run(progress=progress, int8=self.int8, trained=True)
             return results, output_series(model, dataset, results)
 
     def runners_for(self, series: Sequence[str]) -> list[Runner]:
@@ -155,7 +155,7 @@ class Trained:
             inference = Inference(model, dataset, runners, with_losses=False)
             if vet is not None:
                 vet(inference)
-            results = inference.run(int8=self.int8, roomy=True)
+            results = inference.run(int8=self.int8, trained=True)
             if runners is model.runners:
                 return output_series(model, dataset, results)
             return {result.output_series: result.outputs for result in results}

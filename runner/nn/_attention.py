@@ -1,7 +1,10 @@
 """Scaled dot-product attention with several heads."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.nn._layers import dense
 
@@ -9,6 +12,8 @@ from runner.nn._layers import dense
 _LONGEST_PLAIN = 512
 # A softmax along rows that fill no vector register is four times slower than one across them.
 _VECTOR_LANES = 32
+# All but cuDNN's, which builds a new plan for each shape, and text has a new shape at each step.
+_GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class MultiHeadProjections(nn.Module):
@@ -64,9 +69,10 @@ def attend(
     if plain:
         contexts = _plain_attention(queries, keys, values, mask, dropout)
     else:
-        contexts = nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, is_causal=causal
-        )
+        with sdpa_kernel(_GPU_KERNELS) if keys.is_cuda else nullcontext():
+            contexts = nn.functional.scaled_dot_product_attention(
+                queries, keys, values, mask, dropout, is_causal=causal
+            )
     return contexts.transpose(1, 2).reshape(rows, time, heads * width)
 
 

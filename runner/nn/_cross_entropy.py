@@ -33,7 +33,7 @@ def projected_cross_entropy(
         label_smoothing: The share of each target that is spread over all classes.
     """
     dtype = compute_dtype(hidden)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False):
         return _Chunked.apply(
             hidden, weight, bias, targets, scales, label_smoothing, dtype, torch.is_grad_enabled()
         )
@@ -75,7 +75,8 @@ class _Chunked(torch.autograd.Function):
             total += (losses * scales[part]).sum()
             if with_gradients:
                 torch.mm(errors, matrix, out=to_hidden[part])
-                to_weight.add(errors.T, scaled_rows[part].to(dtype))
+                if ctx.needs_input_grad[1]:
+                    to_weight.add(errors.T, scaled_rows[part].to(dtype))
                 if bias is not None:
                     to_bias.add(errors.T, scales[part].to(dtype))
         if with_gradients:
@@ -88,6 +89,8 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("projected_cross_entropy has no second derivative")
         scaled = (None if each is None else each * outer for each in ctx.gradients)
         return (*scaled, None, None, None, None, None)
 

@@ -16,7 +16,7 @@ _Layer = tuple[Tensor, Tensor | None]
 
 class _Prepared:
     def __init__(self, int8: bool) -> None:
-        self._int8 = int8
+        self.int8 = int8
         # The layers are held too, so that their ids cannot pass to other tensors.
         self._known: dict[Any, tuple[Product, Sequence[_Layer]]] = {}
 
@@ -35,7 +35,7 @@ class _Prepared:
         if not are_fixed or not fits or weight.dtype != torch.float32:
             return None
         joined = _joined(layers)
-        product = int8_product(*joined) if self._int8 else float_product(*joined, dtype)
+        product = int8_product(*joined) if self.int8 else float_product(*joined, dtype)
         self._known[key] = product, layers
         return product
 
@@ -47,20 +47,18 @@ _PREPARED: ContextVar[_Prepared | None] = ContextVar("prepared", default=None)
 def fixed_weights(int8: bool = False) -> Iterator[None]:
     """Promise that no parameter changes, so that `linear` may keep faster forms of them.
 
-    It holds for this thread, where no gradient is recorded. The forms are dropped at the end.
+    It holds for this thread, where no gradient is recorded. The forms are dropped at the end of
+    the outermost use, so one use around many calls of `predict` prepares them once.
 
     Args:
         int8: Round weights and inputs to 8 bits, which needs an x86 CPU.
     """
-    token = _PREPARED.set(_Prepared(int8))
+    outer = _PREPARED.get()
+    token = _PREPARED.set(outer if outer and outer.int8 == int8 else _Prepared(int8))
     try:
         yield
     finally:
         _PREPARED.reset(token)
-
-
-def weights_are_fixed() -> bool:
-    return _PREPARED.get() is not None
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -82,9 +80,14 @@ def adopt_linear_layers(model: nn.Module) -> None:
             module.__class__ = Linear
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    """Such a layer must be called: pruning, for one, makes its weight in a hook."""
+    return bool(layer._forward_pre_hooks or layer._forward_hooks)
+
+
 def side_by_side(rows: Tensor, *layers: nn.Module) -> Tensor:
     """The layers' outputs side by side, from one product if they are plain linear ones."""
-    plain = [layer for layer in layers if type(layer) is Linear]
+    plain = [layer for layer in layers if type(layer) is Linear and not has_hooks(layer)]
     if len(plain) < len(layers):
         return torch.cat([layer(rows) for layer in layers], dim=1)
     return _apply(rows, [(layer.weight, layer.bias) for layer in plain])

@@ -33,7 +33,7 @@ class Packing:
 
     def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
-        return _Gather.apply(rows, *self._moves) if self._moves else rows
+        return _gather(rows, *self._moves) if self._moves else rows
 
     def unpack(self, rows: Tensor) -> Tensor:
         padded = self.spread(rows)
@@ -41,7 +41,7 @@ class Packing:
 
     def spread(self, rows: Tensor) -> Tensor:
         """As `unpack`, where any finite numbers will do for padding."""
-        moved = _Gather.apply(rows, *reversed(self._moves)) if self._moves else rows
+        moved = _gather(rows, *reversed(self._moves)) if self._moves else rows
         return moved.unflatten(0, self.mask.shape)
 
 
@@ -51,6 +51,11 @@ class _Move(NamedTuple):
 
     def __call__(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.sources).index_fill_(0, self.blanks, 0)
+
+
+def _gather(rows: Tensor, move: _Move, opposite: _Move) -> Tensor:
+    # Torch 2.11 compiles `_Gather` to a wrong gradient.
+    return move(rows) if torch.compiler.is_compiling() else _Gather.apply(rows, move, opposite)
 
 
 class _Gather(torch.autograd.Function):

@@ -119,6 +119,6 @@ def _softmax(energies: Tensor) -> Tensor:
 
 @cache
 def _accept_sparse_tensors() -> None:
-    """Torch says once in a process that they are in beta, which is nothing a user can act on."""
+    """Torch says once in a process that they are in beta and unchecked. No user can act on it."""
     with warnings.catch_warnings(action="ignore"):
-        torch.zeros(1, 1).to_sparse_csr()
+        torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), check_invariants=False)

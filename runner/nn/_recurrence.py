@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from runner.nn._linear import linear
+from runner.nn._linear import has_hooks, linear
+from runner.nn._recurrent import run_layer
 from runner.nn._reused import ReusedLinear
 from runner.nn._tanh import tanh
 
@@ -31,7 +32,8 @@ class Recurrence:
 
         The states are [rows, size], and keep their type. A GRU's `cell` is None.
         """
-        if inputs.shape[1] > 1 or not inputs.is_cpu or torch.compiler.is_compiling():
+        is_cpu_step = inputs.shape[1] == 1 and inputs.is_cpu
+        if not is_cpu_step or has_hooks(self._layer) or torch.compiler.is_compiling():
             return _by_torch(self._layer, inputs, hidden, cell)
         from_input, from_state = self._map("ih")(inputs.squeeze(1)), self._map("hh")(hidden)
         if cell is None:
@@ -68,7 +70,7 @@ def _by_torch(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     inputs, first = inputs.to(hidden.dtype), hidden[None].contiguous()
     if cell is None:
-        outputs, last = layer(inputs, first)
+        outputs, last = run_layer(layer, inputs, first)
         return outputs, last[0].to(hidden.dtype), None
-    outputs, (last, last_cell) = layer(inputs, (first, cell[None].contiguous()))
+    outputs, (last, last_cell) = run_layer(layer, inputs, (first, cell[None].contiguous()))
     return outputs, last[0].to(hidden.dtype), last_cell[0].to(hidden.dtype)

@@ -1,11 +1,11 @@
 """Torch's fused recurrent layers, on padded batches."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from runner.nn._tensors import lengths_of
+from runner.nn._tensors import compute_dtype, lengths_of, map_tensors
 
 Cell = Literal["GRU", "LSTM", "NematusGRU"]
 Direction = Literal["bidirectional", "forward", "backward"]
@@ -24,6 +24,14 @@ def recurrent_cell(cell: Cell, input_size: int, size: int) -> nn.GRU | nn.LSTM:
     if cell == "LSTM":
         weights["bias_ih_l0"][size : 2 * size] = 1.0  # The forget gate starts open.
     return layer
+
+
+def run_layer(layer: nn.RNNBase, inputs: Tensor, *state: Any) -> Any:
+    """Autocast gives cuDNN float16 for bfloat16, where unscaled gradients would vanish."""
+    if not inputs.is_cuda or compute_dtype(inputs) != torch.bfloat16:
+        return layer(inputs, *state)
+    with torch.autocast("cuda", enabled=False):
+        return layer(inputs.float(), *map_tensors(Tensor.float, state))
 
 
 class RecurrentLayer(nn.Module):
@@ -46,11 +54,11 @@ class RecurrentLayer(nn.Module):
         last = (lengths - 1).clamp(min=0)
         states, finals = [], []
         if self.ahead is not None:
-            states.append(self.ahead(inputs)[0])
+            states.append(run_layer(self.ahead, inputs)[0])
             finals.append(_at(states[-1], last))
         if self.back is not None:
             mirrored = torch.where(positions < lengths, last - positions, positions)
-            states.append(_at(self.back(_at(inputs, mirrored))[0], mirrored))
+            states.append(_at(run_layer(self.back, _at(inputs, mirrored))[0], mirrored))
             finals.append(states[-1][:, :1])
         return torch.cat(states, 2) * mask[..., None], torch.cat(finals, 2)[:, 0] * (lengths > 0)
 

@@ -26,7 +26,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which a matrix product of `tensor` is computed here."""
     device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    is_cast = not tensor.is_meta and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
 def shift_right(sequence: Tensor, first: Tensor | float = 0) -> Tensor:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from runner.nn import map_tensors, shift_right
-from runner.nn._linear import weights_are_fixed
 from runner.vocabulary import END, PAD, START
 
 _STEP_LIMIT: ContextVar[int | None] = ContextVar("step_limit", default=None)
+_TRAINING_IS_OVER = ContextVar("training_is_over", default=False)
 
 
 @contextmanager
@@ -31,9 +31,19 @@ def limited(max_steps: int) -> int:
     return min(max_steps, _STEP_LIMIT.get() or max_steps)
 
 
+@contextmanager
+def after_training(is_over: bool = True) -> Iterator[None]:
+    """Promise that no tensor which a search makes, or a part caches, will meet a backward pass."""
+    token = _TRAINING_IS_OVER.set(is_over)
+    try:
+        yield
+    finally:
+        _TRAINING_IS_OVER.reset(token)
+
+
 def searching() -> AbstractContextManager[Any]:
-    """No gradients. Inference mode saves a fifth of a small step, but training cannot use it."""
-    return torch.inference_mode() if weights_are_fixed() else torch.no_grad()
+    """No gradients. Inference mode saves a fifth of a small step."""
+    return torch.inference_mode() if _TRAINING_IS_OVER.get() else torch.no_grad()
 
 
 class Stepper(Protocol):

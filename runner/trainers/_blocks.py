@@ -1,7 +1,7 @@
 """Compiling and recomputing, applied to a model's blocks from outside and for training alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -33,7 +33,8 @@ class BlockOptions:
         for block in self._blocks:
             block.forward = partial(self._forward, block)
         try:
-            yield
+            with _compiling_once() if self._compile else nullcontext():
+                yield
         finally:
             for block in self._blocks:
                 del block.forward
@@ -52,6 +53,25 @@ class BlockOptions:
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     """All layers of one class share their compiled code, for any batch size and length."""
     return torch.compile(forward, dynamic=True)
+
+
+@contextmanager
+def _compiling_once() -> Iterator[None]:
+    """Turn off what would compile a block again for a later batch, if torch still has it."""
+    import torch._dynamo.config
+    import torch._inductor.config
+    import torch.fx.experimental._config
+
+    with ExitStack() as stack:
+        for config, name, value in (
+            # Sizes that are equal in the first batch would have to stay so.
+            (torch.fx.experimental._config, "use_duck_shape", False),
+            (torch._dynamo.config, "specialize_float", True),
+            (torch._inductor.config, "triton.mix_order_reduction", False),
+        ):
+            if hasattr(config, name):
+                stack.enter_context(config.patch({name: value}))
+        yield
 
 
 def _channels_once() -> tuple[Any, Any]:

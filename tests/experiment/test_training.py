@@ -1,5 +1,6 @@
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -167,3 +168,35 @@ def test_an_experiment_from_a_dict(project):
     with pytest.raises(RunnerError, match=r"greedy\.postprocess"):
         Experiment.load("out")
     assert Experiment.load("out", {"greedy.postprocess": None}).predict(["a"]) == ["b"]
+
+
+CACHING = """\
+import torch
+from runner.decoders import TransformerDecoder
+
+class Decoder(TransformerDecoder):
+    scale = torch.ones(())
+
+    def step(self, memory, state, tokens):
+        if tokens.shape[1] == 1:
+            self.scale = torch.ones(())
+        hidden, state = super().step(memory, state, tokens)
+        return hidden * self.scale, state
+"""
+
+
+def test_what_a_part_caches_while_it_validates_can_be_trained_with(project):
+    project.write("caching.py", [CACHING])
+    changes = "decoder.class=caching.Decoder", "validation_period=2", "max_steps=4"
+    project.experiment(*changes).train()
+    assert [each["step"] for each in project.metrics(kind="validation")] == [2, 4]
+
+
+def test_threads_that_predict_at_once_leave_the_generators_alone(project):
+    experiment = project.experiment("max_steps=2")
+    experiment.train()
+    expected, before = experiment.predict(["a b"]), torch.get_rng_state()
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(experiment.predict, [["a b"]] * 16))
+    assert answers == [expected] * 16
+    assert torch.equal(torch.get_rng_state(), before)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
@@ -114,3 +115,18 @@ def test_recurrent_layer_equals_packed_sequences(cell):
 def test_position_signal():
     expected = torch.tensor([[2.0, 2e-4]])
     assert_close(nn.sinusoids(2, 1, 4, "cpu"), torch.cat([expected.sin(), expected.cos()], 1))
+
+
+def test_the_chunked_cross_entropy_refuses_a_second_derivative():
+    hidden, weight = torch.randn(5, 8, requires_grad=True), torch.randn(11, 8)
+    loss = nn.projected_cross_entropy(hidden, weight, None, torch.arange(5), torch.ones(5))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, hidden, create_graph=True)
+
+
+def test_a_pruned_projection_follows_its_parameter():
+    attention, rows = nn.TransformerAttention(8, 2), torch.randn(3, 8)
+    prune.random_unstructured(attention.value, "weight", 0.5)
+    with torch.no_grad():
+        attention.value.weight_orig.zero_()
+    assert not attention.within(rows, nn.Packing(torch.ones(1, 3, dtype=torch.bool))).any()

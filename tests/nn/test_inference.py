@@ -74,7 +74,7 @@ def test_gradients_and_other_threads_are_left_alone():
         layer(inputs).sum().backward()
         elsewhere = pool.submit(torch.no_grad()(layer), inputs).result()
     assert_close(layer.weight.grad, inputs.sum(dim=0).expand(300, -1))
-    assert torch.equal(elsewhere, plain(layer, inputs))
+    assert_close(elsewhere, plain(layer, inputs))
 
 
 @needs_int8

@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from runner.dataset import Dataset
 from runner.errors import RunnerError
+from runner.feeding import Corpus
+from runner.graph import Graph, fields_of
 from runner.trainers import _engine, _gradients
-from tests.support import distance
+from tests.support import distance, reversal
 
 ENCODER = """\
 import torch
@@ -105,3 +108,31 @@ def test_options_for_blocks_warn_where_there_are_none(project):
     )  # fmt: skip
     found = project.diagnostics("compile=True", "decoder.encoders=[]")
     assert any("this model has none" in each.message for each in found)
+
+
+RECURRENT = """
+[attention]
+class=attention.Attention
+encoder=<encoder>
+
+[recurrent]
+class=decoders.Decoder
+encoders=[<encoder>]
+attentions=[<attention>]
+vocabulary=<words>
+data_id="target"
+embedding_size=32
+max_output_len=9
+attention_on_input=True
+"""
+
+
+@pytest.mark.parametrize("decoder", ["decoder", "recurrent"])
+def test_both_passes_need_no_value_on_the_host(project, decoder):
+    """Meta tensors have no values, so whatever would wait for a GPU fails on them."""
+    project.append(RECURRENT)
+    cost = project.experiment().section(decoder).cost
+    graph = Graph([cost]).to("meta").train()
+    batch = Corpus(Dataset("data", reversal(40)), fields_of([cost])).take(range(40))
+    graph(batch.to("meta"), [cost])[0].total.backward()
+    assert all(each.grad.is_meta for each in graph.parameters())
