@@ -8,7 +8,11 @@ __all__ = ["Constant", "CosineDecay", "InverseSquareRoot", "LinearDecay", "Sched
 
 
 class Schedule:
-    """A linear warm-up over `warmup_steps` updates, and then whatever `decay` says."""
+    """A linear warm-up over `warmup_steps` updates, and then whatever `decay` says.
+
+    Args:
+        warmup_steps: The updates over which the rate rises in a straight line to its peak.
+    """
 
     kind_description = "a learning rate schedule"
     # What answers for it in messages, if it has no section of its own.
@@ -49,6 +53,9 @@ class LinearDecay(Schedule):
     """Warm up, and fall in a straight line to zero after `total_steps` updates.
 
     By default that is the end of the run, as `epochs` or `max_steps` sets it.
+
+    Args:
+        total_steps: The updates, warm-up included, after which the rate is zero.
     """
 
     def __init__(self, warmup_steps: Count = 0, total_steps: PositiveInt | None = None) -> None:

@@ -35,6 +35,9 @@ class BaseAttention(Part):
     `forward` gives its memory: a tree of batch-first tensors with whatever can be computed
     before decoding. A query may have several consecutive rows for each row of the memory.
 
+    Args:
+        edges: Its inputs, whose values `forward` gets under the same keywords.
+
     Attributes:
         attends_to: The part whose positions its weights are over, if there is exactly one.
         attentions: Those that it combines. Its memory is then the list of theirs.

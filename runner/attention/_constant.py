@@ -9,7 +9,11 @@ from runner.graph import Encoded, Grid, VectorPart, vector_of
 
 
 class StatefulContext(BaseAttention):
-    """Gives the decoder an encoder's vector at every step."""
+    """Gives the decoder an encoder's vector at every step.
+
+    Args:
+        encoder: The part whose vector is the context.
+    """
 
     def __init__(self, encoder: VectorPart) -> None:
         super().__init__(encoder=encoder)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from runner.cli._parser import make_parser
-from runner.cli._process import tune_process
+from runner.cli._process import follow_sweep, tune_process
 from runner.cli._reporting import show_error
 from runner.errors import RunnerError
 
@@ -20,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.strict = options.strict or bool(os.environ.get("NEURALMONKEY_STRICT"))
     if arguments is None:
         tune_process()
+        follow_sweep()
     try:
         return import_module(f"runner.cli._{options.command}").execute(options)
     except RunnerError as error:

@@ -59,6 +59,7 @@ class Checker:
         )
         if not warn:
             return
+        self._reachable([name for name in self._document.spare if name in sections], used)
         unused = [name for name in unused if not sections[name].from_override]
         mentioned = {other for name in unused for other in self._mentioned_by(name)}
         # Roots come first. What is left after them is in a cycle.

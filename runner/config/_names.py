@@ -15,7 +15,7 @@ from runner.errors import Diagnostic, did_you_mean
 _PREFIXES = ("neuralmonkey", "runner")
 # Nothing in these is meant for an INI file, so they are not imported in search of a spelling.
 _MACHINERY = {"arguments", "checking", "cli", "compat", "config", "errors", "experiment"}
-_MACHINERY |= {"feeding", "graph", "report", "server", "sweep"}
+_MACHINERY |= {"describe", "export", "feeding", "graph", "report", "server", "sweep"}
 
 
 class BadName(Exception):
@@ -95,7 +95,7 @@ class Names:
         own = self._modules.file_of(pieces[0])
         if own and missing.position == 1 and getattr(missing.holder, "__file__", None) != own:
             hint = f"another module named '{pieces[0]}' hides {own}; rename your file"
-        hint = hint or _nearest(name, [*_built_in_names(), *compat.OLD_NAMES])
+        hint = hint or _nearest(name, [*built_in_names(), *compat.OLD_NAMES])
         if hint is None and pieces[0] in ("nn", "optim"):
             hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
         meaningless = hint is None
@@ -147,7 +147,7 @@ def _members(holder: object) -> list[str]:
     return [name for name in dir(holder) if not name.startswith("_")]
 
 
-def _built_in_names() -> list[str]:
+def built_in_names() -> list[str]:
     names = []
     for module in pkgutil.iter_modules(import_module("runner").__path__):
         if not module.name.startswith("_") and module.name not in _MACHINERY:

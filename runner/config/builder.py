@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runner.config._binding import ARGS
 from runner.config._checker import Checker
 from runner.config._constructing import Constructor
 from runner.config._names import Names
 from runner.config._placing import MAIN, DiagnosticLog, Placer
-from runner.config._planning import Plan, Planner
-from runner.config._signatures import Callee, Parameter, inspect_callee
+from runner.config._planning import Plan, Planner, gets_name
+from runner.config._signatures import NO_DEFAULT, Callee, Parameter, inspect_callee
 from runner.config._user_modules import UserModules
 from runner.config.document import Document, Section
 from runner.config.exceptions import ConfigBuildException, ConfigInvalidValueException
@@ -36,6 +37,7 @@ class Builder:
         self.document = document
         self.objects: dict[str, Any] = dict(existing or {})
         self.failed_keys: list[str] = []
+        self._main_plan: Plan | None = None
         self._log = DiagnosticLog(document.diagnostics)
         # The INI file's folder comes first, so that a run folder uses its own copies.
         self._modules = UserModules([*document.folders, Path.cwd()])
@@ -142,6 +144,23 @@ class Builder:
         built = [name for name in self.objects if name in plans]
         return [(name, *file) for name in built for file in plans[name].model_files]
 
+    def defaults(self, name: str) -> dict[str, Any]:
+        """The arguments that a checked section leaves out, with the values that they then have."""
+        plan = self._main_plan if name == MAIN else self._checker.plans.get(name)
+        if plan is None or plan.callee is None:
+            return {}
+        named = plan.callee.named()
+        args = plan.arguments.get(ARGS)
+        by_position = args.entry.value if args and args.positional else ()
+        filled = [each.name for each in plan.callee.positional[: len(by_position)]]
+        defaults = {key: item.default for key, item in named.items() if not item.required}
+        defaults |= {"name": name} if name != MAIN and gets_name(plan.callee) else {}
+        return {
+            key: value
+            for key, value in defaults.items()
+            if key not in plan.arguments and key not in filled and value is not NO_DEFAULT
+        }
+
     def user_files(self) -> dict[str, Path]:
         """The source of each of the user's modules that was loaded, by its relative path."""
         return self._modules.files()
@@ -169,7 +188,7 @@ class Builder:
             return Plan(missing=[name for name in required if name not in skip])
         skipped = {key.lower() for key in skip}
         entries = [entry for entry in section.entries.values() if entry.key.lower() not in skipped]
-        plan = self._planner.plan_call(section, entries, callee, skip)
+        plan = self._main_plan = self._planner.plan_call(section, entries, callee, skip)
         arguments = [argument.entry for _, argument in sorted(plan.arguments.items())]
         self._checker.check_from([*arguments, *plan.strays])
         return plan

@@ -84,6 +84,8 @@ class Document:
     text: str = ""
     diagnostics: list[Diagnostic] = field(default_factory=list)
     parents: set[str] = field(default_factory=set)
+    # Sections that are meant to be unused here, such as a sweep's other choices.
+    spare: set[str] = field(default_factory=set)
     time: str = field(default_factory=current_time)
     variables: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)

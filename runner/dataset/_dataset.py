@@ -18,11 +18,20 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Dataset:
-    """Named series of equal length. `load` makes one from files, and describes the arguments.
+    """Named series of equal length. `load` makes one from files.
 
     Args:
+        name: What logs and messages call it.
         data: The examples of each series. Text is a list of tokens, or a string that is split at
             whitespace.
+        batching: Takes the place of the experiment's batch size for this dataset.
+        outputs: What to write: `(series, path)` or `(series, path, writer)`.
+        buffer_size: Stream the data, with this many examples in memory at a time.
+        shuffled: Whether training shuffles the examples. It does unless this is False.
+        max_length: Training drops an example if one of its series has more tokens.
+        min_length: Training drops an example if one of its series has fewer tokens.
+        max_length_ratio: Training drops an example if one series is over this many times as long as
+            another.
     """
 
     kind_description = "a dataset"

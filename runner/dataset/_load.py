@@ -63,6 +63,7 @@ def load(
     """A dataset from files, which are checked now and read as they are needed.
 
     Args:
+        name: What logs and messages call it.
         series: The names of the series.
         data: For each series: a glob or a list of globs, read as tokens; `(globs, reader)`;
             `(preprocessor, "source series")`; or a function that is given a dict from the other

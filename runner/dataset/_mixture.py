@@ -17,8 +17,17 @@ class Mixture(Dataset):
     It has the series that all of them have. `with_inputs` follows the first dataset's pipeline.
 
     Args:
+        name: What logs and messages call it.
+        datasets: What it draws from.
         weights: Each dataset's share of the training examples, in any unit. By default, its size.
         epoch_size: How many examples are drawn in an epoch. By default, as many as there are.
+        batching: Takes the place of the experiment's batch size for this dataset.
+        buffer_size: Stream each dataset that sets none itself, this many examples at a time.
+        shuffled: Whether training shuffles, unless a dataset sets its own. It does unless False.
+        max_length: Training drops an example if one of its series has more tokens.
+        min_length: Training drops an example if one of its series has fewer tokens.
+        max_length_ratio: Training drops an example if one series is over this many times as long as
+            another.
     """
 
     def __init__(
@@ -58,11 +67,20 @@ def mix(
     min_length: Count | None = None,
     max_length_ratio: Ratio | None = None,
 ) -> Mixture:
-    """Datasets that training draws from by weight. The other arguments are those of `load`.
+    """Datasets that training draws from by weight.
 
     Args:
+        name: What logs and messages call it.
+        datasets: What it draws from.
         weights: Each dataset's share of the training examples, in any unit. By default, its size.
         epoch_size: How many examples are drawn in an epoch. By default, as many as there are.
+        batching: Takes the place of the experiment's batch size for this dataset.
+        buffer_size: Stream each dataset that sets none itself, this many examples at a time.
+        shuffled: Whether training shuffles, unless a dataset sets its own. It does unless False.
+        max_length: Training drops an example if one of its series has more tokens.
+        min_length: Training drops an example if one of its series has fewer tokens.
+        max_length_ratio: Training drops an example if one series is over this many times as long as
+            another.
     """
     limits = (max_length, min_length, max_length_ratio)
     return Mixture(name, datasets, weights, epoch_size, batching, buffer_size, shuffled, *limits)

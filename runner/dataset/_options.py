@@ -13,7 +13,13 @@ OutputEntry = tuple[str, OutputPath] | tuple[str, OutputPath, Writer]
 
 
 class Output(NamedTuple):
-    """A series that a runner produces, and where and how it is written."""
+    """A series that a runner produces, and where and how it is written.
+
+    Args:
+        series: The name of the series.
+        path: The file to write.
+        writer: Takes the path and the examples, and writes them.
+    """
 
     series: str
     path: str
@@ -22,7 +28,14 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class LengthFilter:
-    """Limits on training examples, in the tokens that the model reads. None is no limit."""
+    """Limits on training examples, in the tokens that the model reads. None is no limit.
+
+    Args:
+        min_length: Training drops an example if one of its series has fewer tokens.
+        max_length: Training drops an example if one of its series has more tokens.
+        max_length_ratio: Training drops an example if one series is over this many times as long as
+            another.
+    """
 
     min_length: int | None = None
     max_length: int | None = None

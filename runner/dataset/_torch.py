@@ -31,10 +31,14 @@ def from_torch(
     """The items of a `torch.utils.data.Dataset`, as NumPy arrays and plain values.
 
     Args:
+        name: What logs and messages call it.
         dataset: Map-style or iterable. It must give its items in the same order each time.
         series: A name for each member of a tuple, or the keys to take from a dict.
+        batching: Takes the place of the experiment's batch size for this dataset.
+        outputs: What to write: `(series, path)` or `(series, path, writer)`.
         buffer_size: Fetch the items again in each epoch, this many at a time, so that random
             transforms vary. Without it, they are fetched once and kept.
+        shuffled: Whether training shuffles the examples. It does unless this is False.
     """
     for index, key in enumerate(series):
         if series.index(key) < index:

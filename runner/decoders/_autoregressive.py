@@ -18,8 +18,9 @@ from runner.vocabulary import PAD, START, UNKNOWN, Vocabulary
 
 
 class AutoregressiveDecoder(TextDecoder):
-    """The embeddings, output layer, losses and searches of such a decoder.
+    """The base of decoders that write one token after another.
 
+    It has their embeddings, output layer, losses and searches.
     A subclass passes its inputs as edges, calls `build_output`, and writes `start` and `step`.
     The value of the part itself is a `Decoding`, ready for any search. The fetches `train_trace`
     and `runtime_trace` give its `Trace` through the reference and through its greedy output.
@@ -34,6 +35,7 @@ class AutoregressiveDecoder(TextDecoder):
         label_smoothing: The share of each target that is spread over the vocabulary.
         suppress_unk: Never write `<unk>`.
         scale_embeddings: Multiply embeddings by the square root of their width.
+        edges: A subclass's inputs, such as its encoders.
     """
 
     kind_description = "a decoder that writes one token after another"

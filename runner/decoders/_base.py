@@ -7,6 +7,9 @@ from runner.vocabulary import Vocabulary
 class BaseDecoder(Part):
     """A part that can be trained.
 
+    Args:
+        edges: Its inputs, whose values `forward` gets under the same keywords.
+
     Attributes:
         cost: Gives the `Loss` that training minimises.
     """

@@ -15,9 +15,11 @@ from runner.nn import Dropout, dense
 
 @dataclass(frozen=True)
 class EncoderProjection:
-    """`build` makes, from the encoders and `rnn_size`, a module of the list of their values.
+    """A way to make the recurrent decoder's first state from its encoders.
 
-    If it makes None, the first state is zeros.
+    Args:
+        build: Makes, from the encoders and `rnn_size`, a module of the list of their values. If it
+            makes None, the first state is zeros.
     """
 
     kind_description = "an encoder projection"
@@ -52,7 +54,11 @@ concat_encoder_projection = EncoderProjection(_concatenation)
 
 
 def linear_encoder_projection(dropout: Fraction = 0.0) -> EncoderProjection:
-    """A dense map of the encoders' vectors side by side."""
+    """A dense map of the encoders' vectors side by side.
+
+    Args:
+        dropout: Applies to the result.
+    """
     return EncoderProjection(
         lambda encoders, size: nn.Sequential(
             _Joined(), dense(joined_size(encoders), size), Dropout(dropout)
@@ -61,7 +67,11 @@ def linear_encoder_projection(dropout: Fraction = 0.0) -> EncoderProjection:
 
 
 def nematus_projection(dropout: Fraction = 0.0) -> EncoderProjection:
-    """The tanh of a dense map of one encoder's mean state."""
+    """The tanh of a dense map of one encoder's mean state.
+
+    Args:
+        dropout: Applies to the mean state.
+    """
 
     def build(encoders: list[Part], size: int) -> nn.Module:
         if len(encoders) != 1 or not isinstance(encoders[0], SequencePart):

@@ -160,8 +160,16 @@ class EmbeddingsLabeler(_Labeler):
     States of another width are projected to that of the embeddings.
 
     Args:
+        encoders: What it reads; they must give equally many states.
         embedded_sequence: Has the table and the vocabulary; of several factors, the first.
+        data_id: The series of labels.
+        max_output_len: Later labels are not trained on.
+        hidden_dim: The size of a hidden layer, if there is to be one.
+        activation: Follows the hidden layer.
         train_embeddings: Whether the table also learns from being the output layer.
+        dropout: Follows the hidden layer.
+        add_start_symbol: Learn to label the input's start symbol `<s>`.
+        add_end_symbol: Learn to label the input's end symbol `</s>`.
     """
 
     def __init__(

@@ -13,7 +13,12 @@ from runner.nn import Activation, Dropout, Perceptron, dense
 
 @dataclass(frozen=True)
 class OutputProjection:
-    """`build` makes a module from the width of the joined inputs; `size` is what it gives."""
+    """A way to make the recurrent decoder's vector before the logits.
+
+    Args:
+        build: Makes the module from the width of the joined inputs.
+        size: The width of what the module gives.
+    """
 
     kind_description = "an output projection"
     build: Callable[[int], nn.Module]
@@ -25,7 +30,13 @@ def mlp_output(
     activation: Activation = torch.tanh,
     dropout: Fraction = 0.0,
 ) -> OutputProjection:
-    """Dense layers, each followed by the activation and dropout."""
+    """Dense layers, each followed by the activation and dropout.
+
+    Args:
+        layer_sizes: The width of each layer.
+        activation: Follows each layer.
+        dropout: Follows each activation.
+    """
     return OutputProjection(
         lambda width: Perceptron(width, layer_sizes, activation, dropout), layer_sizes[-1]
     )
@@ -34,7 +45,13 @@ def mlp_output(
 def nonlinear_output(
     output_size: PositiveInt, activation_fn: Activation = torch.tanh, dropout: Fraction = 0.0
 ) -> OutputProjection:
-    """One dense layer, the activation and dropout."""
+    """One dense layer, the activation and dropout.
+
+    Args:
+        output_size: The width of the layer.
+        activation_fn: Follows the layer.
+        dropout: Follows the activation.
+    """
     return mlp_output([output_size], activation_fn, dropout)
 
 
@@ -43,7 +60,12 @@ nematus_output = nonlinear_output
 
 
 def maxout_output(maxout_size: PositiveInt, dropout: Fraction = 0.0) -> OutputProjection:
-    """The greater of the two halves of a dense layer of twice the size."""
+    """The greater of the two halves of a dense layer of twice the size.
+
+    Args:
+        maxout_size: The width of the result.
+        dropout: Applies to the result.
+    """
     return OutputProjection(lambda width: _Maxout(width, maxout_size, dropout), maxout_size)
 
 

@@ -63,7 +63,11 @@ class _MapView(_View, SpatialPart, VectorPart):
 
 
 class BlockedGradientVector(_VectorView):
-    """The vector of `blocked_object`, which learns nothing from what reads this view."""
+    """The vector of `blocked_object`, which learns nothing from what reads this view.
+
+    Args:
+        blocked_object: The part that gets no gradient through this view.
+    """
 
     blocks_gradient = True
 
@@ -73,7 +77,11 @@ class BlockedGradientVector(_VectorView):
 
 
 class BlockedGradientSequence(_SequenceView):
-    """The states of `blocked_object`, which learns nothing from what reads this view."""
+    """The states of `blocked_object`, which learns nothing from what reads this view.
+
+    Args:
+        blocked_object: The part that gets no gradient through this view.
+    """
 
     blocks_gradient = True
 
@@ -83,7 +91,11 @@ class BlockedGradientSequence(_SequenceView):
 
 
 class BlockedGradientMap(_MapView):
-    """The spatial map of `blocked_object`, which learns nothing from what reads this view."""
+    """The spatial map of `blocked_object`, which learns nothing from what reads this view.
+
+    Args:
+        blocked_object: The part that gets no gradient through this view.
+    """
 
     blocks_gradient = True
 
@@ -93,7 +105,11 @@ class BlockedGradientMap(_MapView):
 
 
 class ReversedGradientVector(_VectorView):
-    """The vector of `reversed_object`, which learns to defeat what reads this view."""
+    """The vector of `reversed_object`, which learns to defeat what reads this view.
+
+    Args:
+        reversed_object: The part that gets the negated gradient through this view.
+    """
 
     def __init__(self, reversed_object: VectorPart) -> None:
         super().__init__(reversed_object)
@@ -101,7 +117,11 @@ class ReversedGradientVector(_VectorView):
 
 
 class ReversedGradientSequence(_SequenceView):
-    """The states of `reversed_object`, which learns to defeat what reads this view."""
+    """The states of `reversed_object`, which learns to defeat what reads this view.
+
+    Args:
+        reversed_object: The part that gets the negated gradient through this view.
+    """
 
     def __init__(self, reversed_object: SequencePart) -> None:
         super().__init__(reversed_object)
@@ -109,7 +129,11 @@ class ReversedGradientSequence(_SequenceView):
 
 
 class ReversedGradientMap(_MapView):
-    """The spatial map of `reversed_object`, which learns to defeat what reads this view."""
+    """The spatial map of `reversed_object`, which learns to defeat what reads this view.
+
+    Args:
+        reversed_object: The part that gets the negated gradient through this view.
+    """
 
     def __init__(self, reversed_object: SpatialPart) -> None:
         super().__init__(reversed_object)

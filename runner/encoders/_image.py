@@ -118,6 +118,9 @@ class CNNTemporalView(SequencePart, VectorPart):
     """The columns of the map of `cnn` as a sequence, for reading text from images.
 
     It ends at the last column that is not padding. Its vector is that of `cnn`.
+
+    Args:
+        cnn: The image encoder whose map it reads.
     """
 
     def __init__(self, cnn: CNNEncoder) -> None:

@@ -23,14 +23,22 @@ class _Pooling(VectorPart):
 
 
 class SequenceMaxPooling(_Pooling):
-    """The maximum of `input_sequence` over time. An empty example gives zeros."""
+    """The maximum of `input_sequence` over time. An empty example gives zeros.
+
+    Args:
+        input_sequence: What it reads.
+    """
 
     def forward(self, sequence: States) -> Tensor:
         return max_over_time(sequence.values, sequence.mask)
 
 
 class SequenceAveragePooling(_Pooling):
-    """The mean of `input_sequence` over time. An empty example gives zeros."""
+    """The mean of `input_sequence` over time. An empty example gives zeros.
+
+    Args:
+        input_sequence: What it reads.
+    """
 
     def forward(self, sequence: States) -> Tensor:
         return sequence.values.sum(dim=1) / sequence.mask.sum(dim=1, keepdim=True).clamp(min=1)

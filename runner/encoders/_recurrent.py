@@ -110,8 +110,18 @@ class SentenceEncoder(RecurrentEncoder):
 class FactoredEncoder(RecurrentEncoder):
     """An `EmbeddedFactorSequence`, kept as `input_sequence`, and one recurrent layer.
 
-    The arguments are those of `SentenceEncoder`, with a list where each series has its own.
-    `input_initializers` are the `initializers` of the embedded sequence.
+    Args:
+        vocabularies: One for each series.
+        data_ids: The series. The first gives the mask.
+        embedding_sizes: The width of each series' embeddings.
+        rnn_size: The size of each direction.
+        rnn_cell: The kind of layer.
+        rnn_direction: Which way it reads.
+        add_residual: Add the embeddings to the states, if their widths are equal.
+        add_layer_norm: Normalise the embeddings.
+        max_input_len: Longer examples are cut.
+        dropout: Applies to the embeddings and the states.
+        input_initializers: The `initializers` of the embedded sequence.
     """
 
     def __init__(

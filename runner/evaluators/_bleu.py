@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from runner.arguments import NonNegativeFloat, PositiveInt
 from runner.errors import SettingError
-from runner.evaluators._base import Evaluator
+from runner.evaluators._corpus import Corpus, CorpusEvaluator
 from runner.evaluators._examples import Symbols, text_pairs, token_pairs
 from runner.evaluators._ngrams import without_repeats
 
@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from sacrebleu.metrics import BLEU
 
 
-class BLEUEvaluator(Evaluator):
+class BLEUEvaluator(CorpusEvaluator):
     """Corpus BLEU of the tokens as they are: cased, exponentially smoothed, from 0 to 100.
 
     Args:
         n: The longest n-grams. Orders that no output is long enough for are left out.
         deduplicate: Collapse each run of equal tokens in the outputs.
+        name: What the score is logged as. The default is like "BLEU-4" or "BLEU-4-dedup".
         multiple_references_separator: A token that divides a reference into several.
     """
 
@@ -36,7 +37,7 @@ class BLEUEvaluator(Evaluator):
         self.deduplicate = deduplicate
         self.multiple_references_separator = multiple_references_separator
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
         from sacrebleu.metrics import BLEU
 
         symbols = Symbols()
@@ -44,23 +45,23 @@ class BLEUEvaluator(Evaluator):
         for output, reference in token_pairs(hypotheses, references):
             outputs.append(symbols.spell(without_repeats(output) if self.deduplicate else output))
             alternatives.append([symbols.spell(each) for each in self._alternatives(reference)])
-        if not outputs:
-            return 0.0
         metric = BLEU(tokenize="none", force=True, max_ngram_order=self.n, effective_order=True)
-        return metric.corpus_score(outputs, list(zip_longest(*alternatives))).score
+        return Corpus(metric, outputs, list(zip_longest(*alternatives)))
 
     def _alternatives(self, reference: list[str]) -> list[list[str]]:
         runs = groupby(reference, lambda token: token == self.multiple_references_separator)
         return [list(run) for is_separator, run in runs if not is_separator] or [[]]
 
 
-class SacreBLEUEvaluator(Evaluator):
+class SacreBLEUEvaluator(CorpusEvaluator):
     """Corpus BLEU of text, with sacrebleu's own options, from 0 to 100.
 
     Args:
+        name: What the score is logged as.
         smooth_method: What stands in for a precision of zero.
         smooth_value: The floor, or the k, of those two methods.
         force: If not set, sacrebleu warns about outputs that look tokenized.
+        lowercase: Ignore case.
         tokenize: How sacrebleu splits the text. "13a" is the standard for raw text.
         use_effective_order: Leave out the orders that no output is long enough for.
     """
@@ -96,12 +97,8 @@ class SacreBLEUEvaluator(Evaluator):
         """sacrebleu's summary of its version and options, to report beside the score."""
         return str(self._metric.get_signature())
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        pairs = text_pairs(hypotheses, references)
-        if not pairs:
-            return 0.0
-        outputs, targets = zip(*pairs, strict=True)
-        return self._metric.corpus_score(outputs, [targets]).score
+    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
+        return Corpus.of_pairs(self._metric, text_pairs(hypotheses, references))
 
     @cached_property
     def _metric(self) -> "BLEU":

@@ -6,6 +6,7 @@ from typing import Any
 from runner.arguments import Count, PositiveFloat, PositiveInt
 from runner.errors import SettingError
 from runner.evaluators._base import Evaluator
+from runner.evaluators._corpus import Corpus, CorpusEvaluator
 from runner.evaluators._examples import mean, text_pairs
 
 
@@ -16,6 +17,7 @@ class ChrFEvaluator(Evaluator):
         n: The longest n-grams.
         beta: How many times more recall weighs than precision.
         ignored_symbols: Characters to remove first.
+        name: What the score is logged as. The default is "ChrF-" and `beta`.
     """
 
     def __init__(
@@ -53,12 +55,13 @@ class ChrFEvaluator(Evaluator):
         )
 
 
-class CorpusChrFEvaluator(Evaluator):
+class CorpusChrFEvaluator(CorpusEvaluator):
     """Corpus chrF as sacrebleu reports it, from 0 to 100. Spaces do not count.
 
     Args:
         beta: How many times more recall weighs than precision.
         word_order: The longest word n-grams to count as well. 2 gives chrF++.
+        name: What the score is logged as.
     """
 
     def __init__(self, beta: PositiveInt = 2, word_order: Count = 0, name: str = "chrF") -> None:
@@ -66,12 +69,8 @@ class CorpusChrFEvaluator(Evaluator):
         self.beta = beta
         self.word_order = word_order
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
         from sacrebleu.metrics import CHRF
 
-        pairs = text_pairs(hypotheses, references)
-        if not pairs:
-            return 0.0
-        outputs, targets = zip(*pairs, strict=True)
         metric = CHRF(beta=self.beta, word_order=self.word_order)
-        return metric.corpus_score(outputs, [targets]).score
+        return Corpus.of_pairs(metric, text_pairs(hypotheses, references))

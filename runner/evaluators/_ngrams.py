@@ -16,6 +16,7 @@ class GLEUEvaluator(Evaluator):
     Args:
         n: The longest n-grams.
         deduplicate: Collapse each run of equal tokens in the outputs.
+        name: What the score is logged as. The default is like "GLEU-4" or "GLEU-4-dedup".
     """
 
     def __init__(self, n: PositiveInt = 4, deduplicate: bool = False, name: str = "") -> None:
@@ -40,6 +41,7 @@ class RougeEvaluator(Evaluator):
 
     Args:
         rouge_type: "1" for tokens, "2" for pairs of them, "l" for the longest common subsequence.
+        name: What the score is logged as.
     """
 
     def __init__(self, rouge_type: Literal["1", "2", "l", "L"], name: str = "ROUGE") -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner._storage import write_text
-from runner.experiment._folder import BEST, VARIABLES, RunFolder
+from runner._run_folder import BEST, VARIABLES, RunFolder
 from runner.experiment._weights import Weights
 
 

@@ -9,10 +9,9 @@ from runner.dataset import Dataset
 from runner.errors import Problem, Setting
 from runner.experiment._check_series import produced_series, series_hint
 from runner.experiment._check_settings import warning
-from runner.experiment._folder import is_run_file
+from runner._run_folder import is_run_file, weights_file
 from runner.experiment._model import Model
 from runner.experiment._plan import training_nodes
-from runner.experiment._weights import weights_file
 from runner.vocabulary import Vocabulary
 
 

@@ -13,7 +13,7 @@ from runner.errors import Diagnostic, RunnerError
 from runner.experiment import _starting
 from runner.experiment._assembly import assemble_for_training
 from runner.experiment._console import Console, format_metrics
-from runner.experiment._folder import RunFolder
+from runner._run_folder import RunFolder
 from runner.experiment._inference import (
     Outputs,
     RunnerResult,

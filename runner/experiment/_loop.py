@@ -11,8 +11,9 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._checkpoints import Checkpoints
 from runner.experiment._console import Console, format_metrics
-from runner.experiment._folder import AVERAGE, CHECKPOINTS, FINAL, RunFolder
+from runner._run_folder import AVERAGE, CHECKPOINTS, FINAL, RunFolder, weights_file
 from runner.experiment._inference import Outputs, metrics_of, output_series, write_outputs
+from runner.experiment._kept_outputs import keep_outputs
 from runner.experiment._meter import Meter
 from runner.experiment._metrics import MetricsLog
 from runner.experiment._period import Timer
@@ -20,7 +21,7 @@ from runner.experiment._plan import Plan
 from runner.experiment._preview import preview
 from runner.experiment._signals import Interrupted, StopRequest, stop_requests
 from runner.experiment._state import TrainingState
-from runner.experiment._weights import Weights, weights_file
+from runner.experiment._weights import Weights
 
 Scores = dict[str, dict[str, float]]
 
@@ -124,12 +125,14 @@ class Loop:
             Weights.read(chosen).load_into(model.graph)
         if model.main.average_checkpoints:
             self._console.say(f"Averaged the {len(state.best.names)} best checkpoints.")
-            self._evaluate(model.validation_sets[-1], "average")
+            dataset = model.validation_sets[-1]
+            self._keep("validation", dataset, self._evaluate(dataset, "average")[1])
         elif best := state.best.best:
             self._console.say(f"The best {model.main_metric} was {best[0]:.4g}, at step {best[1]}.")
         scores = {}
         for dataset in dict.fromkeys(model.test_sets):
             scores[dataset.name], outputs = self._evaluate(dataset, "test")
+            self._keep("test", dataset, outputs)
             for path in write_outputs(model, dataset, outputs) if self._workers.leads else ():
                 self._console.say(f"Wrote {path}.")
         if self._metrics is not None:
@@ -182,6 +185,7 @@ class Loop:
             state.best.write(self._folder, name, Weights.of(model.graph))
         if state.best.since_best == 0:
             self._write_parts()
+            self._keep("validation", dataset, outputs)
         self._save()
         with model.blaming(dataset, "showing examples", passing=OSError):
             for line in preview(model.main, dataset, outputs):
@@ -218,6 +222,11 @@ class Loop:
                 "seconds_since_validation": self._validation.elapsed,
             }
             self._checkpoints.save(self._state.step, contents)
+
+    def _keep(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
+        if self._workers.leads:
+            with self._model.blaming(dataset, "keeping the outputs", passing=OSError):
+                keep_outputs(self._folder, self._model, kind, dataset, outputs)
 
     def _write_parts(self) -> None:
         graph = self._model.graph

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from runner.encoders import EmbeddedFactorSequence
-from runner.experiment._folder import EVENTS, METRICS, RunFolder
+from runner._run_folder import EVENTS, METRICS, RunFolder
 
 
 def as_json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:

@@ -26,16 +26,16 @@ def preview(main: Main, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
     for place, index in enumerate(indices):
         for line, (name, examples) in enumerate(rows.items()):
             number = "" if line else index + 1
-            yield f"  {number:>5} {name:>{width}}: {_brief(examples[place])}"
+            yield f"  {number:>5} {name:>{width}}: {brief(examples[place])}"
 
 
 def _chosen(wanted: list[str] | None, present: list[str]) -> list[str]:
     return present if wanted is None else [name for name in wanted if name in present]
 
 
-def _brief(example: Any) -> str:
+def brief(example: Any) -> str:
     if isinstance(example, dict):
-        return ", ".join(f"{key}: {_brief(value)}" for key, value in example.items())
+        return ", ".join(f"{key}: {brief(value)}" for key, value in example.items())
     if hasattr(example, "shape") and np.prod(example.shape) > 8:
         return f"array of shape {list(example.shape)}"
     line = as_line(example)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner._storage import write_text
-from runner.experiment._folder import ASSETS, GIT_DIFF, RunFolder
+from runner._run_folder import ASSETS, GIT_DIFF, RunFolder
 from runner.experiment._model import Model
 
 _PACKAGES = (

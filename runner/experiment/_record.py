@@ -11,14 +11,12 @@ from runner.config.printing import format_document, format_value
 from runner.config.values import ObjectRef
 from runner.dataset import Dataset
 from runner.errors import RunnerError
-from runner.experiment._folder import ASSETS, ORIGINAL_INI, RESOLVED_INI, RunFolder
+from runner._run_folder import ASSETS, CODE, ORIGINAL_INI, RESOLVED_INI, RunFolder
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._provenance import provenance
 from runner.experiment._settings import TRAINING_KEYS
 from runner.vocabulary import Vocabulary
-
-CODE = f"{ASSETS}/code"
 
 
 def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], list[str]]:
@@ -84,6 +82,7 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
         {
             "time": document.time,
             "seed": model.seed,
+            "scores": _scores(model),
             "vocabularies": saved,
             "files": copies,
             "pipeline": _pipeline(model, [*reversed(model.validation_sets), *plan.corpora]),
@@ -187,6 +186,16 @@ def _copy(folder: RunFolder, source: str | Path, into: str) -> str:
         with atomic(target) as scratch:
             shutil.copyfile(source, scratch)
     return relative
+
+
+def _scores(model: Model) -> dict[str, Any]:
+    """What `metrics.jsonl` means, for readers that do not build the model."""
+    return {
+        "main": model.main_metric,
+        "maximise": model.maximise,
+        "validation": model.validation_sets[-1].name if model.validation_sets else None,
+        "evaluations": [each.name for each in model.evaluations],
+    }
 
 
 def _pipeline(model: Model, datasets: list[Dataset]) -> str | None:

@@ -20,7 +20,48 @@ DEFAULT_SEED = 2574600
 
 @dataclass(kw_only=True)
 class Main:
-    """The built `[main]`. docs/experiments.md explains each key."""
+    """The section `[main]`, once it is built.
+
+    Args:
+        output: The run folder.
+        runners: What makes the output series.
+        evaluation: Entries `(series, evaluator)` or `(output, reference, evaluator)`. The last is
+            the main metric; without any, that is the last runner's first loss.
+        postprocess: Pairs `(series, function)`. The function gets dicts of all input and output
+            series.
+        name: The log's heading.
+        batch_size: Examples in a batch, for datasets without `batching`.
+        batch_tokens: Tokens in a batch, in place of `batch_size`. With neither, it is 2048.
+        runners_batch_size: Takes the place of `batch_size` or `batch_tokens` outside training.
+        random_seed: One seed gives one model, on one CPU and thread count.
+        device: "cpu", "cuda" or the like of "cuda:1". "auto" is a GPU if there is one.
+        precision: What it computes in; weights are always float32. "auto" is bfloat16 where the
+            hardware has it, else float16 on a GPU and float32 on a CPU.
+        threads: How many CPU threads torch uses; by default its own choice.
+        compile: Train blocks through `torch.compile`. It needs a C++ compiler, and is for GPUs.
+        recompute_activations: Run each block again in the backward pass: less memory, more time.
+        tf_manager: Where old files give a few of these settings. `[main]` wins over it.
+        trainer: One or a list. Each updates in every step, one after another.
+        train_dataset: Needed unless every trainer has its own `dataset`. Its passes are epochs.
+        val_dataset: One or a list. The last chooses checkpoints.
+        test_datasets: Run after training; their `outputs` are written.
+        epochs: End after this many epochs. One of this, `max_steps` and `patience` is needed.
+        max_steps: End after this many steps.
+        patience: End after this many validations without a new best.
+        logging_period: How often to log: in steps, or a time such as "1h30m".
+        validation_period: How often to validate, in steps or time. It also does so at the end.
+        checkpoint_period: How often to save, in steps or time. It also does after each validation.
+        save_n_best: How many of the best weights are kept; by default 1.
+        average_checkpoints: Average the best weights, and use the result for tests and runs.
+        minimize_metric: Whether a lower main metric is better; by default the evaluator decides.
+        val_preview_input_series: The input series shown at each validation; by default all.
+        val_preview_output_series: The output series shown at each validation; by default all.
+        val_preview_num_examples: How many examples are shown at each validation.
+        initial_variables: Weights to start from. Parts that they lack start at random.
+        visualize_embeddings: Embedded sequences for TensorBoard's projector.
+        overwrite_output_dir: Move an earlier run to `previous/N/`, as `--overwrite` does.
+        train_start_offset: Examples to skip in the first epoch, in whole batches.
+    """
 
     output: Annotated[str, NonEmpty()]
     runners: Annotated[list[Runner | list[Runner]], NonEmpty()]

@@ -7,13 +7,15 @@ from typing import Any
 
 from runner._workers import Workers
 from runner.config import ConfigBuildException
-from runner.config.document import Document, current_time
+from runner.config._items import references
+from runner.config.document import Document, Section, current_time
 from runner.config.reading import read
 from runner.errors import Diagnostic, RunnerError
-from runner.experiment._folder import RESOLVED_INI, RunFolder
+from runner._run_folder import RESOLVED_INI, RunFolder
 from runner.experiment._record import adapt_document
 
 Changes = Sequence[str] | Mapping[str, Any]
+SWEEP = "sweep"
 
 
 class Source:
@@ -48,6 +50,7 @@ class Source:
             raise ConfigBuildException(document.diagnostics)
         if self.run is not None:
             adapt_document(document, self.run)
+        _leave_out_sweep(document)
         return document
 
     def folder(self) -> RunFolder:
@@ -78,6 +81,20 @@ class Source:
         folder = _output_of(document)
         earlier = folder.manifest["time"] if folder and folder.holds_run else self._time
         self._time = workers.gather(earlier)[0]
+
+
+def sweep_section(document: Document) -> Section | None:
+    """`[sweep]` builds nothing, unless it has a class as other sections do."""
+    section = document.sections.get(SWEEP)
+    return None if section is None or section.entry("class") else section
+
+
+def _leave_out_sweep(document: Document) -> None:
+    # One that only overrides make stays, so that a check says that they match nothing.
+    if (section := sweep_section(document)) and not section.from_override:
+        del document.sections[SWEEP]
+        values = [entry.value for entry in section.entries.values()]
+        document.spare |= {reference.name for _, reference in references(values)}
 
 
 def _output_of(document: Document) -> RunFolder | None:

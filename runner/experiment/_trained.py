@@ -17,7 +17,7 @@ from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment import _inputs
 from runner.experiment._assembly import assemble_for_running
-from runner.experiment._folder import RunFolder
+from runner._run_folder import RunFolder
 from runner.experiment._inference import Inference, Outputs, RunnerResult, output_series
 from runner.experiment._inputs import Inputs
 from runner.experiment._model import Model

@@ -10,20 +10,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from runner._run_folder import SUFFIX, weights_file
 from runner._storage import atomic
 from runner.errors import Problem, Setting, SettingError, did_you_mean
 from runner.graph import Graph, Part
 from runner.vocabulary import Vocabulary
 
-SUFFIX = ".safetensors"
 _FORMAT_VERSION = 1
-
-
-def weights_file(name: str | Path) -> Path:
-    """The file that a name stands for. `variables.data.best` holds the name of another."""
-    if (pointer := Path(name)).suffix == ".best" and pointer.is_file():
-        name = pointer.parent / pointer.read_text("utf-8", "replace").strip()
-    return Path(str(name).removesuffix(SUFFIX) + SUFFIX)
 
 
 @dataclass

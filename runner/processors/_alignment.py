@@ -22,6 +22,9 @@ class WordAlignmentPreprocessor:
     edge are dropped.
 
     Args:
+        source_len: The number of columns, one for each source position.
+        target_len: The number of rows, one for each target position.
+        dtype: The NumPy type of the matrix; `normalize` needs floats.
         normalize: Scale each row that has a link to sum to 1.
         zero_based: Whether the first position is 0, and not 1.
     """

@@ -18,6 +18,7 @@ class BPEPreprocessor:
     Args:
         merge_file: One pair of symbols on each line, with or without a `#version:` line.
         separator: Appended to each piece that does not end its word.
+        encoding: The text encoding of `merge_file`.
     """
 
     def __init__(
@@ -53,7 +54,11 @@ class BPEPreprocessor:
 
 
 class BPEPostprocessor:
-    """Joins each piece that ends in `separator` to the next."""
+    """Joins each piece that ends in `separator` to the next.
+
+    Args:
+        separator: What marks a piece that does not end its word.
+    """
 
     def __init__(self, separator: Annotated[str, NonEmpty()] = "@@") -> None:
         self.separator = separator

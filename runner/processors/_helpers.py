@@ -50,7 +50,11 @@ def untruecase(sentences: Iterable[Sequence[str]]) -> list[list[str]]:
 
 
 def pipeline(processors: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
-    """Applies preprocessors, or postprocessors, one after another."""
+    """Applies preprocessors, or postprocessors, one after another.
+
+    Args:
+        processors: The steps, in order. Each gets the result of the one before.
+    """
     return _Pipeline(tuple(processors))
 
 

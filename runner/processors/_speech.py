@@ -20,6 +20,7 @@ class SpeechFeaturesPreprocessor:
     Several channels are averaged.
 
     Args:
+        feature_type: The function of python_speech_features that computes them.
         delta_order: How many orders of differences over time to append.
         delta_window: The frames on each side that a difference takes in.
         kwargs: For the function of python_speech_features, such as `numcep`, `nfilt`, `winlen`

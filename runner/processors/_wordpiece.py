@@ -28,6 +28,9 @@ class WordpiecePreprocessor:
 
     A character that no piece has is written as `\\CODE;`, an underscore as `\\u`, and a backslash
     twice.
+
+    Args:
+        vocabulary: Has the pieces.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -32,13 +32,18 @@ def get_string_vector_reader(
     """An array of the numbers on each line that is not blank.
 
     Args:
+        dtype: The NumPy type of the numbers.
         columns: How many numbers each line must have.
     """
     return _VectorReader(number_type(dtype), columns)
 
 
 def single_tensor(files: list[str]) -> Iterator[Any]:
-    """The rows of `.npy` files, one file after another."""
+    """The rows of `.npy` files, one file after another.
+
+    Args:
+        files: The paths. The rows of all must have one shape.
+    """
     shape = None
     for path in files:
         try:

@@ -16,7 +16,12 @@ _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 
 
 def conllu_reader(column: _Column = "form", encoding: str = "utf-8") -> Reader:
-    """One column of each sentence of a CoNLL-U file, without multiword ranges and empty nodes."""
+    """One column of each sentence of a CoNLL-U file, without multiword ranges and empty nodes.
+
+    Args:
+        column: The column that gives a token for each word.
+        encoding: The text encoding of the files.
+    """
     check_encoding(encoding)
     if column not in _COLUMNS:
         hint = did_you_mean(str(column), _COLUMNS) or f"the columns are {', '.join(_COLUMNS)}"

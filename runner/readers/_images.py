@@ -31,6 +31,8 @@ def image_reader(
     A larger image is cropped around its centre. A smaller one gets zeros at its right and bottom.
 
     Args:
+        pad_w: The width of the result, in pixels.
+        pad_h: The height of the result, in pixels.
         channels: Must be the number that `mode` has, which is the default.
         prefix: The folder that the paths start from.
         rescale_w: First scale the width to `pad_w`.
@@ -61,6 +63,8 @@ def imagenet_reader(
 
     Args:
         prefix: The folder that the paths start from.
+        target_width: The width of the result, in pixels.
+        target_height: The height of the result, in pixels.
         vgg_normalization: Subtract ImageNet's mean colour.
         zero_one_normalization: Then divide by 255.
     """

@@ -18,7 +18,9 @@ def jsonl_reader(field: str, tokenize: bool = True, encoding: str = "utf-8") -> 
     """One field of a file that has a JSON object on each line. Blank lines are skipped.
 
     Args:
+        field: The key to take from each object.
         tokenize: Whether a string is split at whitespace. Other values are kept as they are.
+        encoding: The text encoding of the files.
     """
     check_encoding(encoding)
     return _FieldReader(field, tokenize, encoding)

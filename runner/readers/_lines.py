@@ -23,6 +23,10 @@ def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterato
     """The lines of a text file, which is decompressed if its name ends in `.gz`.
 
     Lines end at `\\n` only. A byte order mark, and a `\\r` at the end of a line, are dropped.
+
+    Args:
+        path: The file.
+        encoding: The text encoding of the file.
     """
     return chain.from_iterable(line_blocks(os.fspath(path), encoding))
 
@@ -31,13 +35,20 @@ def lines_of(binary_stream: IO[bytes], name: str, encoding: str = "utf-8") -> It
     """The lines of an open stream, as `read_lines` gives them, each as soon as it has arrived.
 
     Args:
+        binary_stream: Gives the bytes.
         name: What messages call the stream, such as "<stdin>".
+        encoding: The text encoding of the stream.
     """
     return chain.from_iterable(_split(_decode(binary_stream, name, encoding), name))
 
 
 def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
-    """A whole text file, for formats such as JSON, whose lines may be of any length."""
+    """A whole text file, for formats such as JSON, whose lines may be of any length.
+
+    Args:
+        path: The file, which is decompressed if its name ends in `.gz`.
+        encoding: The text encoding of the file.
+    """
     name = os.fspath(path)
     with _opened(name) as stream:
         return "".join(_decode(stream, name, encoding))

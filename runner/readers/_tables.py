@@ -31,7 +31,9 @@ def column_separated_reader(
 
     Args:
         column: A name in the header row, or the number, from 1, in a file with no header.
+        delimiter: The character between two cells.
         quotechar: Encloses cells that hold a delimiter or a line break. None: nothing does.
+        encoding: The text encoding of the files.
         tokenize: Whether a cell is split at whitespace, or kept as one string.
     """
     check_encoding(encoding)
@@ -53,6 +55,8 @@ def csv_reader(
 
     Args:
         column: A name in the header row, or the number, from 1, in a file with no header.
+        delimiter: The character between two cells.
+        encoding: The text encoding of the files.
         tokenize: Whether a cell is split at whitespace, or kept as one string.
     """
     return column_separated_reader(column, delimiter, '"', encoding, tokenize)
@@ -66,6 +70,7 @@ def tsv_reader(
     Args:
         column: A name in the header row, or the number, from 1, in a file with no header.
         quotechar: Encloses cells, as in a spreadsheet's export. By default quotes are text.
+        encoding: The text encoding of the files.
         tokenize: Whether a cell is split at whitespace, or kept as one string.
     """
     return column_separated_reader(column, "\t", quotechar, encoding, tokenize)

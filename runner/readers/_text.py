@@ -17,6 +17,7 @@ class LineReader:
 
     Args:
         parse: A function from a line, without its ending, to an example.
+        encoding: The text encoding of the files.
     """
 
     kind_description: ClassVar[str] = "a reader"
@@ -42,17 +43,29 @@ class LineReader:
 
 
 def string_reader(encoding: str = "utf-8") -> LineReader:
-    """Each line as one string."""
+    """Each line as one string.
+
+    Args:
+        encoding: The text encoding of the files.
+    """
     return LineReader(str, encoding)
 
 
 def tokenized_text_reader(encoding: str = "utf-8") -> LineReader:
-    """Each line as a list of the tokens between its whitespace."""
+    """Each line as a list of the tokens between its whitespace.
+
+    Args:
+        encoding: The text encoding of the files.
+    """
     return LineReader(str.split, encoding)
 
 
 def t2t_tokenized_text_reader(encoding: str = "utf-8") -> LineReader:
-    """Each line split as Tensor2Tensor does: where letters and digits meet other characters."""
+    """Each line split as Tensor2Tensor does: where letters and digits meet other characters.
+
+    Args:
+        encoding: The text encoding of the files.
+    """
     return LineReader(_t2t_tokens, encoding)
 
 

@@ -46,7 +46,14 @@ def beam_search_runner_range(
     max_rank: PositiveInt | None = None,
     postprocess: Postprocess | None = None,
 ) -> list[BeamSearchRunner]:
-    """A runner for each rank, by default of the whole beam, named `output_series.rank001` on."""
+    """A runner for each rank, by default of the whole beam, named `output_series.rank001` on.
+
+    Args:
+        output_series: What the names of the series begin with.
+        decoder: The search.
+        max_rank: The last rank that gets a runner.
+        postprocess: Maps a batch of outputs to as many others.
+    """
     _require_within_beam(max_rank or 1, decoder, "max_rank")
     return [
         BeamSearchRunner(f"{output_series}.rank{rank:03d}", decoder, rank, postprocess)

@@ -10,7 +10,12 @@ from runner.vocabulary import END, PAD
 
 
 def sentence_bleu(references: np.ndarray, hypotheses: np.ndarray) -> np.ndarray:
-    """The BLEU of each column of ids [time, batch], from 0 to 1; orders above 1 add one."""
+    """The BLEU of each column of ids [time, batch], from 0 to 1; orders above 1 add one.
+
+    Args:
+        references: The ids of the references. Each column is read up to `</s>`.
+        hypotheses: The ids of the outputs, likewise.
+    """
     from sacrebleu.metrics import BLEU
 
     metric = BLEU(tokenize="none", smooth_method="add-k", smooth_value=1, effective_order=True)
@@ -22,7 +27,12 @@ def sentence_bleu(references: np.ndarray, hypotheses: np.ndarray) -> np.ndarray:
 
 
 def sentence_gleu(references: np.ndarray, hypotheses: np.ndarray) -> np.ndarray:
-    """The lesser of 1- to 4-gram precision and recall for each column of ids [time, batch]."""
+    """The lesser of 1- to 4-gram precision and recall for each column of ids [time, batch].
+
+    Args:
+        references: The ids of the references. Each column is read up to `</s>`.
+        hypotheses: The ids of the outputs, likewise.
+    """
     gleu = GLEUEvaluator()
     scores = [gleu([output], [reference]) for reference, output in _pairs(references, hypotheses)]
     return np.array(scores, np.float32)

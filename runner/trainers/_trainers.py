@@ -37,7 +37,11 @@ class Trainer:
 
 
 class GenericTrainer(Trainer):
-    """Minimises the weighted sum of its objectives."""
+    """Minimises the weighted sum of its objectives.
+
+    Args:
+        objectives: The terms of the sum.
+    """
 
     def __init__(self, objectives: Annotated[list[Objective], NonEmpty()]) -> None:
         self.objectives = [term for each in objectives for term in (each, *each.companions)]
@@ -108,7 +112,12 @@ class GenericTrainer(Trainer):
 
 
 class CrossEntropyTrainer(GenericTrainer):
-    """Minimises the costs of decoders of any kind, each times its weight."""
+    """Minimises the costs of decoders of any kind, each times its weight.
+
+    Args:
+        decoders: The parts whose costs are summed.
+        decoder_weights: One for each decoder. None means 1.
+    """
 
     def __init__(
         self,
@@ -136,7 +145,11 @@ class DelayedUpdateTrainer(GenericTrainer):
 
 
 class MultitaskTrainer(Trainer):
-    """Gives each step to the next of its trainers. One that is listed twice gets two turns."""
+    """Gives each step to the next of its trainers. One that is listed twice gets two turns.
+
+    Args:
+        trainers: They take turns in this order.
+    """
 
     def __init__(self, trainers: Annotated[list[Trainer], NonEmpty()]) -> None:
         self.trainers = trainers

@@ -31,6 +31,7 @@ def from_dataset(
     """The words of some series, in the order in which they first appear.
 
     Args:
+        datasets: Where the series are read from.
         series_ids: The series to read, from each of `datasets` that has them.
         max_size: The most ids, the four special tokens included. The rarest words go first, and
             of equally rare ones those that sort first.
@@ -66,6 +67,7 @@ def characters(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
     """The characters of some series. It spells text out, and joins its output into words again.
 
     Args:
+        datasets: Where the series are read from.
         series_ids: The series to read, from each of `datasets` that has them.
     """
     words = _word_counts(Texts(datasets, series_ids))
@@ -76,6 +78,7 @@ def labels(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
     """Every token of some series, sorted. Training never shows one of them as `<unk>`.
 
     Args:
+        datasets: Where the series are read from.
         series_ids: The series to read, from each of `datasets` that has them.
     """
     return Vocabulary(sorted(_word_counts(Texts(datasets, series_ids)).keys() - SPECIAL_TOKENS))

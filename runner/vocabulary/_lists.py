@@ -14,7 +14,12 @@ from runner.vocabulary._vocabulary import UNKNOWN, Vocabulary
 
 
 def from_t2t_vocabulary(path: InputFile, encoding: str = "utf-8") -> Vocabulary:
-    """A Tensor2Tensor vocabulary: one token on each line, in quotes or not."""
+    """A Tensor2Tensor vocabulary: one token on each line, in quotes or not.
+
+    Args:
+        path: The vocabulary file.
+        encoding: The text encoding of the file.
+    """
     with blaming_path():
         lines = [line.strip() for line in read_lines(path, encoding)]
     tokens = [_unquoted(line) for line in lines if line]
@@ -27,6 +32,7 @@ def from_nematus_json(
     """A Nematus vocabulary: a JSON object from words to ids. Its ids 0 and 1 are left out.
 
     Args:
+        path: The JSON file.
         max_size: How many words to take, not counting the special tokens.
         pad_to_max_size: Add placeholders until there are `max_size` + 2 words.
     """
@@ -43,7 +49,12 @@ def from_nematus_json(
 
 
 def from_bpe(path: InputFile, encoding: str = "utf-8") -> Vocabulary:
-    """The pieces that a merge table names, spelled as `processors.BPEPreprocessor` gives them."""
+    """The pieces that a merge table names, spelled as `processors.BPEPreprocessor` gives them.
+
+    Args:
+        path: The merge table, as subword-nmt writes it.
+        encoding: The text encoding of the file.
+    """
     with blaming_path():
         pairs = read_merges(path, encoding).pairs
     pieces = []

@@ -10,7 +10,11 @@ _KINDS = {kind._kind: kind for kind in (Vocabulary, Characters, Subwords)}
 
 
 def load(path: InputFile) -> Vocabulary:
-    """The vocabulary that `Vocabulary.save` wrote, of whichever kind."""
+    """The vocabulary that `Vocabulary.save` wrote, of whichever kind.
+
+    Args:
+        path: The JSON file, such as one in a run folder.
+    """
     hint = "this reads the vocabularies of a run folder; vocabulary.from_wordlist reads a word list"
     document = read_json(path, hint)
     if not isinstance(document, dict) or not isinstance(document.get("kind"), str):

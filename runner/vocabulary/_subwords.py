@@ -66,7 +66,11 @@ class Subwords(Vocabulary):
 
 
 def from_sentencepiece(path: InputFile) -> Vocabulary:
-    """A SentencePiece `.model` file, wherever it has its special tokens."""
+    """A SentencePiece `.model` file, wherever it has its special tokens.
+
+    Args:
+        path: The `.model` file, not the `.vocab` file.
+    """
     try:
         return Subwords(Path(path).read_bytes())
     except OSError as error:
@@ -91,8 +95,10 @@ def sentencepiece(
     The vocabulary splits raw text itself, and joins its output into words again.
 
     Args:
+        datasets: Where the series are read from.
         series_ids: The series to learn from, in each of `datasets` that has them.
         size: How many ids there are, the four special tokens included.
+        model_type: The algorithm that learns the subwords.
         character_coverage: The share of the text whose characters get an id.
         normalization: NFKC, NFKC with case folding, or none.
         byte_fallback: Spell a character that has no id in bytes, and not as `<unk>`.

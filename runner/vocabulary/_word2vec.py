@@ -20,6 +20,10 @@ _FORMAT = "the first line is `COUNT SIZE`, and each other line a word and its SI
 class Word2Vec:
     """Pretrained word vectors, from a text file whose first line is their count and size.
 
+    Args:
+        path: The file. Each line after the first is a word and its numbers.
+        encoding: The text encoding of the file.
+
     Attributes:
         vocabulary: The special tokens, then the file's other words in their order.
         embeddings: A float32 row for each id. A special token that the file lacks has zeros.
@@ -36,12 +40,20 @@ class Word2Vec:
 
 
 def word2vec_vocabulary(w2v: Word2Vec) -> Vocabulary:
-    """The vocabulary of the word vectors."""
+    """The vocabulary of the word vectors.
+
+    Args:
+        w2v: The word vectors.
+    """
     return w2v.vocabulary
 
 
 def get_word2vec_initializer(w2v: Word2Vec) -> Callable[[Any], Any]:
-    """An initializer that copies the vectors into an embedding table of exactly their shape."""
+    """An initializer that copies the vectors into an embedding table of exactly their shape.
+
+    Args:
+        w2v: The word vectors.
+    """
 
     def initialize(tensor: Any) -> Any:
         if tuple(tensor.shape) != (shape := w2v.embeddings.shape):

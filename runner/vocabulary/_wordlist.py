@@ -25,6 +25,8 @@ def from_wordlist(
     """A vocabulary from a file with one word on each line. Blank lines are skipped.
 
     Args:
+        path: The word list.
+        encoding: The text encoding of the file.
         contains_header: The first line is not a word.
         contains_frequencies: Each word is followed by a tab and a count, which is not used.
     """

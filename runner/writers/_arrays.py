@@ -11,7 +11,12 @@ from runner.writers._files import opened
 
 
 def numpy_array_writer(path: str, data: Iterable[Any]) -> None:
-    """Writes a `.npy` file with one row for each example. Smaller rows are padded with zeros."""
+    """Writes a `.npy` file with one row for each example. Smaller rows are padded with zeros.
+
+    Args:
+        path: The file to write.
+        data: The examples: arrays with the same number of axes.
+    """
     content = io.BytesIO()  # NumPy cannot write to a pipe itself.
     np.save(content, _stacked(data, path), allow_pickle=False)
     with opened(path, ".npy") as stream:
@@ -19,7 +24,12 @@ def numpy_array_writer(path: str, data: Iterable[Any]) -> None:
 
 
 def numpy_dict_writer(path: str, data: Iterable[Mapping[str, Any]]) -> None:
-    """Writes a `.npz` file from one dict of arrays for each example, with an array for each key."""
+    """Writes a `.npz` file from one dict of arrays for each example, with an array for each key.
+
+    Args:
+        path: The file to write.
+        data: The examples: dicts with the same keys.
+    """
     examples = list(data)
     if not all(
         isinstance(each, Mapping) and each.keys() == examples[0].keys() for each in examples

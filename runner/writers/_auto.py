@@ -12,7 +12,11 @@ from runner.writers._text import text_writer
 
 
 def auto_writer(encoding: str = "utf-8") -> Writer:
-    """Writes arrays as `.npy`, dicts of arrays as `.npz`, and anything else as lines of text."""
+    """Writes arrays as `.npy`, dicts of arrays as `.npz`, and anything else as lines of text.
+
+    Args:
+        encoding: The encoding of the file, if it is text.
+    """
     return partial(_write, text_writer(encoding))
 
 

@@ -23,17 +23,29 @@ def as_line(example: Any) -> str:
 
 
 def text_writer(encoding: str = "utf-8") -> Writer:
-    """Writes each example as the line that `as_line` makes of it."""
+    """Writes each example as the line that `as_line` makes of it.
+
+    Args:
+        encoding: The text encoding of the file that it writes.
+    """
     return _LineWriter(as_line, encoding)
 
 
 def tokenized_text_writer(encoding: str = "utf-8") -> Writer:
-    """Writes each example's tokens on a line, with spaces between them."""
+    """Writes each example's tokens on a line, with spaces between them.
+
+    Args:
+        encoding: The text encoding of the file that it writes.
+    """
     return text_writer(encoding)
 
 
 def t2t_tokenized_text_writer(encoding: str = "utf-8") -> Writer:
-    """Undoes `t2t_tokenized_text_reader`: only two words or numbers get a space between them."""
+    """Undoes `t2t_tokenized_text_reader`: only two words or numbers get a space between them.
+
+    Args:
+        encoding: The text encoding of the file that it writes.
+    """
     return _LineWriter(_t2t_line, encoding)
 
 

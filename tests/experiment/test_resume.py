@@ -6,7 +6,7 @@ import torch
 
 from runner import Experiment
 from runner.errors import RunnerError
-from runner.experiment._folder import RunFolder
+from runner._run_folder import RunFolder
 from runner.experiment._state import TrainingState
 from tests.support import distance
 

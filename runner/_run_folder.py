@@ -15,19 +15,26 @@ from filelock import FileLock, Timeout
 
 from runner._storage import write_text
 from runner.errors import Diagnostic, RunnerError
-from runner.experiment._weights import weights_file
 
 FORMAT_VERSION = 1
 RESOLVED_INI, ORIGINAL_INI, MANIFEST = "experiment.ini", "original.ini", "run.json"
 LOG, METRICS, EVENTS = "experiment.log", "metrics.jsonl", "tensorboard"
 CHECKPOINTS, ASSETS, GIT_DIFF = "checkpoints", "assets", "git_diff"
-VARIABLES = "variables.data"
+CODE, OUTPUTS = f"{ASSETS}/code", f"{ASSETS}/outputs"
+VARIABLES, SUFFIX = "variables.data", ".safetensors"
 BEST, FINAL, AVERAGE = (f"{VARIABLES}.{each}" for each in ("best", "final", "avg"))
 _LOCK, _PREVIOUS = ".lock", "previous"
 
 _FIXED = {RESOLVED_INI, ORIGINAL_INI, MANIFEST, LOG, METRICS, GIT_DIFF, BEST}
 _FOLDERS = {EVENTS, CHECKPOINTS, ASSETS}
 _WEIGHTS = re.compile(r"variables\.data(\.\d+|\.final|\.avg)?\.safetensors")
+
+
+def weights_file(name: str | Path) -> Path:
+    """The file that a name stands for. `variables.data.best` holds the name of another."""
+    if (pointer := Path(name)).suffix == ".best" and pointer.is_file():
+        name = pointer.parent / pointer.read_text("utf-8", "replace").strip()
+    return Path(str(name).removesuffix(SUFFIX) + SUFFIX)
 
 
 def is_run_file(folder: Path, path: Path) -> bool:
@@ -89,11 +96,22 @@ class RunFolder:
         hint = "train first; or, if `output` depends on the time, name the run folder itself"
         raise RunnerError(f"there are no trained weights in '{self.path}'", hint)
 
+    @property
+    def is_locked(self) -> bool:
+        """Whether a process is at work here."""
+        if not (self / _LOCK).exists():
+            return False
+        try:
+            with FileLock(self / _LOCK, blocking=False):
+                return False
+        except OSError as error:  # In another's folder there is no telling.
+            return isinstance(error, Timeout)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases this lock when its process dies, however that happens."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self / _LOCK, blocking=False)
+        lock = FileLock(self / _LOCK, timeout=0.5)  # `is_locked` holds it for a moment.
         try:
             lock.acquire()
         except Timeout:

@@ -1,0 +1,6 @@
+"""What an INI file can name, and what an experiment is made of."""
+
+from runner.describe._experiment import Description, describe_experiment
+from runner.describe._parts import describe_class, describe_parts, reference
+
+__all__ = ["Description", "describe_class", "describe_experiment", "describe_parts", "reference"]

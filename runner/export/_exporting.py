@@ -1,0 +1,135 @@
+"""The Python interface to an export, and its folder."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner._storage import write_text
+from runner.decoders import AutoregressiveDecoder
+from runner.errors import RunnerError
+from runner.experiment import Experiment
+from runner.experiment._check_paths import why_unwritable
+from runner.experiment._inputs import runner_of
+from runner.experiment._trained import Trained
+from runner.export._ctranslate2 import CTranslate2
+from runner.export._examples import examples_for
+from runner.export._program import Program
+from runner.runners import Runner
+
+FORMAT_VERSION = 1
+_RECORD = "export.json"
+
+
+@dataclass(frozen=True)
+class Export:
+    """An export that has been verified.
+
+    Attributes:
+        format: "ctranslate2" or "torch.export".
+        examples: On how many it was compared with the model.
+        agreement: The share of them whose output is the same.
+        difference: The greatest difference in a score; for int8, the mean.
+        left_out: What the run does to its inputs and outputs that the export does not.
+    """
+
+    folder: Path
+    format: str
+    examples: int
+    agreement: float
+    difference: float
+    left_out: list[str]
+
+
+def export(
+    model: Experiment | str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    series: str | None = None,
+    int8: bool = False,
+    inputs: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+) -> Export:
+    """Write a model to a new folder, if the result gives our own outputs.
+
+    Args:
+        model: A run folder, or a trained experiment on the CPU.
+        folder: Where it goes.
+        series: The output series whose model it is; by default the first runner's.
+        int8: Store a Transformer's weights in 8 bits.
+        inputs: A file for each input series, to verify on in place of the validation set.
+        overwrite: Replace an earlier export there.
+    """
+    target = Path(folder)
+    _admit(target, overwrite)
+    on_cpu = ['device="cpu"']
+    trained = (model if isinstance(model, Experiment) else Experiment.load(model, on_cpu))._loaded()
+    built, hardware = trained.model, trained.model.hardware
+    if built.replicas:
+        raise RunnerError("an ensemble cannot be exported", "give one checkpoint")
+    if hardware.device.type != "cpu":
+        raise RunnerError(f"the model is on {hardware.device}", 'load it with device="cpu"')
+    runner = runner_of(built.runners, series)
+    target.absolute().parent.mkdir(parents=True, exist_ok=True)
+    built.hardware = replace(hardware, dtype=torch.float32)
+    try:
+        with built.active("exporting"), built.blaming(runner, "exporting", passing=OSError):
+            return _write(trained, runner, target, int8, inputs or {})
+    finally:
+        built.hardware = hardware
+
+
+def _admit(target: Path, overwrite: bool) -> None:
+    if cause := why_unwritable(str(target), folder=True):
+        raise RunnerError(f"cannot write '{target}': {cause}")
+    if target.exists() and any(target.iterdir()):
+        if not (target / _RECORD).is_file():
+            raise RunnerError(f"'{target}' is not empty, and holds no export")
+        if not overwrite:
+            raise RunnerError(f"'{target}' already holds an export", "replace it with --overwrite")
+
+
+def _write(
+    trained: Trained, runner: Runner, target: Path, int8: bool, inputs: Mapping[str, str]
+) -> Export:
+    trained.model.graph.eval()
+    decoder = getattr(runner.decoder, "parent_decoder", runner.decoder)
+    kind = CTranslate2 if isinstance(decoder, AutoregressiveDecoder) else Program
+    exporter = kind(trained.model, runner, int8)
+    corpus = examples_for(trained, runner, exporter.fields, inputs)
+    with tempfile.TemporaryDirectory(prefix=".", dir=target.absolute().parent) as name:
+        scratch = Path(name)
+        usage = exporter.write(scratch, corpus)
+        figures = exporter.verify(scratch, corpus)
+        result = Export(target, exporter.format, *figures, _left_out(trained, runner, exporter.fields))
+        record: dict[str, Any] = {"format": FORMAT_VERSION, "kind": result.format, **usage}
+        record["left_out"] = result.left_out
+        record["verified"] = dict(zip(("examples", "agreement", "difference"), figures, strict=True))
+        record["files"] = sorted(each.name for each in scratch.iterdir())
+        _replace(scratch, target, json.dumps(record, indent=1) + "\n")
+    return result
+
+
+def _replace(scratch: Path, target: Path, record: str) -> None:
+    """Of what is there, only an earlier export's own files go."""
+    target.mkdir(exist_ok=True)
+    if (target / _RECORD).is_file():
+        earlier = json.loads((target / _RECORD).read_bytes())["files"]
+        for path in [each for each in target.iterdir() if each.name in earlier]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in scratch.iterdir():
+        shutil.move(path, target / path.name)
+    write_text(target / _RECORD, record)
+
+
+def _left_out(trained: Trained, runner: Runner, fields: list[Any]) -> list[str]:
+    pipeline, names = trained.pipeline, dict.fromkeys(field.series for field in fields)
+    derived = [name for name in names if name in pipeline and not pipeline.is_plain(name)]
+    steps = [f"making series '{name}' from {', '.join(pipeline.roots(name))}" for name in derived]
+    return steps + [f"postprocessing '{runner.output_series}'"] * (runner.postprocess is not None)

@@ -1,0 +1,177 @@
+"""Writing a classifier or a labeler as a program of `torch.export`, and comparing the two."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import fields as attributes_of
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.decoders import Classifier, EmbeddingsLabeler, ModuleDecoder, SequenceLabeler
+from runner.decoders._labels import without_symbols
+from runner.errors import RunnerError, Setting, SettingError
+from runner.experiment._model import Model
+from runner.feeding import Batch, Corpus, Field
+from runner.graph import Fetch, Graph, Node, Part, PartError, fields_of, parts_of
+from runner.nn import map_tensors
+from runner.runners import Runner
+from runner.vocabulary import Vocabulary
+from runner.vocabulary._subwords import Subwords
+
+_FILE = "model.pt2"
+_TOLERANCE = 1e-3
+
+
+class _Module(nn.Module):
+    """The graph as a function of plain tensors."""
+
+    def __init__(self, graph: Graph, node: Node, example: Batch) -> None:
+        super().__init__()
+        self._parts = nn.ModuleList(parts_of([node]))
+        self._run, self._node, self._fields = graph.forward, [node], fields_of([node])
+        self._sizes = [len(x) if isinstance(x := example[f], tuple) else 0 for f in self._fields]
+
+    def flat(self, batch: Batch) -> tuple[Tensor, ...]:
+        values = (batch[field] for field in self._fields)
+        return tuple(x for each in values for x in (each if isinstance(each, tuple) else [each]))
+
+    def forward(self, *tensors: Tensor) -> Any:
+        given = iter(tensors)
+        values = [tuple(next(given) for _ in range(n)) if n else next(given) for n in self._sizes]
+        batch = Batch(dict(zip(self._fields, values, strict=True)), np.zeros(0), {})
+        found: list[Tensor] = []
+        map_tensors(found.append, self._run(batch, self._node))  # type: ignore[arg-type]
+        return found[0] if isinstance(self._node[0], Fetch) else found
+
+
+class Program:
+    format = "torch.export"
+
+    def __init__(self, model: Model, runner: Runner, int8: bool) -> None:
+        self._model, self._decoder = model, runner.decoder
+        decoder = runner.decoder
+        if isinstance(decoder, Classifier):
+            self._node = decoder.logits
+        elif isinstance(decoder, SequenceLabeler | EmbeddingsLabeler):
+            self._node = Fetch(without_symbols, logits=decoder.logits)
+        elif isinstance(decoder, ModuleDecoder):
+            self._node = Fetch(lambda output: output, output=decoder)
+        else:
+            message = f"'{decoder.name}' cannot be exported: it is a {type(decoder).__name__}"
+            hint = "Transformers, classifiers, labelers and plain modules can be"
+            raise SettingError(message, Setting(decoder), hint=hint)
+        if int8:
+            raise RunnerError(f"int8 is for Transformers, and '{decoder.name}' is not one")
+        self.fields = fields_of([self._node])
+
+    def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
+        """Returns what a user of the folder must know."""
+        batches = _batches(corpus)
+        try:
+            program = self._traced(self._node, batches)
+        except Exception as error:
+            raise self._refusal(error, batches) from error
+        program.example_inputs = None  # They are the user's data.
+        torch.export.save(program, folder / _FILE)
+        for part in parts_of([self._node]):
+            part.save_assets(folder / f"part-{self._model.graph.parts.index(part)}")
+        described = enumerate(self.fields)
+        labels = getattr(self._decoder, "vocabulary", None)
+        return {
+            "inputs": [_described(field, batches[0], folder, n) for n, field in described],
+            "labels": labels and labels.words,
+        }
+
+    def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
+        """On batches of other sizes and lengths than the one that was traced."""
+        batches = _batches(corpus)
+        with _silenced():
+            loaded = torch.export.load(folder / _FILE).module()
+        ours, same, difference = _Module(self._model.graph, self._node, batches[0]), [], 0.0
+        for batch in batches:
+            with torch.no_grad():
+                expected, found = ours(*ours.flat(batch)), loaded(*ours.flat(batch))
+            if not torch.allclose(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE):
+                raise self._refusal(ValueError("its outputs are not the model's"), batches)
+            difference = max(difference, float((found - expected).abs().max()))
+            equal = found.argmax(-1, keepdim=True) == expected.argmax(-1, keepdim=True)
+            same += equal.expand_as(found).reshape(len(batch), -1).all(dim=1).tolist()
+        return len(corpus), sum(same) / len(same), difference
+
+    def _traced(self, node: Node, batches: Sequence[Batch]) -> torch.export.ExportedProgram:
+        """For any batch size and length. Running it on each batch shows that none was fixed."""
+        module = _Module(self._model.graph, node, batches[0])
+        example, dynamic = module.flat(batches[0]), torch.export.Dim.AUTO
+        shapes = tuple(dict.fromkeys(range(each.dim()), dynamic) for each in example)
+        with _silenced(), torch.no_grad():
+            program = torch.export.export(module, example, dynamic_shapes=(shapes,))
+            runnable = program.module()
+            for batch in batches[1:]:
+                inputs = module.flat(batch)
+                close = {"rtol": _TOLERANCE, "atol": _TOLERANCE}
+                torch.testing.assert_close(runnable(*inputs), module(*inputs), **close)
+        return program
+
+    def _refusal(self, error: Exception, batches: Sequence[Batch]) -> SettingError:
+        """It names the first part that cannot be exported with those before it."""
+        part: Part = self._decoder
+        for each in parts_of([self._node]) if not isinstance(error, PartError) else ():
+            try:
+                if fields_of([each]):
+                    self._traced(each, batches)
+            except Exception as failure:
+                part, error = each, failure
+                break
+        if isinstance(error, PartError):
+            part, error = error.part, error.__cause__ or error  # type: ignore[assignment]
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        return SettingError(f"'{part.name}' cannot be exported: {reason}", Setting(part))
+
+
+def _batches(corpus: Corpus) -> list[Batch]:
+    """The first has three examples and the longest, so that no size of it is 0 or 1."""
+    count, longest = len(corpus), corpus.telling_examples()
+    others = [range(start, min(start + 32, count)) for start in range(1, count, 32)]
+    return [corpus.take(each) for each in ([*longest, 0], [0], *others)]
+
+
+def _described(field: Field, batch: Batch, folder: Path, number: int) -> dict[str, Any]:
+    tensors = batch[field] if isinstance(batch[field], tuple) else (batch[field],)
+    described: dict[str, Any] = {"field": type(field).__name__}
+    for name in (each.name for each in attributes_of(field) if each.init):
+        value = getattr(field, name)
+        if isinstance(value, Vocabulary):
+            described[name] = f"vocabulary-{number}.json"
+            value.save(folder / described[name])
+            if isinstance(value, Subwords):
+                described["sentencepiece"] = f"vocabulary-{number}.spm"
+                (folder / described["sentencepiece"]).write_bytes(value._model)
+        elif isinstance(value, str | int | tuple | None):
+            described[name] = value
+    named = ["batch", "time"] if field in batch.lengths else ["batch"]
+    described["tensors"] = [
+        {
+            "dtype": str(each.dtype).removeprefix("torch."),
+            "shape": [*named[: each.dim()], *each.shape[len(named) :]],
+        }
+        for each in tensors
+    ]
+    return described
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """When tracing fails, torch prints the graph so far; the user needs only the cause."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,6 @@
+"""Runs side by side: a table, a test of significance, and a page. Only the test may need torch."""
+
+from runner.report._comparison import Comparison, compare
+from runner.report._significance import Significance
+
+__all__ = ["Comparison", "Significance", "compare"]

@@ -1,0 +1,96 @@
+"""Several requests through the model as one dataset."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from runner.dataset import Dataset
+from runner.errors import RunnerError
+from runner.experiment._inference import Inference, RunnerResult, output_series
+from runner.experiment._inputs import dataset_of_inputs
+from runner.experiment._trained import Trained, as_text
+from runner.feeding import Array, ExampleError
+from runner.server._inputs import Inputs
+from runner.server._limits import Refusal
+from runner.server._request import Request
+
+Answer = dict[str, list[Any]] | Refusal
+
+
+class Answerer:
+    def __init__(self, trained: Trained, inputs: Inputs) -> None:
+        self._trained, self._model, self._inputs = trained, trained.model, inputs
+
+    def __call__(self, requests: Sequence[Request]) -> list[Answer]:
+        """One request's fault is no other's: a batch that fails is halved until it is found."""
+        try:
+            with self._model.active("running"):
+                return self._together(requests)
+        except RunnerError as error:
+            if len(requests) == 1:
+                return [self._refusal(requests[0], error)]
+        half = len(requests) // 2
+        return [*self(requests[:half]), *self(requests[half:])]
+
+    def _together(self, requests: Sequence[Request]) -> list[Answer]:
+        datasets = list(map(self._preprocessed, requests))
+        with self._model.blaming(None, "preprocessing"):
+            joined = {
+                name: [example for each in datasets for example in each.get_series(name)]
+                for name in self._inputs.read
+            }
+        for field in self._inputs.fields:
+            if isinstance(field, Array):  # Or the first request would fix the shape for good.
+                field._first_shape.clear()
+        dataset = Dataset("input", joined, self._trained.pipeline.batching)
+        inference = Inference(self._model, dataset, with_losses=False)
+        results = inference.run(int8=self._trained.int8, trained=True)
+        answers: list[Answer] = []
+        start = 0
+        for request, own in zip(requests, datasets, strict=True):
+            part = slice(start, start := start + request.size)
+            answers.append(self._answer(request, own, results, part))
+        return answers
+
+    def _preprocessed(self, request: Request) -> Dataset:
+        with self._model.blaming(None, "preprocessing"):
+            pipeline, runners = self._trained.pipeline, self._model.runners
+            dataset = dataset_of_inputs(pipeline, runners, request.series, {})
+            if len(dataset) != request.size:
+                raise RunnerError(f"its reader makes {len(dataset)} examples of {request.size}")
+            return dataset
+
+    def _answer(
+        self, request: Request, dataset: Dataset, results: list[RunnerResult], part: slice
+    ) -> Answer:
+        own = [replace(each, outputs=each.outputs[part]) for each in results]
+        return {
+            name: [_as_json(as_text(each) if request.is_raw else each) for each in outputs]
+            for name, outputs in output_series(self._model, dataset, own).items()
+        }
+
+    def _refusal(self, request: Request, error: RunnerError) -> Refusal:
+        """The message alone: a diagnostic's places are paths of the server's."""
+        first = error.diagnostics[0]
+        if first.location and (name := first.location.file.strip("<>")) in request.series:
+            return Refusal(f"{name}[{first.location.line - 1}]", first.message)
+        for field in (each for each in self._inputs.fields if each.series in request.series):
+            try:
+                field.encode(request.series[field.series])
+            except ExampleError as fault:
+                return Refusal(f"{field.series}[{fault.index}]", fault.diagnostics[0].message)
+        return Refusal(", ".join(request.series), first.message)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float):
+        return value if np.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)

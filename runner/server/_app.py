@@ -1,0 +1,94 @@
+"""The routes."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
+from starlette.requests import ClientDisconnect
+
+from runner.errors import RunnerError
+from runner.experiment._trained import Trained
+from runner.nn import fixed_weights
+from runner.server._answering import Answerer
+from runner.server._inputs import Inputs
+from runner.server._limits import Limits, Refusal
+from runner.server._queue import Queue
+from runner.server._request import parse_request
+
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+# A larger body is parsed in a thread, so that other clients are not kept waiting.
+_SMALL_BODY = 1 << 16
+
+
+def app_of(trained: Trained, limits: Limits, trust_code: bool) -> FastAPI:
+    inputs, model = Inputs(trained, trust_code), trained.model
+    outputs = [each.output_series for each in model.runners]
+    outputs += [name for name, _ in model.main.postprocess or ()]
+    if "duration" in outputs:
+        raise RunnerError("an output series is called 'duration', which an answer needs for itself")
+    queue = Queue(Answerer(trained, inputs), limits.max_queue)
+    page = (resources.files(__package__) / "page.html").read_text("utf-8")
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with queue.working(fixed_weights(trained.int8)):
+            yield
+
+    # Its own pages of documentation would load scripts from elsewhere.
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+    @app.get("/")
+    async def front() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
+
+    @app.get("/health")
+    async def health() -> Response:
+        series = {"inputs": inputs.needed, "arrays": inputs.from_files, "outputs": outputs}
+        load = {"queue": queue.depth, "limits": asdict(limits)}
+        return _json({"status": "ok", "name": model.main.name, **series, **load})
+
+    @app.post("/run")
+    async def run(request: Request) -> Response:
+        started = time.perf_counter()
+        try:
+            given = await _body(request, limits.max_body), inputs, limits
+            if len(given[0]) > _SMALL_BODY:
+                parsed = await asyncio.to_thread(parse_request, *given)
+            else:
+                parsed = parse_request(*given)
+            answer = await asyncio.wrap_future(queue.submit(parsed))
+        except Refusal as refusal:
+            answer = refusal
+        duration = {"duration": time.perf_counter() - started}
+        if isinstance(answer, Refusal):
+            return _json({"error": str(answer), "field": answer.field, **duration}, answer.status)
+        return _json({**answer, **duration})
+
+    return app
+
+
+async def _body(request: Request, limit: int) -> bytes:
+    too_large = Refusal("body", f"it has over {limit:,} bytes", 413)
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise Refusal("body", "it was cut off") from None
+    return bytes(body)
+
+
+def _json(content: Mapping[str, Any], status: int = 200) -> Response:
+    headers = {"X-Content-Type-Options": "nosniff"} | ({"Retry-After": "1"} if status == 429 else {})
+    return Response(json.dumps(content), status, headers, "application/json")

@@ -1,0 +1,59 @@
+"""The Python interface to the server."""
+
+import os
+import socket
+import sys
+from typing import TYPE_CHECKING
+
+from runner._extras import require
+from runner.errors import RunnerError
+from runner.experiment import Experiment
+from runner.server._limits import Limits
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+Model = Experiment | str | os.PathLike[str]
+
+
+def create_app(
+    model: Model, *, limits: Limits | None = None, trust_preprocessing: bool = False
+) -> "FastAPI":
+    """The ASGI application. Its model works while its lifespan runs.
+
+    Args:
+        model: A run folder, or a trained experiment whose weights will not change.
+        limits: What it refuses.
+        trust_preprocessing: The run's own readers and preprocessors open no file that their input
+            names. Without this promise, a run that has any is refused.
+    """
+    require("fastapi", "serve")
+    from runner.server._app import app_of
+
+    experiment = model if isinstance(model, Experiment) else Experiment.load(model)
+    return app_of(experiment._loaded(), limits or Limits(), trust_preprocessing)
+
+
+def serve(
+    model: Model,
+    host: str = "127.0.0.1",
+    port: int = 5000,
+    *,
+    limits: Limits | None = None,
+    trust_preprocessing: bool = False,
+) -> None:
+    """Answer requests until a signal ends it. Port 0 is any free one; the rest is as above."""
+    uvicorn = require("uvicorn", "serve")
+    app = create_app(model, limits=limits, trust_preprocessing=trust_preprocessing)
+    is_ipv6 = ":" in host
+    try:
+        family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise RunnerError(f"cannot listen at {host}, port {port}: {error}") from None
+    with listener:
+        # Its connections inherit this. Without it, each answer waits 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address = f"[{host}]" if is_ipv6 else host
+        print(f"Serving at http://{address}:{listener.getsockname()[1]}/", file=sys.stderr, flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -1,0 +1,5 @@
+"""Many runs of one experiment: a grid, several seeds, or a search."""
+
+from runner.sweep._sweep import Sweep, Trial
+
+__all__ = ["Sweep", "Trial"]

@@ -1,0 +1,137 @@
+"""The experiment that a sweep varies: each trial's overrides, its check and its command."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from runner._run_folder import RunFolder
+from runner._storage import digest
+from runner._workers import Workers
+from runner.config._items import Index, map_leaves
+from runner.config.builder import Builder
+from runner.config.document import Document
+from runner.config.printing import format_value
+from runner.config.reading import read
+from runner.errors import Diagnostic, Location, Note, RunnerError
+from runner.experiment._assembly import assemble_for_training
+from runner.experiment._changes import changes_since_start
+from runner.experiment._settings import Main
+from runner.experiment._source import Source
+from runner.sweep._declaration import Declaration, Settings
+
+# The keys that name a file which a run writes, beside the second item of each of `outputs`.
+_WRITTEN = re.compile(r"save_checkpoint|save_file|s_.+_out")
+_CHANGED = "undo the change, or give the sweep another output"
+
+
+def label(settings: Settings) -> str:
+    return ", ".join(f"{target}={text}" for target, text in settings.items())
+
+
+@dataclass(frozen=True)
+class Base:
+    ini: Path
+    overrides: Sequence[str]
+    variables: Sequence[str]
+    variants: Sequence[str]
+    strict: bool
+    declared: Declaration
+
+    def command(self, settings: Settings, folder: Path) -> list[str]:
+        flags = [f"--set={each}" for each in self._changes(settings, folder)]
+        flags += [f"--variant={each}" for each in self.variants]
+        flags += ["--strict"] * self.strict
+        return [sys.executable, "-m", "runner", "train", "--resume", *flags, "--", str(self.ini)]
+
+    def fingerprint(self, settings: Settings, folder: Path) -> str:
+        return digest(self._read(self._changes(settings, folder)).plain())
+
+    def check_text(self, settings: Settings, folder: Path) -> None:
+        """What shows without building anything, which takes milliseconds."""
+        with self._blaming(settings):
+            builder = Builder(self._source(settings, folder).read())
+            builder.check(Main)
+            builder.raise_errors(self.strict)
+
+    def check(self, settings: Settings, folder: Path) -> tuple[bool, list[Diagnostic]]:
+        """All that training would check. Gives whether higher scores are better, and warnings."""
+        source, run = self._source(settings, folder), RunFolder(folder)
+        with self._blaming(settings):
+            source.fix_time(Workers(), resume=True)
+            plan, _ = assemble_for_training(source.read(), self.strict, run.is_resumable)
+            model = plan.model
+            if run.is_resumable and (changes := list(changes_since_start(run, plan))):
+                explained = (model.builder.explain(each) for each in changes)
+                raise RunnerError([replace(each, hint=_CHANGED) for each in explained])
+            if self.declared.search and not model.validation_sets:
+                message = "a search needs a val_dataset, whose main metric it optimises"
+                raise RunnerError([Diagnostic(message, self.declared.place("search"))])
+        return model.maximise, [self._placed(each, settings) for each in model.builder.diagnostics]
+
+    def _source(self, settings: Settings, folder: Path) -> Source:
+        return Source(self.ini, self._changes(settings, folder), variants=self.variants)
+
+    def _read(self, changes: Sequence[str]) -> Document:
+        document = read(self.ini, overrides=changes, variants=self.variants, time="0")
+        document.sections.pop("sweep", None)
+        return document
+
+    def _changes(self, settings: Settings, folder: Path) -> list[str]:
+        # As overrides, the variables come before the point's values, which then win.
+        changes = [*self.overrides, *(f"vars.{each}" for each in self.variables)]
+        changes += [f"{target}={text}" for target, text in settings.items()]
+        return [*changes, *_own_files(self._read(changes), folder)]
+
+    @contextmanager
+    def _blaming(self, settings: Settings) -> Iterator[None]:
+        try:
+            yield
+        except RunnerError as error:
+            placed = [self._placed(each, settings) for each in error.diagnostics]
+            note = Note(f"in the trial with {label(settings)}")
+            raise RunnerError([replace(d, notes=(*d.notes, note)) for d in placed]) from error
+
+    def _placed(self, diagnostic: Diagnostic, settings: Settings) -> Diagnostic:
+        """A point's values arrive as overrides, but were written in the sweep's declaration."""
+        first = len(self.overrides) + len(self.variables) + 1
+        lines = dict(enumerate(settings.items(), first))
+
+        def moved(location: Location | None) -> Location | None:
+            if location is None or location.file != "<command line>" or location.line not in lines:
+                return location
+            declared = self.declared.locate(*lines[location.line])
+            return location if declared.file == location.file else declared
+
+        notes = tuple(replace(each, location=moved(each.location)) for each in diagnostic.notes)
+        return replace(diagnostic, location=moved(diagnostic.location), notes=notes)
+
+
+def _own_files(document: Document, folder: Path) -> Iterator[str]:
+    """Overrides that move all that a run writes into its folder, or trials would share files."""
+    yield f"output={format_value(folder)}"
+    sections = document.plain()
+    is_sound = all(each.severity != "error" for each in document.diagnostics)
+    main = {key.lower(): value for key, value in sections.get("main", {}).items()}
+    home = os.path.abspath(str(main.get("output")))  # noqa: PTH100 - links are left as they are.
+
+    def moved(section: str, path: Any) -> Any:
+        if not isinstance(path, str):
+            return path
+        whole = Path(os.path.abspath(path))  # noqa: PTH100
+        is_inside = whole.is_relative_to(home)
+        return str(folder / (whole.relative_to(home) if is_inside else f"{section}-{whole.name}"))
+
+    for name, values in sections.items():
+        for key, value in values.items():
+
+            def change(index: Index, leaf: Any, name: str = name, key: str = key.lower()) -> Any:
+                is_path = index[1:] == (1,) if key == "outputs" else _WRITTEN.fullmatch(key)
+                return moved(name, leaf) if is_path else leaf
+
+            if is_sound and (new := map_leaves(value, change)) != value:
+                yield f"{name}.{key}={format_value(new)}"

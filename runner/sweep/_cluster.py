@@ -1,0 +1,82 @@
+"""Trials as jobs of a cluster, through submitit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from runner._extras import require
+from runner.errors import Diagnostic, RunnerError
+from runner.sweep._declaration import Declaration
+from runner.sweep._local import Job, Process
+
+# A search learns only from trials that have ended, so it cannot submit all at once.
+_SEARCH_JOBS = 4
+# submitit would end a job after 5 minutes, or 2 on this machine.
+_DEFAULT_OPTIONS = {"timeout_min": 24 * 60}
+_MOST_REQUEUES = 1000
+_ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "PREEMPTED", "COMPLETING")
+
+
+class Cluster:
+    def __init__(self, declared: Declaration, folder: Path, trials: int) -> None:
+        self._submitit, self._folder = require("submitit", "slurm"), folder
+        self._is_slurm = declared.cluster == "slurm"
+        self.jobs = declared.jobs or (_SEARCH_JOBS if declared.search else trials)
+        try:
+            self._executor = self._submitit.AutoExecutor(
+                folder, declared.cluster, slurm_max_num_timeout=_MOST_REQUEUES
+            )
+        except RuntimeError as error:
+            raise RunnerError([Diagnostic(str(error), declared.place("cluster"))]) from None
+        try:
+            self._executor.update_parameters(**_DEFAULT_OPTIONS | declared.cluster_options)
+        except (NameError, ValueError, TypeError, AssertionError) as error:
+            place = declared.place("cluster_options")
+            raise RunnerError([Diagnostic(f"submitit refuses this: {error}", place)]) from None
+
+    def start(self, command: Sequence[str], log: Path) -> Job:
+        try:
+            return _ClusterJob(self._executor.submit(_Training(command, log.absolute())))
+        except RuntimeError as error:
+            raise RunnerError(f"the job was not accepted: {error}") from None
+
+    def find(self, name: str) -> Job | None:
+        """A job that a killed sweep submitted, if it is still queued or running."""
+        job = self._submitit.SlurmJob(self._folder, name) if self._is_slurm else None
+        return _ClusterJob(job) if job is not None and job.state in _ALIVE else None
+
+
+class _ClusterJob:
+    def __init__(self, job: Any) -> None:
+        self._job, self._stopped = job, False
+        self.name: str | None = str(job.job_id)
+
+    def status(self) -> int | None:
+        # Slurm is asked only once a minute, so a cancelled job is not waited for.
+        if self._stopped:
+            return 1
+        if not self._job.done():
+            return None
+        return 1 if self._job.exception() else int(self._job.result())
+
+    def stop(self) -> None:
+        self._job.cancel(check=False)
+        self._stopped = True
+
+
+class _Training:
+    """What a job runs."""
+
+    def __init__(self, command: Sequence[str], log: Path) -> None:
+        self._command, self._log = command, log
+
+    def __call__(self) -> int:
+        self._process = Process(self._command, self._log, {})
+        return self._process.wait()
+
+    def checkpoint(self) -> Any:
+        """submitit calls this before a time limit or a pre-emption, and queues what it returns."""
+        self._process.stop()
+        self._process.wait()
+        again = _Training(self._command, self._log)
+        return require("submitit", "slurm").helpers.DelayedSubmission(again)

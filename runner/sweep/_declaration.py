@@ -1,0 +1,151 @@
+"""The section `[sweep]`: its keys, and their mistakes."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from runner.config.document import Section
+from runner.config.printing import format_value
+from runner.errors import Diagnostic, Location, RunnerError, did_you_mean
+
+SEED = "random_seed"
+MAX_TRIALS = 10_000
+# The values of one trial, as INI text, by "section.key".
+Settings = dict[str, str]
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 1 <= value <= MAX_TRIALS
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(isinstance(key, str) for key in value)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and "\0" not in value
+
+
+def _are_seeds(value: Any) -> bool:
+    is_list = isinstance(value, list) and all(type(each) is int for each in value)
+    return _is_count(value) or (is_list and len(set(value)) == len(value) > 0)
+
+
+_COUNT = _is_count, f"a whole number from 1 to {MAX_TRIALS:,}"
+_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "output": (_is_text, "the path of a folder, in quotes"),
+    "grid": (_is_table, 'lists by setting, such as {"adam.lr": [1e-3, 3e-3]}'),
+    "seeds": (_are_seeds, "how many seeds there are, or a list of different ones"),
+    "search": (_is_table, 'ranges or lists by setting, such as {"adam.lr": (1e-4, 1e-2, "log")}'),
+    "trials": _COUNT,
+    "prune": (lambda value: isinstance(value, bool), "True or False"),
+    "storage": (_is_text, "the URL of a database, in quotes"),
+    "jobs": _COUNT,
+    "cluster": (lambda value: value in ("slurm", "local"), '"slurm" or "local"'),
+    "cluster_options": (_is_table, 'submitit\'s options, such as {"timeout_min": 600}'),
+}
+_NEEDS = {"trials": "search", "prune": "search", "storage": "search", "cluster_options": "cluster"}
+
+
+@dataclass
+class Declaration:
+    section: Section
+    output: str | None = None
+    grid: dict[str, list[Any]] = field(default_factory=dict)
+    seeds: int | list[int] | None = None
+    search: dict[str, Any] = field(default_factory=dict)
+    trials: int = 20
+    prune: bool = True
+    storage: str | None = None
+    jobs: int | None = None
+    cluster: str | None = None
+    cluster_options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, section: Section) -> "Declaration":
+        values: dict[str, Any] = {}
+        mistakes = []
+        for entry in section.entries.values():
+            key = entry.key.lower()
+            if entry.inherited_default or (key in _KEYS and entry.value is None):
+                continue
+            if key not in _KEYS:
+                hint = did_you_mean(key, _KEYS) or f"it takes {', '.join(_KEYS)}"
+                if "." in key:
+                    hint = f'write grid={{"{entry.key}": [...]}}'
+                message = f"[sweep] has no key '{entry.key}'"
+                mistakes.append(Diagnostic(message, entry.key_location, hint))
+            elif not _KEYS[key][0](entry.value):
+                mistakes.append(Diagnostic(f"'{key}' must be {_KEYS[key][1]}", entry.locate()))
+            else:
+                values[key] = entry.value
+        declared = cls(section, **values)
+        if mistakes := mistakes or list(declared._conflicts(set(values))):
+            raise RunnerError(mistakes)
+        return declared
+
+    def points(self) -> list[Settings]:
+        """The grid's, each with every seed. All have their first seed before any has its second."""
+        choices = [list(map(format_value, values)) for values in self.grid.values()]
+        grid = [dict(zip(self.grid, each, strict=True)) for each in product(*choices)]
+        return [point | seed for seed in self._seeds() for point in grid]
+
+    def locate(self, target: str, text: str | None = None) -> Location:
+        """Where a setting is declared, or this one of its values."""
+        key, table = ("search", self.search) if self.search else ("grid", self.grid)
+        if target not in table:
+            return self.place("seeds")
+        texts = list(map(format_value, table[target])) if isinstance(table[target], list) else []
+        item = [texts.index(text)] if text in texts else []
+        return self.place(key, list(table).index(target), *item)
+
+    def place(self, key: str, *index: int) -> Location:
+        entry = self.section.entry(key)
+        return self.section.location if entry is None else entry.locate(index)
+
+    def _seeds(self) -> list[Settings]:
+        seeds = range(1, self.seeds + 1) if isinstance(self.seeds, int) else self.seeds
+        return [{}] if seeds is None else [{SEED: str(seed)} for seed in seeds]
+
+    def _conflicts(self, given: set[str]) -> Iterator[Diagnostic]:
+        if not given & {"grid", "seeds", "search"}:
+            yield Diagnostic("the sweep needs a grid, seeds or a search", self.section.location)
+        for key, needed in _NEEDS.items():
+            if key in given and needed not in given:
+                yield Diagnostic(f"'{key}' has no effect without '{needed}'", self.place(key))
+        if self.search and given & {"grid", "seeds"}:
+            hint = "search first, and then give the best point several seeds"
+            yield Diagnostic("a search takes neither a grid nor seeds", self.place("search"), hint)
+            return
+        for target, values in (self.search or self.grid).items():
+            if fault := self._fault(target, values):
+                yield Diagnostic(f"'{target}' {fault}", self.locate(target))
+                return
+        if (count := math.prod(map(len, [*self.grid.values(), self._seeds()]))) > MAX_TRIALS:
+            message = f"the sweep has {count:,} trials, and the limit is {MAX_TRIALS:,}"
+            yield Diagnostic(message, self.place("grid"), "a search tries fewer")
+
+    def _fault(self, target: str, values: Any) -> str | None:
+        name = target.lower().removeprefix("main.")
+        if name == "output" or name.startswith("sweep.") or (name == SEED and self.seeds):
+            return "is set by the sweep itself"
+        if "=" in target or "\n" in target:
+            return "is not of the form section.key"
+        if self.search and isinstance(values, tuple):
+            return _range_fault(values)
+        if not isinstance(values, list) or not values:
+            return f"needs a list of values{', or a range (low, high)' if self.search else ''}"
+        texts = list(map(format_value, values))
+        return "has the same value twice" if len(set(texts)) < len(texts) else None
+
+
+def _range_fault(values: tuple[Any, ...]) -> str | None:
+    bounds, scale = values[:2], values[2:]
+    are_numbers = all(type(each) in (int, float) and math.isfinite(each) for each in bounds)
+    if len(bounds) < 2 or not are_numbers or scale not in ((), ("log",)):
+        return 'needs a range, as (low, high) or (low, high, "log"), or a list of choices'
+    if bounds[0] >= bounds[1]:
+        return "needs its lower bound first"
+    return "needs bounds above 0 for a log scale" if scale and bounds[0] <= 0 else None

@@ -1,0 +1,76 @@
+"""Trials as processes of this machine, which share out its cores and GPUs."""
+
+import os
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+
+class Job(Protocol):
+    """A trial at work. `name` lets a later sweep find it again, if it can outlive this one."""
+
+    name: str | None
+
+    def status(self) -> int | None:
+        """The exit status, once there is one."""
+
+    def stop(self) -> None:
+        """Ask it to save and end."""
+
+
+class Process:
+    name: str | None = None
+
+    def __init__(self, command: Sequence[str], log: Path, variables: Mapping[str, str]) -> None:
+        with log.open("wb") as file:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                env={**os.environ, **variables, "RUNNER_TRIAL": "1"},
+                start_new_session=True,  # Ctrl-C reaches the sweep alone, which tells its trials.
+            )
+
+    def status(self) -> int | None:
+        if (status := self._process.poll()) is not None:
+            self.stop()
+        return status
+
+    def stop(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def wait(self) -> int:
+        # `Popen.wait` holds a lock, so a signal's handler could not wait too.
+        while (status := self.status()) is None:
+            time.sleep(0.2)
+        return status
+
+
+class Machine:
+    """`jobs` is how many trials run at once: by default one for each GPU, or else one."""
+
+    def __init__(self, jobs: int | None, trials: int) -> None:
+        count = torch.cuda.device_count()
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._gpus = listed.split(",")[:count] if listed else list(map(str, range(count)))
+        self.jobs = min(jobs or count or 1, trials)
+        self._threads = max(1, torch.get_num_threads() // self.jobs)
+        self._slots: list[Process | None] = [None] * self.jobs
+
+    def start(self, command: Sequence[str], log: Path) -> Job:
+        slot = next(n for n, job in enumerate(self._slots) if not job or job.status() is not None)
+        variables = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self._threads))
+        if self._gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]
+        self._slots[slot] = job = Process(command, log, variables)
+        return job
+
+    def find(self, name: str) -> Job | None:
+        """Its processes end with their sweep."""
+        return None

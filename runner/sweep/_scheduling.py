@@ -1,0 +1,155 @@
+"""Keeping a sweep's jobs busy until each trial has ended."""
+
+import signal
+import time
+from collections import deque
+from pathlib import Path
+
+from runner._run_folder import METRICS, RunFolder
+from runner._sweep_folder import LOGS, Entry, SweepFolder
+from runner.errors import RunnerError
+from runner.experiment._console import Console
+from runner.experiment._signals import Interrupted, stop_requests
+from runner.report._run import Run
+from runner.sweep._base import Base, label
+from runner.sweep._cluster import Cluster
+from runner.sweep._local import Job, Machine
+from runner.sweep._search import Search
+
+_POLL_SECONDS = 0.1
+
+
+def new_entry(entries: list[Entry], settings: dict[str, str]) -> Entry:
+    entries.append(Entry(f"trial-{len(entries) + 1:03}", settings))
+    return entries[-1]
+
+
+class Scheduler:
+    """It alone writes the record, after each change."""
+
+    def __init__(
+        self,
+        base: Base,
+        folder: SweepFolder,
+        entries: list[Entry],
+        place: Machine | Cluster,
+        search: Search | None,
+        console: Console,
+    ) -> None:
+        self._base, self._folder, self._entries = base, folder, entries
+        self._place, self._search, self._console = place, search, console
+        self._running: dict[str, tuple[Entry, Job]] = {}
+        self._pruning: set[str] = set()
+        self._metrics_sizes: dict[str, int] = {}
+
+    def run(self, pending: list[Entry]) -> None:
+        waiting = deque(pending)
+        (self._folder.path / LOGS).mkdir(exist_ok=True)
+        self._folder.write(self._entries)
+        with stop_requests() as request:
+            try:
+                while request.signal is None and (self._fill(waiting) or self._running):
+                    time.sleep(_POLL_SECONDS)
+                    for entry, job in list(self._running.values()):
+                        self._watch(entry, job)
+            finally:
+                self._stop_all()
+        if request.signal is not None:
+            raise Interrupted("The sweep was stopped; --resume goes on from there.")
+
+    def _fill(self, waiting: deque[Entry]) -> bool:
+        """Start a trial if there is room. Returns whether any is still to be started."""
+        has_room = len(self._running) < self._place.jobs
+        samples = self._search is not None and len(self._entries) < self._base.declared.trials
+        if has_room and not waiting and samples:
+            waiting.extend(self._sample())
+        if has_room and waiting:
+            entry = waiting[0]
+            job = self._place.find(entry.job) if entry.job else None
+            # The trials of a killed sweep take a moment to save.
+            if job is None and RunFolder(self._path(entry)).is_locked:
+                waiting.rotate(-1)
+            else:
+                self._start(waiting.popleft(), job)
+        return bool(waiting) or samples
+
+    def _sample(self) -> list[Entry]:
+        assert self._search is not None
+        number, settings = self._search.ask()
+        entry = new_entry(self._entries, settings)
+        entry.number = number
+        try:
+            self._base.check(settings, self._path(entry))
+        except RunnerError as error:
+            entry.state, entry.error = "failed", str(error.diagnostics[0]).splitlines()[0]
+            self._ended(entry)
+            return []
+        return [entry]
+
+    def _start(self, entry: Entry, job: Job | None) -> None:
+        entry.state, entry.error = "waiting", None
+        entry.experiment = self._base.fingerprint(entry.settings, self._path(entry))
+        command = self._base.command(entry.settings, self._path(entry))
+        job = job or self._place.start(command, self._log(entry))
+        entry.job, self._running[entry.name] = job.name, (entry, job)
+        self._folder.write(self._entries)
+        self._console.say(f"{entry.name} started: {label(entry.settings)}")
+
+    def _watch(self, entry: Entry, job: Job) -> None:
+        status = job.status()
+        is_hopeless = self._is_hopeless(entry)
+        if status is None:
+            if is_hopeless and entry.name not in self._pruning:
+                self._pruning.add(entry.name)
+                job.stop()
+            return
+        del self._running[entry.name]
+        if status == 0:
+            entry.state = "finished"
+        elif entry.name in self._pruning:
+            entry.state = "pruned"
+        else:
+            entry.state, entry.error = "failed", _cause(self._log(entry), status)
+        self._ended(entry)
+
+    def _is_hopeless(self, entry: Entry) -> bool:
+        metrics = self._path(entry) / METRICS
+        if self._search is None or not metrics.is_file():
+            return False
+        size, earlier = metrics.stat().st_size, self._metrics_sizes.get(entry.name)
+        self._metrics_sizes[entry.name] = size
+        scores = Run(self._path(entry)).validations if size != earlier else []
+        return bool(scores) and self._search.should_prune(entry, [score for _, score in scores])
+
+    def _ended(self, entry: Entry) -> None:
+        run = Run(self._path(entry)) if entry.state != "failed" else None
+        score = run.best[1] if run and run.best else None
+        if self._search is not None:
+            self._search.tell(entry, score)
+        entry.job = None
+        self._folder.write(self._entries)
+        scored = f": {run.metric} {score:.4g}" if run and score is not None else ""
+        cause = f" ({label(entry.settings)}): {entry.error}" if entry.error else scored
+        self._console.say(f"{entry.name} {entry.state}{cause}")
+
+    def _stop_all(self) -> None:
+        for entry, job in self._running.values():
+            job.stop()
+            entry.job = None
+        self._folder.write(self._entries)
+        while any(job.status() is None for _, job in self._running.values()):
+            time.sleep(_POLL_SECONDS)
+
+    def _path(self, entry: Entry) -> Path:
+        return self._folder.path / entry.name
+
+    def _log(self, entry: Entry) -> Path:
+        return self._folder.path / LOGS / f"{entry.name}.log"
+
+
+def _cause(log: Path, status: int) -> str:
+    if status < 0:
+        return f"it was killed: {signal.strsignal(-status)}"
+    lines = log.read_text("utf-8", "replace").splitlines() if log.is_file() else []
+    errors = [line for line in lines if "error: " in line and not line.startswith(" ")]
+    return f"{[*errors, *lines[-1:], 'it ended without a word'][0]}; see {log}"

@@ -1,0 +1,119 @@
+"""A search with Optuna: which point to try next, and which trial to give up."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runner._extras import require
+from runner._sweep_folder import STUDY, Entry
+from runner.config.printing import format_value
+from runner.errors import Diagnostic, RunnerError
+from runner.sweep._declaration import Declaration, Settings
+
+# No trial is pruned until this many have finished.
+_UNPRUNED_TRIALS = 3
+
+
+@contextmanager
+def _quietly() -> Iterator[Any]:
+    optuna = require("optuna", "search")
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield optuna
+    finally:
+        optuna.logging.set_verbosity(level)
+
+
+def random_points(declared: Declaration, count: int) -> Iterator[Settings]:
+    """Points that belong to no study."""
+    with _quietly() as optuna:
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    return (_draw(study.ask(), declared) for _ in range(count))
+
+
+class Search:
+    def __init__(
+        self, declared: Declaration, folder: Path, maximise: bool, entries: Sequence[Entry]
+    ) -> None:
+        self._declared = declared
+        with _quietly() as optuna:
+            self._optuna, self._states = optuna, optuna.trial.TrialState
+            self._storage = self._open(folder)
+            self._study = optuna.create_study(
+                storage=self._storage,
+                study_name=str(folder.resolve()) if declared.storage else "sweep",
+                direction="maximize" if maximise else "minimize",
+                # With one seed, a resumed search would draw its first points again.
+                sampler=optuna.samplers.TPESampler(seed=len(entries), constant_liar=True),
+                pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS),
+                load_if_exists=True,
+            )
+        known = {entry.number for entry in entries}
+        if known - {trial.number for trial in self._study.trials}:
+            message = "this storage does not hold the sweep's earlier trials"
+            raise RunnerError([Diagnostic(message, declared.place("storage"))])
+        for trial in self._study.get_trials(states=[self._states.RUNNING]):
+            if trial.number not in known:  # A kill came between asking for it and recording it.
+                self._tell(trial.number, state=self._states.FAIL)
+
+    def ask(self) -> tuple[int, Settings]:
+        trial = self._study.ask()
+        try:
+            return trial.number, _draw(trial, self._declared)
+        except ValueError as error:
+            self._tell(trial.number, state=self._states.FAIL)
+            message = f"the search has changed since it began: {error}"
+            hint = "undo the change, or give the sweep another output"
+            raise RunnerError([Diagnostic(message, self._declared.place("search"), hint)]) from None
+
+    def should_prune(self, entry: Entry, scores: Sequence[float]) -> bool:
+        """Validations are compared by their number, since a step need not be the same work."""
+        study = self._storage.get_study_id_from_name(self._study.study_name)
+        id_ = self._storage.get_trial_id_from_study_id_trial_number(study, entry.number)
+        stored = self._storage.get_trial(id_)
+        if stored.state != self._states.RUNNING:
+            return False
+        trial = self._optuna.trial.Trial(self._study, id_)
+        for number, score in enumerate(scores):
+            if number not in stored.intermediate_values:
+                trial.report(score, number)
+        return self._declared.prune and trial.should_prune()
+
+    def tell(self, entry: Entry, score: float | None) -> None:
+        if entry.state == "finished" and score is not None:
+            self._tell(entry.number, values=score)
+        else:
+            pruned = entry.state == "pruned"
+            self._tell(entry.number, state=self._states.PRUNED if pruned else self._states.FAIL)
+
+    def _tell(self, number: int | None, **outcome: Any) -> None:
+        with _quietly():
+            self._study.tell(number, skip_if_finished=True, **outcome)
+
+    def _open(self, folder: Path) -> Any:
+        storages = self._optuna.storages
+        if self._declared.storage is None:
+            # The sweep's own lock is held, so this one is a killed sweep's.
+            (folder / f"{STUDY}.lock").unlink(missing_ok=True)
+            return storages.JournalStorage(storages.journal.JournalFileBackend(str(folder / STUDY)))
+        try:
+            return storages.RDBStorage(self._declared.storage)
+        except Exception as error:  # Each database's driver has errors of its own.
+            message = f"cannot open this storage: {str(error).splitlines()[0]}"
+            raise RunnerError([Diagnostic(message, self._declared.place("storage"))]) from None
+
+
+def _draw(trial: Any, declared: Declaration) -> Settings:
+    settings = {}
+    for target, space in declared.search.items():
+        if isinstance(space, list):
+            settings[target] = trial.suggest_categorical(target, list(map(format_value, space)))
+        elif all(isinstance(bound, int) for bound in space[:2]):
+            settings[target] = str(trial.suggest_int(target, *space[:2], log=len(space) > 2))
+        else:
+            value = trial.suggest_float(target, *space[:2], log=len(space) > 2)
+            # Four digits are as good, and can be read in a table.
+            settings[target] = repr(float(min(max(float(f"{value:.4g}"), space[0]), space[1])))
+    return settings

@@ -1,0 +1,240 @@
+"""The Python interface to a sweep."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from runner._run_folder import RunFolder
+from runner._sweep_folder import BEST, Entry, SweepFolder
+from runner.config._items import map_leaves
+from runner.config._syntax import REFERENCE
+from runner.config.document import Document
+from runner.config.printing import format_value
+from runner.config.reading import parse_value, read
+from runner.config.values import ObjectRef
+from runner.errors import Diagnostic, RunnerError
+from runner.experiment._check_paths import why_unwritable
+from runner.experiment._console import Console
+from runner.experiment._source import SWEEP, Changes, sweep_section
+from runner.report._run import Run
+from runner.sweep._base import Base, label
+from runner.sweep._cluster import Cluster
+from runner.sweep._declaration import SEED, Declaration
+from runner.sweep._local import Machine
+from runner.sweep._scheduling import Scheduler, new_entry
+from runner.sweep._search import Search, random_points
+
+# A search is refused if none of so many random points passes its check.
+_PROBES = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How one trial ended.
+
+    Attributes:
+        folder: Its run folder. A point that failed its check has none on disk.
+        settings: The values of its point, by "section.key".
+        state: "finished", "failed" or "pruned".
+        score: Its best validation score, if it has one.
+        error: Why it failed.
+    """
+
+    folder: Path
+    settings: dict[str, Any]
+    state: str
+    score: float | None = None
+    error: str | None = None
+
+
+class Sweep:
+    """Trials of one INI file. Mistakes are raised as `RunnerError`.
+
+    Args:
+        config_path: The INI file.
+        config_changes: Overrides for all trials. These and the next four are as in `Experiment`.
+        keys: Those of `[sweep]`, in place of the file's: `grid`, `seeds`, `search` and the rest.
+    """
+
+    def __init__(
+        self,
+        config_path: str | os.PathLike[str],
+        config_changes: Changes = (),
+        *,
+        variables: Changes = (),
+        variants: Sequence[str] = (),
+        strict: bool = False,
+        quiet: bool = False,
+        **keys: Any,
+    ) -> None:
+        ini, overrides, variables = Path(config_path), _texts(config_changes), _texts(variables)
+        own = _texts({f"{SWEEP}.{key}": value for key, value in keys.items()})
+        document = read(ini, overrides=[*overrides, *own], variables=variables, variants=variants)
+        if any(each.severity == "error" for each in document.diagnostics):
+            raise RunnerError(document.diagnostics)
+        if (section := sweep_section(document)) is None:
+            hint = "give --grid, --seeds or --search, or add a [sweep] section with no class"
+            raise RunnerError(f"'{ini}' declares no sweep", hint)
+        self._declared = Declaration.of(section)
+        overrides = [each for each in overrides if not re.match(rf"\s*{SWEEP}\s*\.", each)]
+        self._base = Base(ini, overrides, variables, variants, strict, self._declared)
+        self._folder = SweepFolder(self._declared.output or _default_output(document))
+        self._uses_time = document.uses_time(SWEEP if self._declared.output else "main", "output")
+        self._console = Console(quiet)
+
+    @property
+    def folder(self) -> Path:
+        """It holds the trials and, once they have ended, `best`: a link to the winner."""
+        return self._folder.path
+
+    def check(self) -> list[Diagnostic]:
+        """Check every point of a grid, or a few of a search, and return the warnings."""
+        return self._check(self._pending(self._folder.read()))[1]
+
+    def run(self, resume: bool = False) -> list[Trial]:
+        """Check the points and train them. A failed trial does not stop the others.
+
+        Args:
+            resume: Go on with the folder's sweep, if it has one.
+
+        Raises:
+            Interrupted: Ctrl-C or a signal stopped the sweep, which can be resumed.
+        """
+        self._admit(resume)
+        declared, entries = self._declared, self._folder.read()
+        before, pending = self._folder.read(), self._pending(entries)
+        count = declared.trials if declared.search else len(declared.points())
+        place = (
+            Cluster(declared, self.folder / "jobs", count)
+            if declared.cluster
+            else Machine(declared.jobs, count)
+        )
+        maximise, warnings = self._check(pending)
+        for warning in warnings:
+            self._console.show(warning)
+        with RunFolder(self.folder).locked():
+            if self._folder.read() != before:
+                raise RunnerError(f"another process has changed the sweep in '{self.folder}'")
+            done = sum(each.state != "waiting" and each not in pending for each in entries)
+            self._console.say(
+                f"{count} trials in {self.folder}, {place.jobs} at a time"
+                + f"; {done} ended earlier" * bool(done)
+            )
+            self._folder.write(entries)
+            search = Search(declared, self.folder, maximise, entries) if declared.search else None
+            Scheduler(self._base, self._folder, entries, place, search, self._console).run(pending)
+            self._link_best(entries)
+        return [self._trial(each) for each in entries if each.state != "waiting"]
+
+    def _admit(self, resume: bool) -> None:
+        folder = self.folder
+        if cause := why_unwritable(str(folder), folder=True):
+            raise RunnerError(f"cannot write '{folder}': {cause}")
+        if resume and self._uses_time:
+            hint = "name the sweep's folder with --output"
+            raise RunnerError("--resume cannot find the sweep, whose output depends on {TIME}", hint)
+        if RunFolder(folder).is_locked:
+            raise RunnerError(f"another process is at work in '{folder}'")
+        if self._folder.holds_sweep and not resume:
+            hint = "continue it with --resume, or choose another --output"
+            raise RunnerError(f"'{folder}' already holds a sweep", hint)
+        if not self._folder.holds_sweep and any(folder.glob("[!.]*")):
+            raise RunnerError(f"'{folder}' is not empty, and holds no sweep")
+        searched = {entry.number is not None for entry in self._folder.read()}
+        if searched - {bool(self._declared.search)}:
+            raise RunnerError(f"'{folder}' cannot hold both a grid and a search")
+
+    def _pending(self, entries: list[Entry]) -> list[Entry]:
+        """Add the grid's new points to `entries`, and return those that have work left."""
+        if self._declared.search:
+            return [each for each in entries if each.state == "waiting" or self._changed(each)]
+        known = {frozenset(each.settings.items()): each for each in entries}
+        points = self._declared.points()
+        wanted = [known.get(frozenset(each.items())) or new_entry(entries, each) for each in points]
+        return [each for each in wanted if each.state != "finished" or self._changed(each)]
+
+    def _changed(self, entry: Entry) -> bool:
+        """A finished trial is checked again if it is to be longer, or is no longer the same."""
+        path = self.folder / entry.name
+        return entry.state == "finished" and (
+            entry.experiment != self._base.fingerprint(entry.settings, path)
+            or not RunFolder(path).holds_run
+        )
+
+    def _check(self, pending: list[Entry]) -> tuple[bool, list[Diagnostic]]:
+        maximise, warnings = self._probe() if self._declared.search else (True, [])
+        distinct: dict[object, Entry] = {}
+        for entry in pending:
+            # Another seed changes no check, but each run that has begun has its own past.
+            has_begun = RunFolder(self.folder / entry.name).is_resumable
+            distinct.setdefault(entry.name if has_begun else _point(entry), entry)
+        for entry in distinct.values():
+            self._base.check_text(entry.settings, self.folder / entry.name)
+        for entry in distinct.values():
+            warnings += self._base.check(entry.settings, self.folder / entry.name)[1]
+        return maximise, list({(each.message, each.hint): each for each in warnings}.values())
+
+    def _probe(self) -> tuple[bool, list[Diagnostic]]:
+        failures = []
+        for settings in random_points(self._declared, _PROBES):
+            try:
+                return self._base.check(settings, self.folder / "probe")
+            except RunnerError as error:
+                failures.append(error)
+        raise failures[0]
+
+    def _link_best(self, entries: list[Entry]) -> None:
+        """The point whose seeds have the best mean, and the best of those."""
+        points = defaultdict(list)
+        for entry in entries:
+            if entry.state == "finished" and (run := Run(self.folder / entry.name)).best:
+                merit = run.best[1] if run.maximise else -run.best[1]
+                points[_point(entry)].append((merit, entry))
+        if points:
+            seeds = max(points.values(), key=lambda each: fmean(merit for merit, _ in each))
+            _, best = max(seeds, key=lambda each: each[0])
+            (self.folder / BEST).unlink(missing_ok=True)
+            (self.folder / BEST).symlink_to(best.name, target_is_directory=True)
+            self._console.say(f"{self.folder / BEST} is {best.name}: {label(best.settings)}")
+
+    def _trial(self, entry: Entry) -> Trial:
+        path = self.folder / entry.name
+        best = Run(path).best if RunFolder(path).holds_run else None
+        settings = {target: parse_value(text) for target, text in entry.settings.items()}
+        return Trial(path, settings, entry.state, best and best[1], entry.error)
+
+
+def _point(entry: Entry) -> frozenset[tuple[str, str]]:
+    return frozenset(each for each in entry.settings.items() if each[0].split(".")[-1] != SEED)
+
+
+def _default_output(document: Document) -> str:
+    entry = document.sections["main"].entry("output") if "main" in document.sections else None
+    if entry is None or not isinstance(entry.value, str):
+        raise RunnerError("the sweep needs a folder", "give --output, or `output` in [sweep]")
+    return f"{entry.value.rstrip('/')}-sweep"
+
+
+def _texts(changes: Changes) -> list[str]:
+    """Trials are other processes, so Python values travel as the INI would write them."""
+    if not isinstance(changes, Mapping):
+        return [changes] if isinstance(changes, str) else list(changes)
+
+    def referring(_: object, leaf: Any) -> Any:
+        is_reference = isinstance(leaf, str) and REFERENCE.fullmatch(leaf)
+        return ObjectRef(leaf[1:-1]) if is_reference else leaf
+
+    texts = []
+    for target, value in changes.items():
+        is_name = isinstance(value, str) and target.endswith(".class")
+        try:
+            written = value if is_name else format_value(map_leaves(value, referring))
+        except ValueError as error:
+            raise RunnerError(f"a sweep cannot pass '{target}' to its trials: {error}") from None
+        texts.append(f"{target}={written}")
+    return texts
