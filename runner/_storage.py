@@ -29,6 +29,24 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
+def why_unwritable(name: str, folder: bool = False) -> str | None:
+    """Why a file, or a folder, could not be written there. Missing parents would be made."""
+    try:
+        path = Path(name).resolve()
+        existing = next(each for each in (path, *path.parents) if each.exists())
+    except (OSError, ValueError, RuntimeError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    if existing == path and path.is_dir() != folder:
+        return "it is a file, not a folder" if folder else "it is a folder"
+    if name.endswith(os.sep) and not folder:
+        return "it names a folder"
+    if existing != path and not existing.is_dir():
+        return f"'{existing}' is a file, not a folder"
+    if any(len(os.fsencode(piece)) > 240 for piece in path.relative_to(existing).parts):
+        return "the name is too long"
+    return None if os.access(existing, os.W_OK) else f"there is no permission to write '{existing}'"
+
+
 def digest(*pieces: object) -> str:
     """A key for plain values."""
     return hashlib.sha256(repr(pieces).encode("utf-8", "surrogatepass")).hexdigest()

@@ -7,7 +7,6 @@ The model is `--model`, else the one that `quality` left, else a new one.
 """
 
 import json
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,12 +17,12 @@ from typing import Any, NamedTuple
 import sacrebleu
 
 from benchmarks import measuring
-from benchmarks.peers.ctranslate2_export import write_description
 from benchmarks.peers.environments import python_of
 from benchmarks.peers.figures import spread, verdict
 from benchmarks.peers.options import Options
 from benchmarks.peers.task import lines_of, write_lines
 from runner import Experiment
+from runner.export import export
 from runner.readers import read_lines
 
 _HERE = Path(__file__).parent
@@ -57,7 +56,7 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Bench:
-    """`folder` has `source.txt` and the converted models."""
+    """`folder` has `source.txt` and the exported models."""
 
     options: Options
     model: Path
@@ -81,15 +80,13 @@ class Bench:
         else:
             search = {"beam_size": beam, "max_decoding_length": self.longest, **setting}
             environment["CT2_USE_MKL"] = str(search.pop("mkl"))
-            command = self.peer("translate", mode.precision, *files, json.dumps(search))
+            python = python_of("ctranslate2", self.options.venvs)
+            script, exported = _HERE / "ctranslate2_side.py", self.folder / mode.precision
+            command = [python, script, exported, *files, json.dumps(search)]
         cost = measuring.measure(list(map(str, command)), environment)
         outputs = [" ".join(line.split()) for line in lines_of(files[1])]
         seconds, megabytes = json.loads(files[2].read_text())
         return Trial(seconds, megabytes, cost.seconds, outputs)
-
-    def peer(self, command: str, *arguments: str | Path) -> list[str | Path]:
-        python = python_of("ctranslate2", self.options.venvs)
-        return [python, _HERE / "ctranslate2_side.py", command, self.folder, *arguments]
 
     def _ours(self, precision: str, beam: int, *files: Path) -> list[str | Path]:
         source, output, cost = files
@@ -108,12 +105,11 @@ class Bench:
 
 def measure(options: Options) -> dict[str, Any]:
     model, data = _trained_model(options)
-    decoder = Experiment.load(model, {"main.device": "cpu"}).section("decoder")
+    experiment = Experiment.load(model, {"main.device": "cpu"})
+    decoder = experiment.section("decoder")
     bench = Bench(options, model, options.work / "decoding", decoder.max_output_len)
-    write_description(decoder, bench.folder)
-    (bench.folder / "subwords.model").write_bytes(decoder.vocabulary._model)
     for precision in "float32", "int8":
-        subprocess.run(bench.peer("convert", precision), check=True)
+        export(experiment, bench.folder / precision, int8=precision == "int8", overwrite=True)
     write_lines(bench.folder / "source.txt", _sentences(data, "en"))
     references = _sentences(data, "de")
 

@@ -13,6 +13,7 @@ from runner.cli._reporting import (
 from runner.config.display import as_json, printable
 from runner.errors import RunnerError
 from runner.experiment import Experiment
+from runner.sweep import Sweep
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -20,15 +21,13 @@ def execute(options: argparse.Namespace) -> int:
     results = sys.stderr if is_stdout(options.json) else sys.stdout
     found, failed = [], False
     for path in options.ini:
-        experiment = Experiment(
-            path,
-            config_changes=options.set,
-            variables=options.var,
-            variants=options.variant,
-            strict=options.strict,
-        )
+        given = {"variables": options.var, "variants": options.variant, "strict": options.strict}
+        experiment = Experiment(path, config_changes=options.set, **given)
         try:
             diagnostics = experiment.check()
+            if experiment._source.declares_sweep:
+                of_points = Sweep(path, options.set, **given).check()
+                diagnostics = list(dict.fromkeys([*diagnostics, *of_points]))
         except RunnerError as error:
             diagnostics, failed = error.diagnostics, True
             show_error(error, options.traceback)

@@ -51,4 +51,8 @@ def _conflict(options: argparse.Namespace) -> str | None:
             return "--json and --grid go with a DATA_INI"
         if (options.n_best is not None or options.score) and len(options.output) > 1:
             return "--n-best and --score give one output"
+    if options.command == "sweep" and options.check and options.resume:
+        return "--check does not train, so it takes no --resume"
+    if options.command == "describe" and options.markdown and options.subject:
+        return "--markdown gives all parts, so it takes no name"
     return None

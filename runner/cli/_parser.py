@@ -1,7 +1,11 @@
 """The commands and their flags."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from importlib import metadata
+
+_Add = Callable[..., object]
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -9,87 +13,155 @@ def make_parser() -> argparse.ArgumentParser:
         "runner", description="Check, train and run experiments that INI files describe."
     )
     parser.add_argument("--version", action="version", version=metadata.version("runner"))
+    parser.set_defaults(strict=False)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    for define in _check, _train, _run, _sweep, _compare, _describe, _serve, _export:
+        name, summary = define.__name__.lstrip("_"), define.__doc__
         # An abbreviation would stop working once a later flag began the same way.
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        _add_common(added)
-        return added
-
-    check = command("check", "Find the mistakes in experiments, without training.")
-    check.add_argument("ini", nargs="+", metavar="INI", help="experiment files")
-    check.add_argument("--json", metavar="FILE", help="write the diagnostics here; - is stdout")
-
-    train = command("train", "Check an experiment, train it, and score its test sets.")
-    train.add_argument("ini", metavar="INI", help="an experiment file, or a run folder to resume")
-    train.add_argument("--json", metavar="FILE", help="write the test scores here; - is stdout")
-    train.add_argument("-i", "--init", action="store_true", help="write the run folder and stop")
-    earlier = train.add_mutually_exclusive_group()
-    earlier.add_argument(
-        "-f", "--overwrite", action="store_true", help="move an earlier run to previous/N/"
-    )
-    earlier.add_argument("--resume", action="store_true", help="continue the run, or start it")
-    train.add_argument(
-        "--allow-changes", action="store_true", help="resume although the INI or data has changed"
-    )
-
-    run = command("run", "Run a trained model on standard input, on files, or on a data INI.")
-    run.add_argument("model", metavar="DIR|INI", help="a run folder, or its experiment file")
-    run.add_argument("data", nargs="?", metavar="DATA_INI", help="datasets to run on and score")
-    run.add_argument("--json", metavar="FILE", help="write DATA_INI's scores here; - is stdout")
-    run.add_argument("-g", "--grid", action="store_true", help="run this SGE task's share of it")
-    for flag, meaning in (
-        ("--input", "read a series; - is stdin"),
-        ("--output", "write a series; - is stdout"),
-    ):
-        run.add_argument(
-            flag,
-            action="append",
-            default=[],
-            type=_series_path,
-            metavar="SERIES=PATH",
-            help=meaning,
-        )
-    run.add_argument(
-        "--checkpoint",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="weights to use in place of the best; several make an ensemble",
-    )
-    run.add_argument(
-        "--int8", action="store_true", help="compute linear layers in 8 bits; faster on a CPU"
-    )
-    mode = run.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--n-best", type=int, metavar="N", help="give N lines an input: its number, score, output"
-    )
-    mode.add_argument("--score", metavar="PATH", help="give the log-probability of these targets")
+        define(added)
+        _switch(added)("--traceback", help="show an error's full traceback")
     return parser
 
 
-def _add_common(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-s",
-        "--set",
-        action="append",
-        default=[],
-        metavar="SECTION.KEY=VALUE",
-        help="override a value, written as in the INI",
-    )
-    parser.add_argument(
-        "-v", "--var", action="append", default=[], metavar="NAME=VALUE", help="set a variable"
-    )
-    parser.add_argument(
-        "--variant", action="append", default=[], metavar="NAME", help="apply key[NAME]= lines"
-    )
-    parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
-    parser.add_argument("--traceback", action="store_true", help="show an error's full traceback")
+def _check(parser: argparse.ArgumentParser) -> None:
+    """Find the mistakes in experiments, without training."""
+    add = parser.add_argument
+    add("ini", nargs="+", metavar="INI", help="experiment files")
+    add("--json", metavar="FILE", help="write the diagnostics here; - is stdout")
+    _changes(parser)
 
 
-def _series_path(text: str) -> tuple[str, str]:
-    series, _, path = text.partition("=")
-    if not series or not path:
-        raise argparse.ArgumentTypeError(f"expected SERIES=PATH, not {text!r}")
-    return series, path
+def _train(parser: argparse.ArgumentParser) -> None:
+    """Check an experiment, train it, and score its test sets."""
+    add, switch = parser.add_argument, _switch(parser)
+    add("ini", metavar="INI", help="an experiment file, or a run folder to resume")
+    add("--json", metavar="FILE", help="write the test scores here; - is stdout")
+    switch("-i", "--init", help="write the run folder and stop")
+    either = _switch(parser.add_mutually_exclusive_group())
+    either("-f", "--overwrite", help="move an earlier run to previous/N/")
+    either("--resume", help="continue the run, or start it")
+    switch("--allow-changes", help="resume although the INI or data has changed")
+    _changes(parser)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    """Run a trained model on standard input, on files, or on a data INI."""
+    add = parser.add_argument
+    add("model", metavar="DIR|INI", help="a run folder, or its experiment file")
+    add("data", nargs="?", metavar="DATA_INI", help="datasets to run on and score")
+    add("--json", metavar="FILE", help="write DATA_INI's scores here; - is stdout")
+    _switch(parser)("-g", "--grid", help="run this SGE task's share of it")
+    _pairs(parser, "--input", "SERIES=PATH", "read a series; - is stdin")
+    _pairs(parser, "--output", "SERIES=PATH", "write a series; - is stdout")
+    _weights(parser)
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--n-best", type=int, metavar="N", help="give N lines an input: number, score, output")
+    either("--score", metavar="PATH", help="give the log-probability of these targets")
+    _changes(parser)
+
+
+def _sweep(parser: argparse.ArgumentParser) -> None:
+    """Train a grid, several seeds or a search. A flag replaces its key in [sweep]."""
+    add, switch = parser.add_argument, _switch(parser)
+    add("ini", metavar="INI", help="an experiment file")
+    _pairs(parser, "--grid", "SECTION.KEY=A,B", "try each of these values")
+    add("--seeds", metavar="N|A,B", help="give each point the seeds 1 to N, or these")
+    _pairs(parser, "--search", "SECTION.KEY=SPACE", 'search A,B or (LOW,HIGH) or (LOW,HIGH,"log")')
+    add("--trials", type=int, metavar="N", help="how many points a search tries")
+    add("--jobs", type=int, metavar="N", help="how many trials run at once")
+    add("--output", metavar="DIR", help="the sweep's folder; by default the run's, with -sweep")
+    add("--cluster", choices=["slurm", "local"], help="submit the trials through submitit")
+    _pairs(parser, "--cluster-option", "NAME=VALUE", "an option of submitit's executor")
+    switch("--resume", help="continue the sweep, or start it")
+    switch("--check", help="check the points, and train nothing")
+    _changes(parser)
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    """Show runs side by side, finished or live."""
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="runs, sweeps, or folders of either")
+    for name in "csv", "json", "markdown", "latex":
+        add(f"--{name}", metavar="FILE", help="write the table here; - is stdout")
+    add("--html", metavar="FILE", help="write a page with curves and outputs here")
+    _switch(parser)("--each", help="give each seed its own row")
+    add("--resamples", type=int, metavar="N", help="for the test of two runs: 1000; 0 is no test")
+
+
+def _describe(parser: argparse.ArgumentParser) -> None:
+    """List the parts, or explain a class, an experiment or a run."""
+    add = parser.add_argument
+    add("subject", nargs="?", metavar="NAME|INI|DIR", help="a class, main, an INI file or a run")
+    add("--picture", metavar="FILE", help="draw an experiment's graph here, as SVG")
+    _switch(parser)("--markdown", help="give all built-in parts in full, as the docs' reference")
+    _changes(parser)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    """Answer requests to a trained model over HTTP."""
+    add = parser.add_argument
+    add("model", metavar="DIR", help="a run folder")
+    add("--host", default="127.0.0.1", help="the address to listen at: %(default)s")
+    add("--port", type=int, default=5000, help="%(default)s; 0 is any free one")
+    add("--max-body", type=int, metavar="N", help="limit the bytes of a request")
+    add("--max-length", type=int, metavar="N", help="limit the characters or rows of an example")
+    add("--max-queue", type=int, metavar="N", help="limit the examples that wait")
+    _switch(parser)("--trust-preprocessing", help="your readers and preprocessors open no files")
+    _weights(parser)
+    _overrides(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    """Write a trained model for CTranslate2 or torch.export, and verify it."""
+    add, switch = parser.add_argument, _switch(parser)
+    add("model", metavar="DIR", help="a run folder")
+    add("folder", metavar="OUT", help="the folder to write")
+    add("--series", help="the output whose model it is; by default the first runner's")
+    add("--checkpoint", metavar="PATH", help="weights to use in place of the best")
+    switch("--int8", help="store a Transformer's weights in 8 bits")
+    _pairs(parser, "--input", "SERIES=PATH", "verify on these, and not on the validation set")
+    switch("-f", "--overwrite", help="replace an earlier export")
+    _overrides(parser)
+
+
+def _overrides(parser: argparse.ArgumentParser) -> None:
+    meaning = "override a value, written as in the INI"
+    _repeated(parser)("-s", "--set", metavar="SECTION.KEY=VALUE", help=meaning)
+
+
+def _changes(parser: argparse.ArgumentParser) -> None:
+    _overrides(parser)
+    _repeated(parser)("-v", "--var", metavar="NAME=VALUE", help="set a variable")
+    _repeated(parser)("--variant", metavar="NAME", help="apply key[NAME]= lines")
+    _switch(parser)("--strict", help="treat warnings as errors")
+
+
+def _weights(parser: argparse.ArgumentParser) -> None:
+    meaning = "weights to use in place of the best; several make an ensemble"
+    _repeated(parser)("--checkpoint", metavar="PATH", help=meaning)
+    _switch(parser)("--int8", help="compute linear layers in 8 bits; faster on a CPU")
+
+
+def _switch(parser: argparse._ActionsContainer) -> _Add:
+    return partial(parser.add_argument, action="store_true")
+
+
+def _repeated(parser: argparse.ArgumentParser) -> _Add:
+    return partial(parser.add_argument, action="append", default=[])
+
+
+def _pairs(parser: argparse.ArgumentParser, flag: str, form: str, meaning: str) -> None:
+    """A flag that may be repeated with other names. Its value is a dict."""
+
+    class Collect(argparse.Action):
+        def __call__(self, _: object, options: object, text: object, __: object = None) -> None:
+            name, _, value = str(text).partition("=")
+            given = getattr(options, self.dest)
+            if not name or not value:
+                raise argparse.ArgumentError(self, f"expected {form}, not {text!r}")
+            if name in given:
+                raise argparse.ArgumentError(self, f"it names {name!r} twice")
+            setattr(options, self.dest, given | {name: value})
+
+    parser.add_argument(flag, action=Collect, default={}, metavar=form, help=meaning)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner._storage import why_unwritable
 from runner.config.display import printable, render, wants_color
 from runner.errors import Diagnostic, RunnerError
 
@@ -46,19 +47,21 @@ def is_stdout(path: str | None) -> bool:
 
 
 def write_json(path: str, value: Any) -> None:
-    from runner.writers import text_writer
+    write_result(path, json.dumps(value, indent=1) + "\n")
 
-    lines = json.dumps(value, indent=1).splitlines()
+
+def write_result(path: str, text: str) -> None:
+    from runner.writers._files import opened
+
     if is_stdout(path):
-        print(*lines, sep="\n")
+        print(text, end="")
     else:
-        text_writer()(path, lines)
+        with opened(path) as stream:
+            stream.write(text.encode("utf-8", "backslashreplace"))
 
 
 def require_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
     """Refuse a path for results now, and not after the work."""
-    from runner.experiment._check_paths import why_unwritable
-
     if path is None or is_stdout(path):
         return
     if cause := why_unwritable(path):

@@ -48,7 +48,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _run_on_series(source: Source, options: argparse.Namespace) -> None:
-    files, outputs = _by_series(options.input, "--input"), _by_series(options.output, "--output")
+    files, outputs = dict(options.input), options.output
     for path in outputs.values():
         require_writable(path, [options.model, *files.values(), *filter(None, [options.score])])
     trained = Trained.from_source(source, options.checkpoint, options.strict)
@@ -127,12 +127,6 @@ def _write(path: str, outputs: list[Any]) -> None:
     for line in map(as_line, outputs):
         print("\t".join(map(printable, line.split("\t"))) if sys.stdout.isatty() else line)
     sys.stdout.flush()
-
-
-def _by_series(pairs: list[tuple[str, str]], flag: str) -> dict[str, str]:
-    if len(dict(pairs)) < len(pairs):
-        raise RunnerError(f"{flag} names a series twice")
-    return dict(pairs)
 
 
 def _grid_slice() -> Slice:

@@ -144,9 +144,15 @@ class Builder:
         built = [name for name in self.objects if name in plans]
         return [(name, *file) for name in built for file in plans[name].model_files]
 
-    def defaults(self, name: str) -> dict[str, Any]:
+    def _bound_keys(self, name: str) -> set[str] | None:
+        """The keys that a section's class takes, or None if the section was not checked."""
+        if (plan := self._plan_of(name)) is None:
+            return None
+        return {"class", *(each.entry.key.lower() for each in plan.arguments.values())}
+
+    def _defaults(self, name: str) -> dict[str, Any]:
         """The arguments that a checked section leaves out, with the values that they then have."""
-        plan = self._main_plan if name == MAIN else self._checker.plans.get(name)
+        plan = self._plan_of(name)
         if plan is None or plan.callee is None:
             return {}
         named = plan.callee.named()
@@ -173,6 +179,9 @@ class Builder:
         """Raise ConfigBuildException if there is an error, or if `strict`, a warning."""
         if any(strict or item.severity == "error" for item in self.diagnostics):
             raise ConfigBuildException(sorted(dict.fromkeys(self.diagnostics), key=_position))
+
+    def _plan_of(self, name: str) -> Plan | None:
+        return self._main_plan if name == MAIN else self._checker.plans.get(name)
 
     def _plan_main(self, schema: Callable[..., Any], skip: Collection[str]) -> Plan:
         callee = replace(inspect_callee(schema), title=f"[{MAIN}]")

@@ -12,6 +12,7 @@ import docstring_parser
 
 from runner.arguments import Constraint, NonEmpty, Range
 from runner.config._annotations import alternatives, bare_alternatives, base_of, in_words, is_plain
+from runner.config._origins import is_built_in
 from runner.config._planning import gets_name
 from runner.config._signatures import NO_DEFAULT, Parameter, inspect_callee
 from runner.config.printing import format_value
@@ -65,6 +66,8 @@ def documented(name: str, function: Callable[..., Any]) -> Documented:
         arguments += [Argument("...", "any other key", meaning, False, "")] if meaning else []
     parsed = _parsed(function)
     paragraphs = re.split(r"\n\s*\n", parsed.description or "")
+    if not is_built_in(getattr(function, "__module__", None)):
+        paragraphs = paragraphs[:1]  # torch goes on with pages of formulas.
     return Documented(name, "\n".join(filter(None, map(_one_line, paragraphs))), arguments)
 
 

@@ -64,13 +64,12 @@ def describe_experiment(
 def _configuration(builder: Builder) -> str:
     paragraphs = []
     for name, values in writable_sections(builder.document)[0].items():
+        if (bound := builder._bound_keys(name)) is None:
+            continue
         # A key of [DEFAULT] means nothing in a section that has no such argument.
-        entries, bound = builder.document.sections[name].entries, builder.bound_keys(name)
-        if bound is not None:
-            kept = {k: v for k, v in values.items() if k in bound or not entries[k].inherited_default}
-            lines = [format_document({name: kept})]
-            for key, value in builder.defaults(name).items():
-                text = written(value)
-                lines.append(f"{key}={text}  ; default\n" if text else f"; {key} has its default\n")
-            paragraphs.append("".join(lines))
+        lines = [format_document({name: {k: v for k, v in values.items() if k.lower() in bound}})]
+        for key, value in builder._defaults(name).items():
+            text = written(value)
+            lines.append(f"{key}={text}  ; default\n" if text else f"; {key} has its default\n")
+        paragraphs.append("".join(lines))
     return "\n".join(paragraphs)

@@ -18,6 +18,10 @@ _WIDTH = 100
 # In the order in which an INI file is usually written.
 _KINDS = "dataset readers processors writers vocabulary encoders attention decoders"
 _KINDS += " trainers schedules runners evaluators"
+# Public for those who write Python, and of no use in an INI file.
+_NOT_PARTS = """dataset.unopened readers.lines_of readers.read_lines readers.read_text writers.as_line
+decoders.BaseDecoder decoders.EncoderProjection decoders.OutputProjection decoders.TextDecoder
+decoders.Trace"""
 _PREFACE = """\
 # Reference
 
@@ -83,7 +87,7 @@ def reference() -> str:
 
 
 def _by_kind() -> Iterator[tuple[str, str, list[Documented], list[str]]]:
-    names = built_in_names()
+    names = [name for name in built_in_names() if name not in _NOT_PARTS.split()]
     for kind in _KINDS.split():
         module = import_module(f"runner.{kind}")
         parts, ready = [], []
@@ -114,7 +118,7 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def _section(title: str, first: list[str], part: Documented) -> str:
-    lines = [line for text in part.text.splitlines()[:3] for line in _wrapped(text, "; ")]
+    lines = [line for text in part.text.splitlines() for line in _wrapped(text, "; ")]
     lines += [f"[{title}]", *first]
     for each in sorted(part.arguments, key=lambda each: not each.required):
         lines.append(f"{'' if each.required else '; '}{each.name}={each.example}")
@@ -123,9 +127,7 @@ def _section(title: str, first: list[str], part: Documented) -> str:
 
 
 def _table(arguments: list[Argument]) -> list[str]:
-    rows = [
-        [f"`{each.name}`", each.kind, _default(each), each.meaning] for each in arguments
-    ]
+    rows = [[f"`{each.name}`", each.kind, _default(each), each.meaning] for each in arguments]
     lines = ("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
     heading = ["| Argument | Type | Default | Meaning |", "|---|---|---|---|"]
     return [*heading, *lines, ""] if rows else []

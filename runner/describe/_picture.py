@@ -93,7 +93,12 @@ def _draw_arrows(picture: Element, spot: _Spot) -> None:
 
 
 def _draw_box(picture: Element, spot: _Spot) -> None:
-    frame = {"x": spot.x - spot.width / 2, "y": spot.top, "width": spot.width, "height": spot.height}
+    frame = {
+        "x": spot.x - spot.width / 2,
+        "y": spot.top,
+        "width": spot.width,
+        "height": spot.height,
+    }
     fill = "#f1f5f9" if spot.is_series else "#dbeafe"
     attributes = {key: f"{value:.1f}" for key, value in frame.items()}
     SubElement(picture, "rect", attributes, rx="6", fill=fill, stroke=_INK)

@@ -87,7 +87,8 @@ def _shapes(model: Model, corpora: Sequence[Corpus]) -> dict[Node, str]:
     model.graph.eval()
     for corpus in corpora:
         parts = [each for each in model.graph.parts if set(fields_of([each])) <= set(corpus.fields)]
-        nodes: list[Node] = [each for each in (*corpus.fields, *parts) if each not in shapes]
+        computable: list[Node] = [*corpus.fields, *parts]
+        nodes = [each for each in computable if each not in shapes]
         if nodes and len(corpus):
             batch = corpus.take(range(min(2, len(corpus))))
             with model.active("describing"), model.blaming(None, "running"), torch.no_grad():

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from runner._storage import write_text
 from runner._run_folder import BEST, VARIABLES, RunFolder
+from runner._storage import write_text
 from runner.experiment._weights import Weights
 
 

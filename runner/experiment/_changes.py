@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from runner._run_folder import RESOLVED_INI, RunFolder
 from runner.config.printing import format_value
 from runner.config.reading import read
 from runner.errors import Problem, Setting
-from runner._run_folder import RESOLVED_INI, RunFolder
 from runner.experiment._plan import Plan
 from runner.experiment._record import adapt_document, data_hashes, file_hashes, writable_sections
 

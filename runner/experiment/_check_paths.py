@@ -1,15 +1,15 @@
 """Paths that a run will write."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from runner._run_folder import is_run_file, weights_file
+from runner._storage import why_unwritable
 from runner.dataset import Dataset
 from runner.errors import Problem, Setting
 from runner.experiment._check_series import produced_series, series_hint
 from runner.experiment._check_settings import warning
-from runner._run_folder import is_run_file, weights_file
 from runner.experiment._model import Model
 from runner.experiment._plan import training_nodes
 from runner.vocabulary import Vocabulary
@@ -55,24 +55,6 @@ def why_forbidden(model: Model, path: str, tests: Sequence[Dataset] = ()) -> str
     if folder.is_relative_to(target) or is_run_file(folder, target):
         return f"'{path}' is a name that the run folder needs"
     return None
-
-
-def why_unwritable(name: str, folder: bool = False) -> str | None:
-    """Why a file, or a folder, could not be written there. Missing parents would be made."""
-    try:
-        path = Path(name).resolve()
-        existing = next(each for each in (path, *path.parents) if each.exists())
-    except (OSError, ValueError, RuntimeError) as error:
-        return getattr(error, "strerror", None) or str(error)
-    if existing == path and path.is_dir() != folder:
-        return "it is a file, not a folder" if folder else "it is a folder"
-    if name.endswith(os.sep) and not folder:
-        return "it names a folder"
-    if existing != path and not existing.is_dir():
-        return f"'{existing}' is a file, not a folder"
-    if any(len(os.fsencode(piece)) > 240 for piece in path.relative_to(existing).parts):
-        return "the name is too long"
-    return None if os.access(existing, os.W_OK) else f"there is no permission to write '{existing}'"
 
 
 def _side_files(model: Model) -> Iterator[tuple[str, Setting]]:

@@ -7,13 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from runner._run_folder import RunFolder
 from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.errors import Diagnostic, RunnerError
 from runner.experiment import _starting
 from runner.experiment._assembly import assemble_for_training
 from runner.experiment._console import Console, format_metrics
-from runner._run_folder import RunFolder
 from runner.experiment._inference import (
     Outputs,
     RunnerResult,

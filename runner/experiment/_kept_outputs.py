@@ -15,7 +15,7 @@ from runner.experiment._preview import brief
 from runner.feeding import Tokens
 from runner.graph import fields_of
 from runner.runners import GreedyRunner, WordAlignmentRunner
-from runner.vocabulary import END, SPECIAL_TOKENS
+from runner.vocabulary import END
 
 _SHOWN, _MAPS = 100, 10
 # An example of more numbers than this is not worth a place in a text file.
@@ -100,7 +100,7 @@ def _maps(
         tokens = [each[index] for each in texts if isinstance(each[index], list)]
         words = decoder.vocabulary.words
         targets = [[words[id_] for id_ in decoder.vocabulary.encode(each)] for each in tokens]
-        targets += [[*each, SPECIAL_TOKENS[END]] for each in targets]
+        targets += [[*each, words[END]] for each in targets]
         if weights.ndim == 2:
             maps.append(
                 {

@@ -6,12 +6,12 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from runner._hardware import reseed
+from runner._run_folder import AVERAGE, CHECKPOINTS, FINAL, RunFolder, weights_file
 from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._checkpoints import Checkpoints
 from runner.experiment._console import Console, format_metrics
-from runner._run_folder import AVERAGE, CHECKPOINTS, FINAL, RunFolder, weights_file
 from runner.experiment._inference import Outputs, metrics_of, output_series, write_outputs
 from runner.experiment._kept_outputs import keep_outputs
 from runner.experiment._meter import Meter

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from runner.encoders import EmbeddedFactorSequence
 from runner._run_folder import EVENTS, METRICS, RunFolder
+from runner.encoders import EmbeddedFactorSequence
 
 
 def as_json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:

@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from runner._storage import write_text
 from runner._run_folder import ASSETS, GIT_DIFF, RunFolder
+from runner._storage import write_text
 from runner.experiment._model import Model
 
 _PACKAGES = (

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from runner import vocabulary
+from runner._run_folder import ASSETS, CODE, ORIGINAL_INI, RESOLVED_INI, RunFolder
 from runner._storage import atomic, file_digest, write_text
 from runner.config.document import Document
 from runner.config.printing import format_document, format_value
 from runner.config.values import ObjectRef
 from runner.dataset import Dataset
 from runner.errors import RunnerError
-from runner._run_folder import ASSETS, CODE, ORIGINAL_INI, RESOLVED_INI, RunFolder
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._provenance import provenance

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner._run_folder import RESOLVED_INI, RunFolder
 from runner._workers import Workers
 from runner.config import ConfigBuildException
 from runner.config._items import references
 from runner.config.document import Document, Section, current_time
 from runner.config.reading import read
 from runner.errors import Diagnostic, RunnerError
-from runner._run_folder import RESOLVED_INI, RunFolder
 from runner.experiment._record import adapt_document
 
 Changes = Sequence[str] | Mapping[str, Any]
@@ -19,7 +19,7 @@ SWEEP = "sweep"
 
 
 class Source:
-    """`run` is the run folder, if that is what was given."""
+    """`run` is the run folder, if that is what was given. `declares_sweep` is set by `read`."""
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Source:
         self._overrides, self._variables, self._variants = overrides, variables, variants
         self._time = current_time()
         self.run: RunFolder | None = None
+        self.declares_sweep = False
         if isinstance(self._given, Path) and self._given.is_dir():
             self.run = RunFolder(self._given)
         elif isinstance(self._given, Path) and self._given.name == RESOLVED_INI:
@@ -50,7 +51,7 @@ class Source:
             raise ConfigBuildException(document.diagnostics)
         if self.run is not None:
             adapt_document(document, self.run)
-        _leave_out_sweep(document)
+        self.declares_sweep = _leave_out_sweep(document)
         return document
 
     def folder(self) -> RunFolder:
@@ -89,12 +90,14 @@ def sweep_section(document: Document) -> Section | None:
     return None if section is None or section.entry("class") else section
 
 
-def _leave_out_sweep(document: Document) -> None:
+def _leave_out_sweep(document: Document) -> bool:
     # One that only overrides make stays, so that a check says that they match nothing.
-    if (section := sweep_section(document)) and not section.from_override:
-        del document.sections[SWEEP]
-        values = [entry.value for entry in section.entries.values()]
-        document.spare |= {reference.name for _, reference in references(values)}
+    if (section := sweep_section(document)) is None or section.from_override:
+        return False
+    del document.sections[SWEEP]
+    values = [entry.value for entry in section.entries.values()]
+    document.spare |= {reference.name for _, reference in references(values)}
+    return True
 
 
 def _output_of(document: Document) -> RunFolder | None:

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner._run_folder import LOG, ORIGINAL_INI, RunFolder
 from runner._workers import Workers
 from runner.errors import RunnerError, SettingError
 from runner.experiment._changes import changes_since_start
 from runner.experiment._console import Console
-from runner._run_folder import LOG, ORIGINAL_INI, RunFolder
 from runner.experiment._loop import Loop, Scores
 from runner.experiment._plan import Plan
 from runner.experiment._record import record_run

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from runner import dataset as datasets
+from runner._run_folder import RunFolder
 from runner.checking import missing_series
 from runner.config.builder import Builder
 from runner.config.values import ObjectRef
@@ -17,7 +18,6 @@ from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment import _inputs
 from runner.experiment._assembly import assemble_for_running
-from runner._run_folder import RunFolder
 from runner.experiment._inference import Inference, Outputs, RunnerResult, output_series
 from runner.experiment._inputs import Inputs
 from runner.experiment._model import Model
@@ -163,12 +163,12 @@ class Trained:
     def predict(self, inputs: Inputs, series: str | None) -> list[Any]:
         series = series or self.model.runners[0].output_series
         runners = self.runners_for([series])
-        return list(map(_as_text, self.outputs(runners, self.dataset(runners, inputs))[series]))
+        return list(map(as_text, self.outputs(runners, self.dataset(runners, inputs))[series]))
 
     def n_best(self, inputs: Inputs, size: int, series: str | None) -> list[list[Hypothesis]]:
         runners = [_inputs.n_best_runner(_inputs.runner_of(self.model.runners, series), size)]
         (lists,) = self.outputs(runners, self.dataset(runners, inputs)).values()
-        return [[Hypothesis(_as_text(text), score) for text, score in each] for each in lists]
+        return [[Hypothesis(as_text(text), score) for text, score in each] for each in lists]
 
     def score(self, inputs: Inputs, targets: Sequence[Any], series: str | None) -> list[float]:
         runners = [_inputs.scoring_runner(_inputs.runner_of(self.model.runners, series))]
@@ -188,6 +188,6 @@ class Trained:
         return None
 
 
-def _as_text(output: Any) -> Any:
+def as_text(output: Any) -> Any:
     is_tokens = isinstance(output, list) and all(isinstance(token, str) for token in output)
     return " ".join(output) if is_tokens else output

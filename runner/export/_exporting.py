@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from runner._storage import write_text
+from runner._storage import why_unwritable, write_text
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
-from runner.experiment._check_paths import why_unwritable
 from runner.experiment._inputs import runner_of
 from runner.experiment._trained import Trained
 from runner.export._ctranslate2 import CTranslate2
@@ -107,10 +106,14 @@ def _write(
         scratch = Path(name)
         usage = exporter.write(scratch, corpus)
         figures = exporter.verify(scratch, corpus)
-        result = Export(target, exporter.format, *figures, _left_out(trained, runner, exporter.fields))
+        result = Export(
+            target, exporter.format, *figures, _left_out(trained, runner, exporter.fields)
+        )
         record: dict[str, Any] = {"format": FORMAT_VERSION, "kind": result.format, **usage}
         record["left_out"] = result.left_out
-        record["verified"] = dict(zip(("examples", "agreement", "difference"), figures, strict=True))
+        record["verified"] = dict(
+            zip(("examples", "agreement", "difference"), figures, strict=True)
+        )
         record["files"] = sorted(each.name for each in scratch.iterdir())
         _replace(scratch, target, json.dumps(record, indent=1) + "\n")
     return result

@@ -114,8 +114,8 @@ class Program:
             runnable = program.module()
             for batch in batches[1:]:
                 inputs = module.flat(batch)
-                close = {"rtol": _TOLERANCE, "atol": _TOLERANCE}
-                torch.testing.assert_close(runnable(*inputs), module(*inputs), **close)
+                found, expected = runnable(*inputs), module(*inputs)
+                torch.testing.assert_close(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
         return program
 
     def _refusal(self, error: Exception, batches: Sequence[Batch]) -> SettingError:

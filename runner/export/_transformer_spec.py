@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner._extras import require
 from runner.decoders import AutoregressiveDecoder, TransformerDecoder
@@ -48,7 +48,9 @@ def standard_parts(
     return source, encoder, decoder
 
 
-def spec_of(source: EmbeddedSequence, encoder: TransformerEncoder, decoder: TransformerDecoder) -> Any:
+def spec_of(
+    source: EmbeddedSequence, encoder: TransformerEncoder, decoder: TransformerDecoder
+) -> Any:
     specs = require("ctranslate2", "export").specs
     first: Any = encoder.layers[0]
     layers = len(encoder.layers), len(decoder.layers)
@@ -123,7 +125,7 @@ def _own_sublayers(path: str, layer: Any) -> _Variables:
     yield from _linear(f"{path}/ffn/linear_1", layer.feed_forward.contract)
 
 
-def _norm(owner: str, norm: nn.LayerNorm) -> _Variables:
+def _norm(owner: str, norm: Any) -> _Variables:
     yield f"{owner}/layer_norm/gamma", norm.weight
     yield f"{owner}/layer_norm/beta", norm.bias
 

@@ -60,7 +60,9 @@ def as_terminal(table: Table) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    escaped = [[re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", c) for c in line] for line in cells(table)]
+    escaped = [
+        [re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", c) for c in line] for line in cells(table)
+    ]
     heading, *rows = _padded(escaped, table)
     kinds = _alignments(heading, table)
     rule = [

@@ -69,12 +69,12 @@ class Run:
     @cached_property
     def validations(self) -> list[tuple[int, float]]:
         """Each step at which the main metric chose checkpoints, and its value."""
-        return [(each["step"], _number(each[self.metric])) for each in self._of("validation")]
+        return self._scores("validation")
 
     @cached_property
     def best(self) -> tuple[int, float] | None:
         """The step and validation score of the weights that the run uses."""
-        averages = [(each["step"], _number(each[self.metric])) for each in self._of("average")]
+        averages = self._scores("average")
         candidates = averages[-1:] if averages and self.state == "finished" else self.validations
         sign = 1 if self.maximise else -1
         known = [each for each in candidates if not math.isnan(each[1])]
@@ -103,11 +103,14 @@ class Run:
         path = self.folder / METRICS
         return path.read_bytes().splitlines() if path.is_file() else []
 
-    def _of(self, kind: str) -> list[Record]:
+    def _scores(self, kind: str) -> list[tuple[int, float]]:
         # Most lines are of training, and parsing them would take most of the time.
         marker = f'"kind": "{kind}"'.encode()
-        records = _parsed([line for line in self._lines if marker in line])
-        return [r for r in records if r["dataset"] == self._validation_set and self.metric in r]
+        return [
+            (each["step"], _number(each[self.metric]))
+            for each in _parsed([line for line in self._lines if marker in line])
+            if self.metric and each["dataset"] == self._validation_set and self.metric in each
+        ]
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:

@@ -22,7 +22,9 @@ from runner.server._limits import Limits, Refusal
 from runner.server._queue import Queue
 from runner.server._request import parse_request
 
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+)
 # A larger body is parsed in a thread, so that other clients are not kept waiting.
 _SMALL_BODY = 1 << 16
 
@@ -90,5 +92,7 @@ async def _body(request: Request, limit: int) -> bytes:
 
 
 def _json(content: Mapping[str, Any], status: int = 200) -> Response:
-    headers = {"X-Content-Type-Options": "nosniff"} | ({"Retry-After": "1"} if status == 429 else {})
+    headers = {"X-Content-Type-Options": "nosniff"} | (
+        {"Retry-After": "1"} if status == 429 else {}
+    )
     return Response(json.dumps(content), status, headers, "application/json")

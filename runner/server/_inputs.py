@@ -80,5 +80,5 @@ def _foreign(value: Any) -> Iterator[str]:
             cells = [each.cell_contents for each in getattr(value, "__closure__", None) or ()]
             held = [*getattr(value, "__dict__", {}).values(), *cells]
             yield from _foreign([each for each in held if each is not value])
-    elif callable(value) and not getattr(value, "__objclass__", None) is str:
+    elif callable(value) and getattr(value, "__objclass__", value) is not str:
         yield f"{module}.{getattr(value, '__name__', type(value).__name__)}"

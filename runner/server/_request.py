@@ -62,7 +62,9 @@ def _check_example(where: str, example: Any, limits: Limits) -> None:
     texts = [leaf for leaf in _leaves(where, example, _MAX_AXES) if isinstance(leaf, str)]
     length = max(length, sum(map(len, texts)))
     if length > limits.max_length:
-        raise Refusal(where, f"its length is {length:,}, and the limit is {limits.max_length:,}", 413)
+        raise Refusal(
+            where, f"its length is {length:,}, and the limit is {limits.max_length:,}", 413
+        )
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:

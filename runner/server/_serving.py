@@ -55,5 +55,7 @@ def serve(
         # Its connections inherit this. Without it, each answer waits 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address = f"[{host}]" if is_ipv6 else host
-        print(f"Serving at http://{address}:{listener.getsockname()[1]}/", file=sys.stderr, flush=True)
+        print(
+            f"Serving at http://{address}:{listener.getsockname()[1]}/", file=sys.stderr, flush=True
+        )
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from runner._run_folder import RunFolder
+from runner._storage import why_unwritable
 from runner._sweep_folder import BEST, Entry, SweepFolder
 from runner.config._items import map_leaves
 from runner.config._syntax import REFERENCE
@@ -18,7 +19,6 @@ from runner.config.printing import format_value
 from runner.config.reading import parse_value, read
 from runner.config.values import ObjectRef
 from runner.errors import Diagnostic, RunnerError
-from runner.experiment._check_paths import why_unwritable
 from runner.experiment._console import Console
 from runner.experiment._source import SWEEP, Changes, sweep_section
 from runner.report._run import Run
@@ -137,7 +137,9 @@ class Sweep:
             raise RunnerError(f"cannot write '{folder}': {cause}")
         if resume and self._uses_time:
             hint = "name the sweep's folder with --output"
-            raise RunnerError("--resume cannot find the sweep, whose output depends on {TIME}", hint)
+            raise RunnerError(
+                "--resume cannot find the sweep, whose output depends on {TIME}", hint
+            )
         if RunFolder(folder).is_locked:
             raise RunnerError(f"another process is at work in '{folder}'")
         if self._folder.holds_sweep and not resume:

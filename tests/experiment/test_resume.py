@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from runner import Experiment
-from runner.errors import RunnerError
 from runner._run_folder import RunFolder
+from runner.errors import RunnerError
 from runner.experiment._state import TrainingState
 from tests.support import distance
 

@@ -1,0 +1,29 @@
+"""`runner export`."""
+
+import argparse
+import sys
+
+from runner.config.display import printable
+from runner.experiment import Experiment
+from runner.export import export
+
+
+def execute(options: argparse.Namespace) -> int:
+    checkpoints = [options.checkpoint] if options.checkpoint else None
+    model = Experiment.load(options.model, [*options.set, 'device="cpu"'], checkpoints=checkpoints)
+    result = export(
+        model,
+        options.folder,
+        series=options.series,
+        int8=options.int8,
+        inputs=options.input,
+        overwrite=options.overwrite,
+    )
+    print(
+        printable(f"{result.folder} holds the model for {result.format}."),
+        f"On {result.examples} examples, {result.agreement:.1%} of its outputs are ours,",
+        f"and its scores differ by {result.difference:.2g}.",
+    )
+    for step in result.left_out:
+        print(printable(f"warning: the export leaves out {step}"), file=sys.stderr)
+    return 0
