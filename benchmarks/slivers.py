@@ -79,9 +79,10 @@ def tiny_bert(folder: Path) -> str:
 def _tagging(folder: Path) -> list[str]:
     for split in "train", "dev", "test":
         lines = []
-        for number, word in enumerate(_words(40, split)):
-            columns = [str(number % 4 + 1), word, "_", f"T{number % 3}", *"______"]
-            lines += ["\t".join(columns), *[""] * (number % 4 == 3)]
+        for sentence in range(10):
+            for number, word in enumerate(_words(3 + sentence % 3, (split, sentence)), 1):
+                lines.append("\t".join([str(number), word, "_", f"T{number % 3}", *"______"]))
+            lines.append("")
         text_writer()(str(folder / f"ud-afrikaans/{split}.conllu.gz"), lines)
     return []
 

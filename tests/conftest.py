@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import settings
@@ -40,3 +42,34 @@ def project(tmp_path, monkeypatch):
     """A small experiment in the working directory."""
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def reverser(tmp_path_factory):
+    """The run folder of a Transformer over subwords that has learned to reverse its input."""
+    home = tmp_path_factory.mktemp("reverser")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        project = Project(home)
+        project.edit("class=vocabulary.from_dataset", "class=vocabulary.sentencepiece\nsize=17")
+        heads = "decoder.n_heads_self=2", "decoder.n_heads_enc=2"
+        project.experiment(*heads, "epochs=25", "validation_period=250", 'device="cpu"').train()
+    return home / "out"
+
+
+@pytest.fixture
+def page():
+    """A tab of Chromium. An error of its scripts, or a dialog, fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    faults, offline = [], ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=offline)
+        tab = browser.new_page(viewport={"width": 1280, "height": 900})
+        tab.on("pageerror", faults.append)
+        tab.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        yield tab
+        browser.close()
+    assert not faults

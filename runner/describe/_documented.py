@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import docstring_parser
 
+import runner
 from runner.arguments import Constraint, NonEmpty, Range
 from runner.config._annotations import alternatives, bare_alternatives, base_of, in_words, is_plain
 from runner.config._origins import is_built_in
@@ -73,11 +73,10 @@ def documented(name: str, function: Callable[..., Any]) -> Documented:
 
 def written(value: Any) -> str | None:
     """A default as an INI file would have it, or None if it has no name."""
-    for module_name, module in list(sys.modules.items()):
-        is_public = re.fullmatch(r"runner\.[a-z]\w*", module_name) and callable(value)
-        for name in getattr(module, "__all__", ()) if is_public else ():
+    for package, module in list(vars(runner).items()) if callable(value) else ():
+        for name in () if package.startswith("_") else getattr(module, "__all__", ()):
             if vars(module).get(name) is value:
-                return f"{module_name.removeprefix('runner.')}.{name}"
+                return f"{package}.{name}"
     try:
         return format_value(value)
     except ValueError:

@@ -60,7 +60,7 @@ def describe_class(named: str | Callable[..., Any]) -> str:
         if inspect.ismodule(found) or not callable(found):
             raise RunnerError(f"'{name}' is not a class or a function")
         if not _is_built_by_section(found):
-            made = documented(name, type(found))
+            made = documented(name, found if inspect.isfunction(found) else type(found))
             use = f"{name} is ready to use, with no section. {made.summary}"
             return "".join(f"{line}\n" for line in _wrapped(use, "; "))
         title = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name.split(".")[-1])
@@ -93,7 +93,7 @@ def _by_kind() -> Iterator[tuple[str, str, list[Documented], list[str]]]:
         parts, ready = [], []
         for name in (each for each in names if each.startswith(f"{kind}.")):
             found = getattr(module, name.partition(".")[2])
-            if inspect.isfunction(found) or _is_concrete(found):
+            if (inspect.isfunction(found) and _is_built_by_section(found)) or _is_concrete(found):
                 parts.append(documented(name, found))
             elif callable(found) and not isinstance(found, type) and not get_origin(found):
                 ready.append(name)
@@ -110,6 +110,9 @@ def _is_concrete(found: Any) -> bool:
 
 
 def _is_built_by_section(found: Any) -> bool:
+    """Our processors that are functions of text are named where they are used."""
+    if inspect.isfunction(found) and found.__module__.startswith("runner.processors."):
+        return not {"sentence", "sentences"} & inspect.signature(found).parameters.keys()
     return isinstance(found, type) or inspect.isroutine(inspect.unwrap(found))
 
 

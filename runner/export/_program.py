@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import fields as attributes_of
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from runner.decoders import Classifier, EmbeddingsLabeler, ModuleDecoder, Sequen
 from runner.decoders._labels import without_symbols
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment._model import Model
+from runner.export._any_length import StandIns, put_back
 from runner.feeding import Batch, Corpus, Field
 from runner.graph import Fetch, Graph, Node, Part, PartError, fields_of, parts_of
 from runner.nn import map_tensors
@@ -46,7 +48,8 @@ class _Module(nn.Module):
         values = [tuple(next(given) for _ in range(n)) if n else next(given) for n in self._sizes]
         batch = Batch(dict(zip(self._fields, values, strict=True)), np.zeros(0), {})
         found: list[Tensor] = []
-        map_tensors(found.append, self._run(batch, self._node))  # type: ignore[arg-type]
+        with StandIns() if torch.compiler.is_exporting() else contextlib.nullcontext():
+            map_tensors(found.append, self._run(batch, self._node))  # type: ignore[arg-type]
         return found[0] if isinstance(self._node[0], Fetch) else found
 
 
@@ -78,13 +81,17 @@ class Program:
         except Exception as error:
             raise self._refusal(error, batches) from error
         program.example_inputs = None  # They are the user's data.
-        torch.export.save(program, folder / _FILE)
+        with _silenced():
+            torch.export.save(program, folder / _FILE)
         for part in parts_of([self._node]):
             part.save_assets(folder / f"part-{self._model.graph.parts.index(part)}")
-        described = enumerate(self.fields)
+        described, traced = enumerate(self.fields), _traced_inputs(program)
         labels = getattr(self._decoder, "vocabulary", None)
         return {
-            "inputs": [_described(field, batches[0], folder, n) for n, field in described],
+            "inputs": [
+                _described(field, folder, n) | {"tensors": _tensors(batches[0][field], traced)}
+                for n, field in described
+            ],
             "labels": labels and labels.words,
         }
 
@@ -111,6 +118,7 @@ class Program:
         shapes = tuple(dict.fromkeys(range(each.dim()), dynamic) for each in example)
         with _silenced(), torch.no_grad():
             program = torch.export.export(module, example, dynamic_shapes=(shapes,))
+            put_back(program)
             runnable = program.module()
             for batch in batches[1:]:
                 inputs = module.flat(batch)
@@ -141,8 +149,28 @@ def _batches(corpus: Corpus) -> list[Batch]:
     return [corpus.take(each) for each in ([*longest, 0], [0], *others)]
 
 
-def _described(field: Field, batch: Batch, folder: Path, number: int) -> dict[str, Any]:
-    tensors = batch[field] if isinstance(batch[field], tuple) else (batch[field],)
+def _traced_inputs(program: torch.export.ExportedProgram) -> Iterator[Tensor]:
+    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    return (values[str(name)] for name in program.graph_signature.user_inputs)
+
+
+def _tensors(collated: Any, traced: Iterator[Tensor]) -> list[dict[str, Any]]:
+    """The program's next inputs. An axis that it has fixed is given as its number."""
+
+    def axis(number: int, size: Any) -> int | str:
+        return int(str(size)) if str(size).isdigit() else "any" if number else "batch"
+
+    own = islice(traced, len(collated) if isinstance(collated, tuple) else 1)
+    return [
+        {
+            "dtype": str(x.dtype).removeprefix("torch."),
+            "shape": list(starmap(axis, enumerate(x.shape))),
+        }
+        for x in own
+    ]
+
+
+def _described(field: Field, folder: Path, number: int) -> dict[str, Any]:
     described: dict[str, Any] = {"field": type(field).__name__}
     for name in (each.name for each in attributes_of(field) if each.init):
         value = getattr(field, name)
@@ -154,14 +182,6 @@ def _described(field: Field, batch: Batch, folder: Path, number: int) -> dict[st
                 (folder / described["sentencepiece"]).write_bytes(value._model)
         elif isinstance(value, str | int | tuple | None):
             described[name] = value
-    named = ["batch", "time"] if field in batch.lengths else ["batch"]
-    described["tensors"] = [
-        {
-            "dtype": str(each.dtype).removeprefix("torch."),
-            "shape": [*named[: each.dim()], *each.shape[len(named) :]],
-        }
-        for each in tensors
-    ]
     return described
 
 

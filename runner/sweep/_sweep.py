@@ -109,12 +109,12 @@ class Sweep:
         declared, entries = self._declared, self._folder.read()
         before, pending = self._folder.read(), self._pending(entries)
         count = declared.trials if declared.search else len(declared.points())
+        maximise, warnings = self._check(pending)
         place = (
             Cluster(declared, self.folder / "jobs", count)
             if declared.cluster
             else Machine(declared.jobs, count)
         )
-        maximise, warnings = self._check(pending)
         for warning in warnings:
             self._console.show(warning)
         with RunFolder(self.folder).locked():
@@ -145,7 +145,7 @@ class Sweep:
         if self._folder.holds_sweep and not resume:
             hint = "continue it with --resume, or choose another --output"
             raise RunnerError(f"'{folder}' already holds a sweep", hint)
-        if not self._folder.holds_sweep and any(folder.glob("[!.]*")):
+        if not self._folder.holds_sweep and any(x.is_file() for x in folder.rglob("[!.]*")):
             raise RunnerError(f"'{folder}' is not empty, and holds no sweep")
         searched = {entry.number is not None for entry in self._folder.read()}
         if searched - {bool(self._declared.search)}:

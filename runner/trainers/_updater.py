@@ -172,10 +172,12 @@ class Updater:
 
 def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     deferred = trainer.optimizer or Deferred(torch.optim.Adam, lr=1e-4)
-    chosen = {"fused", "foreach", "differentiable", "capturable"} & deferred.keywords.keys()
-    can_fuse = deferred.function in (torch.optim.Adam, torch.optim.AdamW)
-    defaults = {"fused": True} if can_fuse and not chosen else {}
-    return deferred(groups, **defaults)
+    # Writing out one of torch's defaults is no choice.
+    unset = {"fused": None, "foreach": None, "differentiable": False, "capturable": False}
+    is_chosen = any(deferred.keywords.get(key, value) is not value for key, value in unset.items())
+    if deferred.function in (torch.optim.Adam, torch.optim.AdamW) and not is_chosen:
+        deferred = Deferred(deferred.function, **{**deferred.keywords, "fused": True})
+    return deferred(groups)
 
 
 def _stored(batch: Batch, fields: Sequence[Field]) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.slivers import EXAMPLES, lay_out
+from runner import Experiment
+from runner.errors import RunnerError
+from runner.export import export
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def train(example, *changes, steps=1, edit=("", "")):
+        changes = [*lay_out(example, tmp_path), *changes, f"max_steps={steps}", 'output="out"']
+        shutil.copy(EXAMPLES[0].with_name(example), ".")
+        module = Path("own_part.py")
+        module.write_text(module.read_text().replace(*edit))
+        experiment = Experiment(
+            example, False, False, [*changes, 'precision="float32"'], quiet=True
+        )
+        experiment.train()
+        return experiment
+
+    return train
+
+
+def test_torch_alone_gives_our_labels(train):
+    experiment = train("own_part.ini", steps=60)
+    assert export("out", "exported").format == "torch.export"
+    record = json.loads(Path("exported/export.json").read_text())
+    words = json.loads(Path("exported", record["inputs"][0]["vocabulary"]).read_text())["words"]
+    program = torch.export.load("exported/model.pt2").module()
+    lines = ["a b a c c d a b " * 9, "b b"]
+    ids = [torch.tensor([words.index(each) for each in line.split()]) for line in lines]
+    best = program(torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)).argmax(dim=2)
+    found = [[record["labels"][n] for n in row[: len(x)]] for row, x in zip(best, ids, strict=True)]
+    assert list(map(" ".join, found)) == experiment.predict(lines)
+    assert len(set(found[0])) > 1
+    assert record["inputs"][0]["tensors"] == [{"dtype": "int64", "shape": ["batch", "any"]}]
+
+
+@pytest.mark.parametrize(
+    "example", ["intents.ini", "tagging.ini", "digits.ini", "fashion.ini", "intents_pretrained.ini"]
+)
+def test_the_examples_are_exported(train, example):
+    train(example)
+    result = export("out", "exported")
+    assert result.agreement == 1 and result.difference < 1e-4
+    assert len(result.left_out) == {"tagging.ini": 4}.get(example, 0)
+
+
+def test_a_recurrent_program_holds_only_operators_of_torch(train):
+    train("tagging.ini", 'encoder.rnn_cell="GRU"')
+    assert export("out", "exported").agreement == 1
+    program = torch.export.load("exported/model.pt2")
+    targets = {str(node.target) for node in program.graph.nodes if node.op == "call_function"}
+    assert "aten.gru.input" in targets and not any("runner" in each for each in targets)
+
+
+def test_a_part_that_cannot_be_traced_is_named(train):
+    train("own_part.ini", edit=("= energies.sigmoid()", "= energies if energies.sum() else 0"))
+    with pytest.raises(RunnerError, match="'encoder' cannot be exported"):
+        export("out", "exported")
+    with pytest.raises(RunnerError, match="int8 is for Transformers"):
+        export("out", "exported", int8=True)
+    assert not Path("exported").exists()

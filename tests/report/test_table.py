@@ -1,0 +1,95 @@
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+from statistics import fmean, stdev
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from runner import Experiment
+from runner._run_folder import RunFolder
+from runner.cli import main
+from runner.errors import RunnerError
+from runner.report import compare
+from runner.report._significance import bootstrap
+
+
+def best_score(run):
+    records = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
+    name = json.loads((run / "run.json").read_text())["scores"]["main"]
+    return name, max(each[name] for each in records if each["kind"] == "validation")
+
+
+def test_seeds_are_grouped_and_only_differences_are_shown(runs):
+    fast, slow = compare(*runs[::-1]).rows
+    assert (fast["settings"], slow["settings"]) == ({"adam.lr": "0.02"}, {"adam.lr": "0.0001"})
+    (name, _), _ = (found := list(map(best_score, runs[:2])))
+    scores = [score for _, score in found]
+    assert fast["numbers"][f"best {name}"] == {"mean": fmean(scores), "std": stdev(scores)}
+    assert fast["numbers"]["steps"]["mean"] == 20 and f"test {name}" in fast["numbers"]
+    assert " ± " in str(compare(runs[0].parent))
+    each = compare(*runs, group_seeds=False).rows
+    assert len(each) == 4 and set(each[0]["settings"]) == {"adam.lr", "main.random_seed"}
+
+
+def test_a_live_run_has_a_row_of_its_own(runs, tmp_path):
+    live = RunFolder(shutil.copytree(runs[1], tmp_path / "live"))
+    live.write_manifest({key: x for key, x in live.manifest.items() if key != "finished"})
+    with (live / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 21, "kind": "validation", "data')
+    with live.locked():
+        rows = compare(runs[0], live.path).rows
+    assert sorted(row["state"] for row in rows) == ["finished", "training"]
+    assert compare(live.path).rows[0]["state"] == "stopped"
+
+
+def test_names_stay_text(runs):
+    comparison, name = compare(runs[0], runs[2]), runs[0].name
+    heading, first, _ = csv.reader(io.StringIO(comparison.to_csv()))
+    assert first[0] == f"'{name}" and float(first[heading.index("steps")]) == 20
+    escaped = r"=1+1 \& \textless{}img src=x onerror=alert(1)\textgreater{}\_1 "
+    assert escaped in comparison.to_latex()
+    assert r"| =1+1 \& \<img src=x onerror=alert(1)\>\_1 |" in comparison.to_markdown()
+
+
+def test_the_command_writes_each_format_without_torch(runs, tmp_path):
+    flags = [f"--{name}={tmp_path / name}" for name in ("csv", "markdown", "latex", "html")]
+    code = "import sys, runner.cli; assert not runner.cli.main() and 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "compare", runs[0], runs[2], "--json", "-", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout) == compare(runs[0], runs[2]).rows
+    assert "Paired bootstrap" in result.stderr and len(list(tmp_path.iterdir())) == 4
+
+
+def test_mistakes(runs, tmp_path, capsys):
+    assert main(["compare", str(tmp_path)]) == 1
+    assert main(["compare", str(runs[0]), "--csv", str(runs[0] / "metrics.jsonl")]) == 1
+    said = capsys.readouterr().err
+    assert "there is no run in" in said and "a name that a run folder needs" in said
+    with pytest.raises(RunnerError, match="takes two runs, not 4"):
+        compare(*runs).significance()
+
+
+def test_the_paired_test_scores_as_the_runs_did(runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(runs[0].parent.parent)
+    (test,) = compare(runs[0], runs[2]).significance()
+    expected = [Experiment.load(run).evaluate("test")[test.metric] for run in runs[::2]]
+    assert test.scores == pytest.approx(expected) and test.examples == 10
+    assert test.interval[0] < expected[0] - expected[1] < test.interval[1]
+    (same,) = compare(runs[0], shutil.copytree(runs[0], tmp_path / "copy")).significance()
+    assert same.p_value == 1 and same.interval == (0, 0)
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.05, 0.1])
+def test_for_a_mean_the_bootstrap_agrees_with_a_paired_t_test(shift):
+    first, noise = np.random.default_rng(1).normal(size=(2, 400))
+    second = first + noise + shift
+    scorers = (lambda drawn, x=x: x[drawn].mean() for x in (first, second))
+    _, interval, p_value = bootstrap(*scorers, 400, 4000)
+    expected = scipy.stats.ttest_rel(first, second)
+    assert p_value == pytest.approx(expected.pvalue, abs=0.025)
+    assert interval == pytest.approx(tuple(expected.confidence_interval()), abs=0.01)

@@ -1,0 +1,128 @@
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from fastapi.testclient import TestClient
+
+from benchmarks.slivers import EXAMPLES, lay_out
+from runner import Experiment, processors, readers
+from runner.errors import RunnerError
+from runner.server import Limits, create_app
+from runner.server._answering import Answerer
+from runner.server._inputs import _foreign
+
+LIMITS = Limits(max_body=1000, max_length=20, max_queue=12)
+
+
+@pytest.fixture
+def client(reverser):
+    with TestClient(create_app(reverser, limits=LIMITS)) as started:
+        yield started
+
+
+def test_strings_and_tokens(client, reverser):
+    lines = ["a b c", "f e", ""]
+    answer = client.post("/run", json={"source": lines}).json()
+    assert answer["target"] == Experiment.load(reverser).predict(lines) and answer["duration"] > 0
+    assert answer["target"][0] == "c b a"
+    tokens = client.post("/run", json={"source": [["a", "b", "c"]]}).json()
+    assert tokens["target"] == [["c", "b", "a"]]
+    assert client.post("/run", json={"source": []}).json()["target"] == []
+    assert client.get("/health").json()["inputs"] == ["source"]
+
+
+def test_a_bad_request_names_its_field(client):
+    for body, status, field in [
+        (b"a b", 400, "body"),
+        (b"\xff", 400, "body"),
+        (b"[]", 400, "body"),
+        (b"[" * 999, 400, "body"),
+        (b"{}", 400, "source"),
+        (b'{"sauce": ["a"]}', 400, "sauce"),
+        (b'{"source": "a b"}', 400, "source"),
+        (b'{"source": ["a", null]}', 400, "source[1]"),
+        (b'{"source": ["a", ["b"]]}', 400, "source[1]"),
+        (b'{"source": [["a"], [["b"]]]}', 400, "source[1]"),
+        (b'{"source": ["\\ud800"]}', 400, "source[0]"),
+        (b'{"source": ["a", "%b"]}' % (b"a" * 21), 413, "source[1]"),
+        (b'{"source": [%b"a"]}' % (b'"a",' * 12), 413, "source"),
+        (b" " * 1001, 413, "body"),
+        (iter([b" " * 600] * 2), 413, "body"),
+    ]:
+        answer = client.post("/run", content=body)
+        assert (answer.status_code, answer.json().get("field")) == (status, field), body
+    assert client.get("/health").json()["queue"] == 0
+
+
+def test_those_that_wait_make_one_batch_and_the_queue_has_an_end(client, reverser, monkeypatch):
+    busy, free, sizes, together = threading.Event(), threading.Event(), [], Answerer._together
+
+    def held(self, requests):
+        sizes.append(len(requests))
+        busy.set()
+        free.wait(30)
+        return together(self, requests)
+
+    def ask(example):
+        return client.post("/run", json={"source": [example]})
+
+    monkeypatch.setattr(Answerer, "_together", held)
+    lines = (reverser.parent / "val.src").read_text().splitlines()[:11]
+    with ThreadPoolExecutor(12) as pool:
+        answers = [pool.submit(ask, lines[0])]
+        busy.wait(30)
+        answers += [pool.submit(ask, each) for each in [*lines[1:], [["spoiled"]]]]
+        while client.get("/health").json()["queue"] < 12 and not answers[0].done():
+            time.sleep(0.01)
+        assert ask("a").status_code == 429
+        free.set()
+    *good, spoiled = (each.result() for each in answers)
+    assert sizes[:2] == [1, 11] and spoiled.status_code == 400
+    assert [each.json()["target"][0] for each in good] == Experiment.load(reverser).predict(lines)
+
+
+def test_raw_strings_get_the_runs_preprocessing(project):
+    project.write("own.py", ["def lower(tokens):\n    return [each.lower() for each in tokens]"])
+    for name in "train", "val", "test":
+        project.edit(f'"{name}.src"', f'"{name}.src", (own.lower, "raw")')
+        project.edit('series=["source"', 'series=["raw", "source"')
+    project.experiment("epochs=3").train()
+    with pytest.raises(RunnerError, match=r"own\.lower, which might open a file"):
+        create_app("out")
+    with TestClient(create_app("out", trust_preprocessing=True)) as client:
+        raw = client.post("/run", json={"raw": ["A B C", "F F"]}).json()["target"]
+        ready = client.post("/run", json={"source": [list("abc"), list("ff")]}).json()["target"]
+    assert raw == list(map(" ".join, ready)) and raw[0] != raw[1]
+
+
+def test_built_in_preprocessing_needs_no_trust(project):
+    project.write("merges", ["a b"])
+    ours = [
+        readers.tokenized_text_reader(),
+        readers.t2t_tokenized_text_reader(),
+        readers.string_reader(),
+        readers.tsv_reader(1),
+        readers.jsonl_reader("text"),
+        readers.conllu_reader("form"),
+        readers.FloatVectorReader,
+        processors.BPEPreprocessor("merges"),
+        processors.GermanPreprocessor(),
+        processors.SpeechFeaturesPreprocessor(),
+        processors.pipeline([processors.preprocess_char_based, processors.untruecase]),
+    ]
+    assert list(_foreign(ours)) == []
+    assert list(_foreign(processors.pipeline([shutil.which]))) == ["shutil.which"]
+
+
+def test_a_request_cannot_name_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes = [*lay_out("digits.ini", tmp_path), "max_steps=1", 'output="out"']
+    shutil.copy(EXAMPLES[0].with_name("digits.ini"), ".")
+    Experiment("digits.ini", False, False, changes, quiet=True).train()
+    recording = str(next(tmp_path.glob("recordings/*.wav")))
+    with TestClient(create_app("out", trust_preprocessing=True)) as client:
+        (series,) = client.get("/health").json()["inputs"]
+        for example in recording, [recording], [[recording]]:
+            assert client.post("/run", json={series: [example]}).status_code == 400
