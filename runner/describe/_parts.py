@@ -19,9 +19,9 @@ _WIDTH = 100
 _KINDS = "dataset readers processors writers vocabulary encoders attention decoders"
 _KINDS += " trainers schedules runners evaluators"
 # Public for those who write Python, and of no use in an INI file.
-_NOT_PARTS = """dataset.unopened readers.lines_of readers.read_lines readers.read_text writers.as_line
-decoders.BaseDecoder decoders.EncoderProjection decoders.OutputProjection decoders.TextDecoder
-decoders.Trace"""
+_NOT_PARTS = """dataset.unopened readers.lines_of readers.read_lines readers.read_text
+writers.as_line decoders.BaseDecoder decoders.EncoderProjection decoders.OutputProjection
+decoders.TextDecoder decoders.Trace"""
 _PREFACE = """\
 # Reference
 
