@@ -32,7 +32,7 @@ def test_its_commands(tmp_path, monkeypatch, capsys):
     Path("examples").mkdir()
     lay_out("g2p.ini", tmp_path / "examples")
     shutil.copy(EXAMPLES[0].with_name("g2p.ini"), "examples")
-    commands = map(shlex.split, re.findall(r"```sh\n(.*)\n```", TUTORIAL))
+    commands = map(shlex.split, re.findall(r"```sh\n(.*)\n```", TUTORIAL.replace("\\\n", "")))
     sweep, resume, compare_all, compare_two, serve, curl, export = commands
 
     with start(sweep) as process:
