@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from runner.nn import map_tensors
+from runner.nn._tensors import map_tensors
 
 T = TypeVar("T")
 

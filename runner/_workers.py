@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, distributed
 
 from runner.errors import Diagnostic, RunnerError
-from runner.feeding import Batch
-from runner.nn import map_tensors
+from runner.feeding._batch import Batch
+from runner.nn._tensors import map_tensors
 
 T = TypeVar("T")
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from runner.dataset import Dataset
 from runner.errors import Problem, RunnerError, Setting, did_you_mean
 from runner.feeding import Field
-from runner.graph import Node, Part, readers_of
+from runner.graph import Node, Part
+from runner.graph._walk import readers_of
 from runner.runners import Runner
 from runner.trainers import Trainer
 

@@ -13,8 +13,9 @@ from runner import Experiment
 from runner.arguments import Deferred
 from runner.dataset import Dataset
 from runner.errors import RunnerError
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.schedules import LinearDecay
 from runner.trainers import CrossEntropyTrainer
 from runner.vocabulary import Vocabulary

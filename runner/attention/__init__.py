@@ -1,6 +1,6 @@
 """Attention for the recurrent decoder."""
 
-from runner.attention._base import Attended, BaseAttention, Query
+from runner.attention._base import BaseAttention
 from runner.attention._combination import FlatMultiAttention, HierarchicalMultiAttention
 from runner.attention._constant import StatefulContext
 from runner.attention._coverage import CoverageAttention
@@ -8,14 +8,12 @@ from runner.attention._dot_product import MultiHeadAttention, ScaledDotProdAtten
 from runner.attention._feed_forward import Attention
 
 __all__ = [
-    "Attended",
     "Attention",
     "BaseAttention",
     "CoverageAttention",
     "FlatMultiAttention",
     "HierarchicalMultiAttention",
     "MultiHeadAttention",
-    "Query",
     "ScaledDotProdAttention",
     "StatefulContext",
 ]

@@ -11,7 +11,8 @@ from runner.attention._base import Attended, BaseAttention, Query
 from runner.attention._feed_forward import Memory
 from runner.errors import Setting, SettingError
 from runner.graph import Grid, Part, SequencePart, SpatialPart, States, states_of
-from runner.nn import additive_energies, dense, masked_softmax, tanh
+from runner.nn import dense, masked_softmax, tanh
+from runner.nn._additive import additive_energies
 
 
 class _Source(nn.Module):

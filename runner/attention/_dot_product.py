@@ -7,15 +7,8 @@ from torch import Tensor, nn
 from runner.arguments import Fraction, PositiveInt
 from runner.attention._base import Attended, BaseAttention, Query
 from runner.attention._feed_forward import Memory
-from runner.graph import (
-    Grid,
-    SequencePart,
-    SpatialPart,
-    States,
-    require_divisible,
-    require_equal_sizes,
-    states_of,
-)
+from runner.graph import Grid, SequencePart, SpatialPart, States, states_of
+from runner.graph._sizes import require_divisible, require_equal_sizes
 from runner.nn import Dropout, dense, masked_softmax
 
 

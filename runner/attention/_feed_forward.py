@@ -7,7 +7,9 @@ from torch import Tensor
 from runner.arguments import Fraction, PositiveInt
 from runner.attention._base import Attended, BaseAttention, Query
 from runner.graph import Grid, SequencePart, SpatialPart, States, states_of
-from runner.nn import Dropout, additive_energies, compute_dtype, dense, masked_softmax
+from runner.nn import Dropout, dense, masked_softmax
+from runner.nn._additive import additive_energies
+from runner.nn._tensors import compute_dtype
 
 
 class Memory(NamedTuple):

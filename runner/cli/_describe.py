@@ -14,8 +14,8 @@ def execute(options: argparse.Namespace) -> int:
     subject = options.subject
     if subject is not None and _is_experiment(subject):
         _describe_experiment(options)
-    elif options.picture or options.set or options.var or options.variant:
-        raise RunnerError("--picture, --set, --var and --variant go with an INI file or a run")
+    elif options.picture or options.set or options.var or options.variant or options.strict:
+        raise RunnerError("--picture, --set, --var, --variant and --strict go with an INI or a run")
     elif subject is None:
         _show(reference() if options.markdown else describe_parts())
     else:

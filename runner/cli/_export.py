@@ -9,7 +9,7 @@ from runner.export import export
 
 
 def execute(options: argparse.Namespace) -> int:
-    checkpoints = [options.checkpoint] if options.checkpoint else None
+    checkpoints = options.checkpoint or None
     model = Experiment.load(options.model, [*options.set, 'device="cpu"'], checkpoints=checkpoints)
     result = export(
         model,
@@ -20,7 +20,7 @@ def execute(options: argparse.Namespace) -> int:
         overwrite=options.overwrite,
     )
     print(
-        printable(f"{result.folder} holds the model for {result.format}."),
+        printable(f"{result.folder} holds the model for {result.kind}."),
         f"On {result.examples} examples, {result.agreement:.1%} of its outputs are ours,",
         f"and its scores differ by {result.difference:.2g}.",
     )

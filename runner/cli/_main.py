@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if conflict := _conflict(options):
         parser.error(conflict)
-    options.strict = options.strict or bool(os.environ.get("NEURALMONKEY_STRICT"))
+    if os.environ.get("NEURALMONKEY_STRICT") and options.command != "describe":
+        options.strict = True
     if arguments is None:
         tune_process()
         follow_sweep()
@@ -48,7 +49,7 @@ def _conflict(options: argparse.Namespace) -> str | None:
         if options.data and piped:
             return "DATA_INI names the inputs and outputs; leave it out to use these flags"
         if not options.data and (options.json or options.grid):
-            return "--json and --grid go with a DATA_INI"
+            return "--json and --sge go with a DATA_INI"
         if (options.n_best is not None or options.score) and len(options.output) > 1:
             return "--n-best and --score give one output"
     if options.command == "sweep" and options.check and options.resume:

@@ -10,7 +10,9 @@ _Add = Callable[..., object]
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "runner", description="Check, train and run experiments that INI files describe."
+        "runner",
+        description="Check, train and run experiments that INI files describe.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=metadata.version("runner"))
     parser.set_defaults(strict=False)
@@ -51,7 +53,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="DIR|INI", help="a run folder, or its experiment file")
     add("data", nargs="?", metavar="DATA_INI", help="datasets to run on and score")
     add("--json", metavar="FILE", help="write DATA_INI's scores here; - is stdout")
-    _switch(parser)("-g", "--grid", help="run this SGE task's share of it")
+    _switch(parser)("--sge", "-g", "--grid", dest="grid", help="run this SGE task's share of it")
     _pairs(parser, "--input", "SERIES=PATH", "read a series; - is stdin")
     _pairs(parser, "--output", "SERIES=PATH", "write a series; - is stdout")
     _weights(parser)
@@ -118,7 +120,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="DIR", help="a run folder")
     add("folder", metavar="OUT", help="the folder to write")
     add("--series", help="the output whose model it is; by default the first runner's")
-    add("--checkpoint", metavar="PATH", help="weights to use in place of the best")
+    _repeated(parser)("--checkpoint", metavar="PATH", help="weights to use in place of the best")
     switch("--int8", help="store a Transformer's weights in 8 bits")
     _pairs(parser, "--input", "SERIES=PATH", "verify on these, and not on the validation set")
     switch("-f", "--overwrite", help="replace an earlier export")

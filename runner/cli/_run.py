@@ -24,9 +24,10 @@ from runner.experiment._data_file import Slice, run_data_file
 from runner.experiment._inference import Inference
 from runner.experiment._source import Source
 from runner.experiment._trained import Trained
-from runner.readers import lines_of
+from runner.readers._lines import lines_of
 from runner.runners import Runner
-from runner.writers import AutoWriter, as_line
+from runner.writers import AutoWriter
+from runner.writers._text import as_line
 
 # Lines of a pipe that are sorted into batches together. Memory stays flat however many follow.
 _CHUNK = 10_000

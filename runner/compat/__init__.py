@@ -1,6 +1,3 @@
-"""Neural Monkey's spellings. Lower layers consult these tables, which import nothing of theirs."""
+"""Neural Monkey's spellings. Lower layers consult its tables, which import nothing of theirs."""
 
-from runner.compat.arguments import OLD_ARGUMENTS
-from runner.compat.names import OLD_NAMES, OLD_PARAMETERS, REFUSED_NAMES
-
-__all__ = ["OLD_ARGUMENTS", "OLD_NAMES", "OLD_PARAMETERS", "REFUSED_NAMES"]
+__all__: list[str] = []

@@ -11,8 +11,6 @@ from runner.errors import Problem, Setting, SettingError, did_you_mean
 from runner.readers import LineReader, Reader, UtfPlainTextReader
 from runner.readers._records import RecordReader
 
-__all__ = ["dataset_from_files", "load_dataset_from_files"]
-
 _Preprocessor = Callable[[Any], Any]
 _LAZY_BUFFER = 5000
 

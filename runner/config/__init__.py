@@ -2,8 +2,6 @@
 
 from runner.config.builder import build_object, instantiate_class
 from runner.config.exceptions import ConfigBuildException, ConfigInvalidValueException
-from runner.config.printing import format_value
-from runner.config.reading import parse_value
 from runner.config.values import ClassSymbol, ObjectRef
 
 __all__ = [
@@ -12,7 +10,5 @@ __all__ = [
     "ConfigInvalidValueException",
     "ObjectRef",
     "build_object",
-    "format_value",
     "instantiate_class",
-    "parse_value",
 ]

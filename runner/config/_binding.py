@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from types import GenericAlias
 from typing import Any
 
-from runner import compat
+from runner.compat.arguments import OLD_ARGUMENTS
 from runner.config._signatures import NO_DEFAULT, Callee, Parameter
 from runner.config.document import Entry, Section
 from runner.errors import Diagnostic, Note
@@ -76,7 +76,7 @@ def _match(entry: Entry, callee: Callee, named: dict[str, Parameter]) -> Argumen
     name = entry.key if entry.key in named else next((n for n in named if n.lower() == folded), "")
     if name:
         return Argument(entry, named[name])
-    old = compat.OLD_ARGUMENTS.get(folded)
+    old = OLD_ARGUMENTS.get(folded)
     if old and old.new_name in named and named[old.new_name].built_in:
         parameter = named[old.new_name]
         if old.annotation is not None:
@@ -121,7 +121,7 @@ def _bind_positional(binding: Binding, callee: Callee) -> list[str]:
 def _spellings(named: dict[str, Parameter]) -> dict[str, str]:
     old = {
         key: item.new_name
-        for key, item in compat.OLD_ARGUMENTS.items()
+        for key, item in OLD_ARGUMENTS.items()
         if item.new_name in named and named[item.new_name].built_in
     }
     return old | {name: name for name in named}

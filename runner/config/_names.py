@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from runner import compat
+from runner.compat.names import OLD_NAMES, REFUSED_NAMES
 from runner.config._origins import summarize, users_frames
 from runner.config._user_modules import UserModules
 from runner.errors import Diagnostic, did_you_mean
@@ -60,16 +60,16 @@ class Names:
         first, _, rest = written.partition(".")
         name = rest if first in _PREFIXES else written
         pieces = name.split(".")
-        if name in compat.REFUSED_NAMES:
-            hint = compat.REFUSED_NAMES[name]
+        if name in REFUSED_NAMES:
+            hint = REFUSED_NAMES[name]
             raise BadName(Diagnostic(f"'{written}' is not supported", hint=hint))
-        if name in compat.OLD_NAMES:
+        if name in OLD_NAMES:
             with suppress(_Missing):
-                return _walk(["runner", *compat.OLD_NAMES[name].split(".")])
-            message = f"'{written}' stands for '{compat.OLD_NAMES[name]}', which does not exist"
+                return _walk(["runner", *OLD_NAMES[name].split(".")])
+            message = f"'{written}' stands for '{OLD_NAMES[name]}', which does not exist"
             raise BadName(Diagnostic(message))
         if pieces[0] == "tf":
-            offered = [old for old in compat.OLD_NAMES if old.startswith("tf.")]
+            offered = [old for old in OLD_NAMES if old.startswith("tf.")]
             hint = _nearest(name, offered) or "name PyTorch's counterpart, such as torch.optim.Adam"
             message = f"'{written}' is a TensorFlow name, and experiments run on PyTorch"
             raise BadName(Diagnostic(message, hint=hint))
@@ -95,7 +95,7 @@ class Names:
         own = self._modules.file_of(pieces[0])
         if own and missing.position == 1 and getattr(missing.holder, "__file__", None) != own:
             hint = f"another module named '{pieces[0]}' hides {own}; rename your file"
-        hint = hint or _nearest(name, [*built_in_names(), *compat.OLD_NAMES])
+        hint = hint or _nearest(name, [*built_in_names(), *OLD_NAMES])
         if hint is None and pieces[0] in ("nn", "optim"):
             hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
         meaningless = hint is None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from runner import compat
+from runner.compat.arguments import OLD_ARGUMENTS
 from runner.config._items import Index
 from runner.config._origins import summarize, users_frames
 from runner.config.document import Document, Entry, Section
@@ -101,9 +101,7 @@ class Placer:
         section = self._document.sections.get(name or "")
         if section is None or setting.argument is None:
             return section, None
-        old = [
-            key for key, item in compat.OLD_ARGUMENTS.items() if item.new_name == setting.argument
-        ]
+        old = [key for key, item in OLD_ARGUMENTS.items() if item.new_name == setting.argument]
         entries = [entry for key in (setting.argument, *old) if (entry := section.entry(key))]
         return section, min(entries, key=lambda entry: entry.inherited_default, default=None)
 

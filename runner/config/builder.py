@@ -19,8 +19,6 @@ from runner.config.exceptions import ConfigBuildException, ConfigInvalidValueExc
 from runner.config.values import INVALID, ObjectRef
 from runner.errors import Diagnostic, Location, Problem, did_you_mean
 
-__all__ = ["Builder", "build_object", "instantiate_class"]
-
 
 class Builder:
     """Checks and builds one document. Mistakes gather in `diagnostics` until `raise_errors`.

@@ -9,8 +9,6 @@ from rich.cells import cell_len
 
 from runner.errors import Diagnostic, Location
 
-__all__ = ["as_json", "printable", "render", "wants_color"]
-
 _WIDTH = 100  # characters of a source line that are shown
 _LEAD = 30  # how many of them come before the place, in a cropped line
 _UNSAFE = {"Cc", "Cf", "Cs", "Zl", "Zp"}

@@ -9,8 +9,6 @@ from typing import Any
 
 from runner.errors import Diagnostic, Location
 
-__all__ = ["Document", "Entry", "Place", "Section"]
-
 
 def current_time() -> str:
     return clock.strftime("%Y-%m-%d-%H-%M-%S")

@@ -2,8 +2,6 @@
 
 from runner.errors import RunnerError
 
-__all__ = ["ConfigBuildException", "ConfigInvalidValueException"]
-
 
 class ConfigBuildException(RunnerError):
     """An experiment, or a section of it, could not be built."""

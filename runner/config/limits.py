@@ -2,19 +2,6 @@
 
 from typing import Final
 
-__all__ = [
-    "MAX_BYTES",
-    "MAX_DIAGNOSTICS",
-    "MAX_EXPANSION",
-    "MAX_FILES",
-    "MAX_FORMAT_WIDTH",
-    "MAX_INCLUDE_DEPTH",
-    "MAX_INHERITANCE_DEPTH",
-    "MAX_LINE_LENGTH",
-    "MAX_NESTING",
-    "MAX_VARIABLE_DEPTH",
-]
-
 MAX_BYTES: Final = 4_000_000  # a file together with all that it includes
 MAX_FILES: Final = 200
 MAX_LINE_LENGTH: Final = 1_000_000

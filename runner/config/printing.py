@@ -20,8 +20,6 @@ from runner.config._syntax import (
 from runner.config.limits import MAX_NESTING
 from runner.config.values import ClassSymbol, ObjectRef
 
-__all__ = ["format_document", "format_value"]
-
 _WIDTH = 100
 _NAMES = {character: name for name, character in CHARACTERS.items()}
 

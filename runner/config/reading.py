@@ -16,8 +16,6 @@ from runner.config._variables import Scope
 from runner.config.document import Document, current_time
 from runner.errors import RunnerError
 
-__all__ = ["parse_value", "read"]
-
 
 def read(
     source: str | Path | Mapping[str, Mapping[str, Any]],

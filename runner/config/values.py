@@ -4,8 +4,6 @@ import enum
 from dataclasses import dataclass
 from typing import Final
 
-__all__ = ["INVALID", "ClassSymbol", "ObjectRef"]
-
 
 @dataclass(frozen=True)
 class ObjectRef:

@@ -2,15 +2,13 @@
 
 from runner.dataset._dataset import Dataset
 from runner.dataset._load import load, unopened
-from runner.dataset._mixture import Mixture, mix
-from runner.dataset._options import BatchingScheme, LengthFilter, Output
+from runner.dataset._mixture import mix
+from runner.dataset._options import BatchingScheme, Output
 from runner.dataset._torch import from_torch
 
 __all__ = [
     "BatchingScheme",
     "Dataset",
-    "LengthFilter",
-    "Mixture",
     "Output",
     "from_torch",
     "load",

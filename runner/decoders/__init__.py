@@ -8,7 +8,6 @@ from runner.decoders._classifier import Classifier
 from runner.decoders._ctc import CTCDecoder
 from runner.decoders._exposed import Exposed
 from runner.decoders._initial_state import (
-    EncoderProjection,
     concat_encoder_projection,
     empty_initial_state,
     linear_encoder_projection,
@@ -17,7 +16,6 @@ from runner.decoders._initial_state import (
 from runner.decoders._labeler import EmbeddingsLabeler, SequenceLabeler
 from runner.decoders._module import ModuleDecoder
 from runner.decoders._output_projection import (
-    OutputProjection,
     maxout_output,
     mlp_output,
     nematus_output,
@@ -25,7 +23,6 @@ from runner.decoders._output_projection import (
 )
 from runner.decoders._recurrent import Decoder
 from runner.decoders._regressor import SequenceRegressor
-from runner.decoders._trace import Trace
 from runner.decoders._transformer import TransformerDecoder
 
 __all__ = [
@@ -36,14 +33,11 @@ __all__ = [
     "Classifier",
     "Decoder",
     "EmbeddingsLabeler",
-    "EncoderProjection",
     "Exposed",
     "ModuleDecoder",
-    "OutputProjection",
     "SequenceLabeler",
     "SequenceRegressor",
     "TextDecoder",
-    "Trace",
     "TransformerDecoder",
     "WordAlignmentDecoder",
     "concat_encoder_projection",

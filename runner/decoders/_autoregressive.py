@@ -10,10 +10,16 @@ from runner.decoders._base import TextDecoder
 from runner.decoders._trace import Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
-from runner.feeding import Batch, Tokens
-from runner.graph import BATCH, Fetch, Loss, fields_of
-from runner.nn import Packing, dense, embedding_table, linear, projected_cross_entropy
-from runner.search import Decoding, ensemble, greedy_tokens, token_log_probs
+from runner.feeding import Tokens
+from runner.feeding._batch import Batch
+from runner.graph import Fetch, Loss
+from runner.graph._part import BATCH
+from runner.graph._walk import fields_of
+from runner.nn import Packing, dense, linear, projected_cross_entropy
+from runner.nn._layers import embedding_table
+from runner.search import Decoding, ensemble
+from runner.search._decoding import token_log_probs
+from runner.search._single import greedy_tokens
 from runner.vocabulary import PAD, START, UNKNOWN, Vocabulary
 
 

@@ -3,7 +3,8 @@
 from runner.arguments import NonNegativeFloat, PositiveInt
 from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.graph import Fetch, Part
-from runner.search import Decoding, Hypotheses, beam_search, ensemble
+from runner.search import Decoding, Hypotheses, ensemble
+from runner.search._beam import beam_search
 
 
 class BeamSearchDecoder(Part):

@@ -10,7 +10,8 @@ from runner.decoders._base import TextDecoder
 from runner.decoders._labels import Label, ensemble_logits, require_whole_labels, without_symbols
 from runner.errors import Setting
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
-from runner.nn import Activation, Perceptron, dense
+from runner.nn import Activation, dense
+from runner.nn._layers import Perceptron
 from runner.vocabulary import Vocabulary
 
 
@@ -46,6 +47,9 @@ class Classifier(TextDecoder):
         self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
         width = sum(encoder.output_size for encoder in encoders)
         self.hidden = Perceptron(width, layers or [], activation_fn, dropout)
+        if not layers and (dropout not in (0, 0.5) or activation_fn is not torch.relu):
+            idle = "dropout" if activation_fn is torch.relu else "activation_fn"
+            self.warn("this has no effect without layers", idle)
         self.output = dense(self.hidden.size, self.size)
 
         self.targets = Label(data_id, vocabulary)

@@ -18,8 +18,10 @@ from runner.encoders import (
 )
 from runner.errors import Setting, SettingError
 from runner.feeding import Field, Tokens
-from runner.graph import Fetch, Loss, Part, SequencePart, States, fields_of
-from runner.nn import Activation, Packing, Perceptron, dense, lengths_of, projected_cross_entropy
+from runner.graph import Fetch, Loss, Part, SequencePart, States
+from runner.graph._walk import fields_of
+from runner.nn import Activation, Packing, dense, lengths_of, projected_cross_entropy
+from runner.nn._layers import Perceptron
 from runner.vocabulary import PAD, UNKNOWN, Vocabulary
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
-from runner.nn import Activation, Dropout, Perceptron, dense
+from runner.nn import Activation, Dropout, dense
+from runner.nn._layers import Perceptron
 
 
 @dataclass(frozen=True)

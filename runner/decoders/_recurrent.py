@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.arguments import Fraction, PositiveInt
-from runner.attention import Attended, BaseAttention, Query
+from runner.attention import BaseAttention
+from runner.attention._base import Attended, Query
 from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.decoders._initial_state import (
     EncoderProjection,
@@ -23,18 +24,12 @@ from runner.decoders._trace import Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import SettingError
 from runner.graph import Part, SequencePart, VectorPart
-from runner.nn import (
-    Cell,
-    Dropout,
-    LazyTensors,
-    Recurrence,
-    Step,
-    StepLayer,
-    compute_dtype,
-    dense,
-    recurrent_cell,
-    shift_right,
-)
+from runner.nn import Cell, Dropout, Step, dense, shift_right
+from runner.nn._recurrence import Recurrence
+from runner.nn._recurrent import recurrent_cell
+from runner.nn._scan import LazyTensors
+from runner.nn._step import StepLayer
+from runner.nn._tensors import compute_dtype
 from runner.search import Decoding
 from runner.vocabulary import END, PAD, START, Vocabulary
 

@@ -12,7 +12,8 @@ from runner.decoders._base import BaseDecoder
 from runner.errors import Setting
 from runner.feeding import Array
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
-from runner.nn import Activation, Perceptron, dense
+from runner.nn import Activation, dense
+from runner.nn._layers import Perceptron
 
 
 class SequenceRegressor(BaseDecoder):
@@ -46,6 +47,9 @@ class SequenceRegressor(BaseDecoder):
         self.size, self.size_source = dimension, Setting(self, "dimension")
         width = sum(encoder.output_size for encoder in encoders)
         self.hidden = Perceptron(width, layers or [], activation_fn, dropout)
+        if not layers and (dropout or activation_fn is not torch.relu):
+            idle = "dropout" if activation_fn is torch.relu else "activation_fn"
+            self.warn("this has no effect without layers", idle)
         self.output = dense(self.hidden.size, dimension)
 
         self.targets = (_FirstNumber if dimension == 1 else Array)(data_id, (dimension,))

@@ -10,25 +10,11 @@ from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.decoders._transformer_layer import DecoderLayer, EncoderAttention
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
-from runner.graph import (
-    Grid,
-    SequencePart,
-    SpatialPart,
-    States,
-    require_divisible,
-    require_equal_sizes,
-    states_of,
-)
-from runner.nn import (
-    Dropout,
-    FeedForward,
-    LayerNorm,
-    Packing,
-    Remembered,
-    TransformerAttention,
-    compute_dtype,
-    sinusoids,
-)
+from runner.graph import Grid, SequencePart, SpatialPart, States, states_of
+from runner.graph._sizes import require_divisible, require_equal_sizes
+from runner.nn import Dropout, FeedForward, LayerNorm, Packing, TransformerAttention, sinusoids
+from runner.nn._tensors import compute_dtype
+from runner.nn._transformer import Remembered
 from runner.vocabulary import PAD, Vocabulary
 
 T = TypeVar("T")

@@ -3,16 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from runner.nn import (
-    Block,
-    Dropout,
-    FeedForward,
-    LayerNorm,
-    Packing,
-    Remembered,
-    TransformerAttention,
-    attend,
-)
+from runner.nn import Block, Dropout, FeedForward, LayerNorm, Packing, TransformerAttention
+from runner.nn._attention import attend
+from runner.nn._transformer import Remembered
 
 
 class EncoderAttention(nn.Module):

@@ -19,9 +19,8 @@ _WIDTH = 100
 _KINDS = "dataset readers processors writers vocabulary encoders attention decoders"
 _KINDS += " trainers schedules runners evaluators"
 # Public for those who write Python, and of no use in an INI file.
-_NOT_PARTS = """dataset.unopened readers.lines_of readers.read_lines readers.read_text
-writers.as_line decoders.BaseDecoder decoders.EncoderProjection decoders.OutputProjection
-decoders.TextDecoder decoders.Trace"""
+_NOT_PARTS = """dataset.unopened readers.read_lines readers.read_text
+decoders.BaseDecoder decoders.TextDecoder"""
 _PREFACE = """\
 # Reference
 
@@ -42,19 +41,19 @@ def describe_parts() -> str:
     return "\n".join([*lines, "`runner describe NAME` gives the section of one, or of `main`.\n"])
 
 
-def describe_class(named: str | Callable[..., Any]) -> str:
+def describe_class(subject: str | Callable[..., Any]) -> str:
     """A section to paste, with each argument's type, default and meaning.
 
     Args:
-        named: A class or function; its name, as an INI file would have it; or "main".
+        subject: A class or function; its name, as an INI file would have it; or "main".
     """
     modules = UserModules([Path.cwd()])
     with modules.active():
-        if named == "main":
+        if subject == "main":
             return _section("main", [], documented("main", Main))
-        name = named if isinstance(named, str) else _name_of(named)
+        name = subject if isinstance(subject, str) else _name_of(subject)
         try:
-            found = Names(modules).resolve(named) if isinstance(named, str) else named
+            found = Names(modules).resolve(subject) if isinstance(subject, str) else subject
         except BadName as error:
             raise RunnerError([error.diagnostic]) from None
         if inspect.ismodule(found) or not callable(found):
@@ -110,7 +109,7 @@ def _is_concrete(found: Any) -> bool:
 
 
 def _is_built_by_section(found: Any) -> bool:
-    """Our processors that are functions of text are named where they are used."""
+    """Our processors that are functions of text are subject where they are used."""
     if inspect.isfunction(found) and found.__module__.startswith("runner.processors."):
         return not {"sentence", "sentences"} & inspect.signature(found).parameters.keys()
     return isinstance(found, type) or inspect.isroutine(inspect.unwrap(found))

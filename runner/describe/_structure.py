@@ -10,9 +10,10 @@ from torch import Tensor
 from runner.config.display import printable
 from runner.describe._documented import written
 from runner.experiment._model import Model
-from runner.feeding import Corpus, Field
-from runner.graph import Fetch, Grid, Node, Part, States, fields_of
-from runner.graph._walk import inputs_of
+from runner.feeding import Field
+from runner.feeding._corpus import Corpus
+from runner.graph import Fetch, Grid, Node, Part, States
+from runner.graph._walk import fields_of, inputs_of
 from runner.search import Decoding
 
 

@@ -12,7 +12,8 @@ from runner.encoders._noisy_gru import bidirectional_noisy_gru
 from runner.encoders._pooling import max_over_time
 from runner.errors import Setting, SettingError
 from runner.graph import Encoded, SequencePart, States, VectorPart
-from runner.nn import Dropout, RecurrentLayer, dense, embedding_table, lengths_of
+from runner.nn import Dropout, RecurrentLayer, dense, lengths_of
+from runner.nn._layers import embedding_table
 from runner.vocabulary import Vocabulary
 
 Filters = Annotated[list[tuple[PositiveInt, PositiveInt]], NonEmpty()]

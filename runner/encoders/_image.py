@@ -18,7 +18,8 @@ from runner.encoders._image_layers import (
 from runner.errors import Setting, SettingError
 from runner.feeding import Array
 from runner.graph import Encoded, Grid, SequencePart, SpatialPart, VectorPart
-from runner.nn import Perceptron, lengths_of
+from runner.nn import lengths_of
+from runner.nn._layers import Perceptron
 
 ImageLayer = (
     tuple[Literal["C"], PositiveInt, PositiveInt, Padding, PositiveInt]

@@ -45,12 +45,14 @@ class RecurrentEncoder(SequencePart, VectorPart):
         self.input_sequence, self.add_residual = input_sequence, add_residual
         self.dropout = Dropout(dropout)
         self.norms, self.layers = nn.ModuleList(), nn.ModuleList()
-        self.size = input_sequence.size
+        self.size, adds = input_sequence.size, False
         for spec in rnn_layers:
             layer = RecurrentLayer(self.size, *((spec,) if isinstance(spec, int) else spec))
             self.norms.append(LayerNorm(self.size) if add_layer_norm else nn.Identity())
             self.layers.append(layer)
-            self.size = layer.size
+            self.size, adds = layer.size, adds or layer.size == self.size
+        if add_residual and not adds:
+            self.warn("this has no effect, since no layer is as wide as its input", "add_residual")
         self.final_norm = LayerNorm(self.size) if include_final_layer_norm else nn.Identity()
         self.size_source = Setting(self, "rnn_layers", (len(rnn_layers) - 1,))
 

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from runner.arguments import Fraction, PositiveInt
 from runner.errors import Setting
 from runner.graph import Exposing, SequencePart, States, VectorPart
-from runner.nn import Direction, Dropout, LazyTensors, Step, StepLayer, lengths_of
+from runner.nn import Direction, Dropout, Step, lengths_of
+from runner.nn._scan import LazyTensors
+from runner.nn._step import StepLayer
 
 
 class ScanEncoder(SequencePart, VectorPart):

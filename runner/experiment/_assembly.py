@@ -28,8 +28,10 @@ from runner.experiment._plan import Plan
 from runner.experiment._settings import DEFAULT_SEED, TRAINING_KEYS, Main, listed
 from runner.experiment._summary import summarize
 from runner.experiment._weights import Weights, summarised
-from runner.feeding import Corpus, Field, Statistics
-from runner.graph import readers_of
+from runner.feeding import Field
+from runner.feeding._corpus import Corpus
+from runner.feeding._statistics import Statistics
+from runner.graph._walk import readers_of
 
 
 def assemble_for_training(

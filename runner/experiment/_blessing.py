@@ -26,7 +26,7 @@ from runner.experiment._model import Model
 from runner.experiment._plan import Plan, dataset_of
 from runner.experiment._preview import preview
 from runner.experiment._weights import Weights, summarised
-from runner.graph import parts_of
+from runner.graph._walk import parts_of
 from runner.search._decoding import step_limit
 from runner.trainers._updater import NotFinite
 

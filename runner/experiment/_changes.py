@@ -25,7 +25,8 @@ def changes_since_start(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
                 yield Problem(message, Setting(datasets[name], "data"), _HINT)
     for name, found in file_hashes(plan.model).items():
         if folder.manifest["hashes"].get(name, found) != found:
-            yield Problem(f"{name} has changed", hint=_HINT)
+            what = name if name in plan.model.builder.user_files() else f"the file of {name}"
+            yield Problem(f"{what} has changed", hint=_HINT)
 
 
 def _changed_settings(folder: RunFolder, plan: Plan) -> Iterator[Problem]:

@@ -12,7 +12,9 @@ from runner.dataset import Dataset
 from runner.errors import Problem, Setting
 from runner.experiment._check_settings import warning
 from runner.experiment._model import Model
-from runner.feeding import Corpus, Field, Statistics, Tokens
+from runner.feeding import Field, Tokens
+from runner.feeding._corpus import Corpus
+from runner.feeding._statistics import Statistics
 from runner.feeding._window import Window
 from runner.graph import Part
 

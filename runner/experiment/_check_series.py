@@ -11,7 +11,8 @@ from runner.experiment._inference import can_evaluate
 from runner.experiment._model import Model
 from runner.experiment._plan import training_nodes
 from runner.feeding import Field
-from runner.graph import Part, fields_of, parts_of, readers_of
+from runner.graph import Part
+from runner.graph._walk import fields_of, parts_of, readers_of
 
 
 def input_problems(model: Model, tests: Sequence[Dataset]) -> Iterator[Problem]:

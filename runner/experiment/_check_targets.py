@@ -13,8 +13,8 @@ from runner.errors import Problem, Setting, SettingError
 from runner.experiment._check_data import WORRYING_SHARE
 from runner.experiment._check_settings import warning
 from runner.experiment._model import Model
-from runner.feeding import Corpus
 from runner.feeding._columns import Arrays
+from runner.feeding._corpus import Corpus
 
 
 def target_problems(model: Model, corpus: Corpus) -> Iterator[Problem]:

@@ -58,6 +58,8 @@ class Experiment:
         strict: bool = False,
         quiet: bool = False,
     ) -> None:
+        if not isinstance(train_mode, int) or not isinstance(overwrite_output_dir, int):
+            raise TypeError("overrides are given by keyword: Experiment(path, config_changes=...)")
         self._source = Source(config_path, config_changes or (), variables, variants)
         self._train_mode, self._overwrite = train_mode, overwrite_output_dir
         self._strict = strict or bool(os.environ.get("NEURALMONKEY_STRICT"))
@@ -112,7 +114,7 @@ class Experiment:
         self._built()
 
     def check(self) -> list[Diagnostic]:
-        """Make every check that training would, and return the warnings. Nothing is written."""
+        """Make every check that training would, and return the warnings. No run is written."""
         return list(self._plan().model.builder.diagnostics)
 
     def summary(self) -> str:
@@ -137,6 +139,8 @@ class Experiment:
         Raises:
             Interrupted: Ctrl-C or a signal stopped the run, which can be resumed.
         """
+        if allow_changes and not resume:
+            raise RunnerError("allow_changes goes with resume")
         workers = Workers.join()
         console = self._console = Console(self._quiet or not workers.leads)
         self._source.fix_time(workers, resume)

@@ -8,9 +8,9 @@ import torch
 from runner.dataset import Dataset
 from runner.errors import Problem, Setting
 from runner.experiment._model import Model
-from runner.feeding import Batch
+from runner.feeding._batch import Batch
 from runner.graph import Part
-from runner.nn import map_tensors
+from runner.nn._tensors import map_tensors
 from runner.trainers._updater import NotFinite
 
 _SHOWN_EXAMPLES = 20

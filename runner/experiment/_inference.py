@@ -12,8 +12,11 @@ from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder
 from runner.errors import Setting, SettingError
 from runner.experiment._faults import explain_out_of_memory, is_out_of_memory
 from runner.experiment._model import Evaluation, Model
-from runner.feeding import Batch, Corpus, Field, Tokens
-from runner.graph import Node, fields_of
+from runner.feeding import Field, Tokens
+from runner.feeding._batch import Batch
+from runner.feeding._corpus import Corpus
+from runner.graph import Node
+from runner.graph._walk import fields_of
 from runner.nn import fixed_weights
 from runner.runners import Runner
 from runner.search._decoding import after_training

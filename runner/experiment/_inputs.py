@@ -6,7 +6,8 @@ from typing import Any
 from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, TextDecoder
 from runner.errors import RunnerError, did_you_mean
-from runner.graph import fields_of, readers_of
+from runner.graph import Part
+from runner.graph._walk import fields_of, readers_of
 from runner.runners import BeamSearchRunner, NBestRunner, Runner, XentRunner
 
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
@@ -96,8 +97,13 @@ def n_best_runner(runner: Runner, size: int) -> NBestRunner:
     return NBestRunner(runner.output_series, search, size, runner.postprocess)
 
 
+def decoder_of(runner: Runner) -> Part:
+    """Its decoder, or the one that its beam searches."""
+    return getattr(runner.decoder, "parent_decoder", runner.decoder)
+
+
 def scoring_runner(runner: Runner) -> XentRunner:
-    decoder = getattr(runner.decoder, "parent_decoder", runner.decoder)
+    decoder = decoder_of(runner)
     if not isinstance(decoder, TextDecoder) or decoder.xents is None:
         raise RunnerError(f"'{decoder.name}' cannot score given targets")
     return XentRunner(runner.output_series, decoder)

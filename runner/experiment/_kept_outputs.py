@@ -13,7 +13,7 @@ from runner.experiment._inference import Outputs, can_evaluate
 from runner.experiment._model import Model
 from runner.experiment._preview import brief
 from runner.feeding import Tokens
-from runner.graph import fields_of
+from runner.graph._walk import fields_of
 from runner.runners import GreedyRunner, WordAlignmentRunner
 from runner.vocabulary import END
 

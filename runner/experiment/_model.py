@@ -13,7 +13,8 @@ from runner.config.builder import Builder
 from runner.dataset import BatchingScheme, Dataset
 from runner.errors import Problem, RunnerError, Setting, SettingError, did_you_mean
 from runner.experiment._settings import DEFAULT_SEED, Main, listed
-from runner.graph import Graph, PartError
+from runner.graph import Graph
+from runner.graph._graph import PartError
 from runner.runners import Runner
 from runner.trainers import GenericTrainer, Trainer
 

@@ -7,8 +7,10 @@ from runner.checking import nodes_of
 from runner.dataset import Dataset
 from runner.experiment._inference import Inference
 from runner.experiment._model import Model
-from runner.feeding import Corpus, TrainingFeed
-from runner.graph import Node, fields_of
+from runner.feeding._corpus import Corpus
+from runner.feeding._feed import TrainingFeed
+from runner.graph import Node
+from runner.graph._walk import fields_of
 from runner.trainers import GenericTrainer
 from runner.trainers._engine import Engine
 from runner.trainers._selection import trained_parameters

@@ -8,7 +8,7 @@ import numpy as np
 from runner.dataset import Dataset
 from runner.experiment._inference import Outputs
 from runner.experiment._settings import Main
-from runner.writers import as_line
+from runner.writers._text import as_line
 
 _WIDTH = 300
 

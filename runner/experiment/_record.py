@@ -7,9 +7,9 @@ from typing import Any
 from runner import vocabulary
 from runner._run_folder import ASSETS, CODE, ORIGINAL_INI, RESOLVED_INI, RunFolder
 from runner._storage import atomic, file_digest, write_text
+from runner.config._items import references
 from runner.config.document import Document
 from runner.config.printing import format_document, format_value
-from runner.config.values import ObjectRef
 from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._model import Model
@@ -38,10 +38,10 @@ def data_hashes(plan: Plan) -> dict[str, dict[str, str]]:
 
 
 def file_hashes(model: Model) -> dict[str, str]:
+    """By a module's path, or by the key that names a file."""
     builder = model.builder
     files = {
-        f"the file of {name}.{key}{list(index) or ''}": path
-        for name, key, index, path in builder.model_files()
+        f"{name}.{key}{list(index) or ''}": path for name, key, index, path in builder.model_files()
     }
     modules = {name: str(path) for name, path in builder.user_files().items()}
     return {name: file_digest(path) for name, path in (files | modules).items()}
@@ -145,12 +145,9 @@ def _sections_for_running(document: Document) -> set[str]:
     main = sections.get("main", {})
     found, values = {"main"}, [value for key, value in main.items() if key not in TRAINING_KEYS]
     while values:
-        value = values.pop()
-        if isinstance(value, list | tuple):
-            values += value
-        elif isinstance(value, ObjectRef) and value.name in sections.keys() - found:
-            found.add(value.name)
-            values += sections[value.name].values()
+        for name in {each.name for _, each in references(values.pop())} & sections.keys() - found:
+            found.add(name)
+            values += sections[name].values()
     return found & sections.keys()
 
 

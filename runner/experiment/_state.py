@@ -19,7 +19,7 @@ from runner.experiment._faults import explain_not_finite, explain_out_of_memory,
 from runner.experiment._meter import Meter, new_recorder
 from runner.experiment._plan import Plan, dataset_of
 from runner.experiment._weights import Weights
-from runner.feeding import Batch
+from runner.feeding._batch import Batch
 from runner.monitoring._channels import Entry
 from runner.trainers import GenericTrainer
 from runner.trainers._updater import NotFinite, Update

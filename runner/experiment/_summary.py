@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from runner.experiment._plan import Plan
-from runner.feeding import Corpus, Field, Statistics, Tokens
+from runner.feeding import Field, Tokens
+from runner.feeding._corpus import Corpus
+from runner.feeding._statistics import Statistics
 
 
 def summarize(plan: Plan, statistics: Mapping[Corpus, Mapping[Field, Statistics]]) -> list[str]:

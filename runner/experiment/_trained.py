@@ -26,7 +26,7 @@ from runner.experiment._record import require_python_values, saved_vocabularies
 from runner.experiment._settings import listed
 from runner.experiment._source import Source
 from runner.experiment._weights import Weights
-from runner.graph import readers_of
+from runner.graph._walk import readers_of
 from runner.nn import Linear
 from runner.nn._linear import adopt_linear_layers
 from runner.nn._products import int8_levels

@@ -11,9 +11,11 @@ from runner._extras import require
 from runner.dataset import BatchingScheme
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder
 from runner.errors import RunnerError
+from runner.experiment._inputs import decoder_of
 from runner.experiment._model import Model
 from runner.export._transformer_spec import POSITIONS, spec_of, standard_parts
-from runner.feeding import Corpus, Field
+from runner.feeding import Field
+from runner.feeding._corpus import Corpus
 from runner.graph import Fetch
 from runner.runners import Runner
 from runner.search import Decoding
@@ -25,10 +27,10 @@ _TOLERANCE = {"float32": 0.005, "int8": 0.1}
 
 
 class CTranslate2:
-    format = "ctranslate2"
+    kind = "ctranslate2"
 
     def __init__(self, model: Model, runner: Runner, int8: bool) -> None:
-        decoder = getattr(runner.decoder, "parent_decoder", runner.decoder)
+        decoder = decoder_of(runner)
         assert isinstance(decoder, AutoregressiveDecoder)
         self._parts = self._source, _, self._decoder = standard_parts(decoder)
         self._model, self._runner, self._type = model, runner, "int8" if int8 else "float32"

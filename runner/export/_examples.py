@@ -7,7 +7,8 @@ import numpy as np
 from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._trained import Trained
-from runner.feeding import Corpus, Field, Tokens
+from runner.feeding import Field, Tokens
+from runner.feeding._corpus import Corpus
 from runner.runners import Runner
 from runner.vocabulary import UNKNOWN
 

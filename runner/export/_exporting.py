@@ -15,7 +15,7 @@ from runner._storage import why_unwritable, write_text
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
-from runner.experiment._inputs import runner_of
+from runner.experiment._inputs import decoder_of, runner_of
 from runner.experiment._trained import Trained
 from runner.export._ctranslate2 import CTranslate2
 from runner.export._examples import examples_for
@@ -31,7 +31,7 @@ class Export:
     """An export that has been verified.
 
     Attributes:
-        format: "ctranslate2" or "torch.export".
+        kind: "ctranslate2" or "torch.export".
         examples: On how many it was compared with the model.
         agreement: The share of them whose output is the same.
         difference: The greatest difference in a score; for int8, the mean.
@@ -39,7 +39,7 @@ class Export:
     """
 
     folder: Path
-    format: str
+    kind: str
     examples: int
     agreement: float
     difference: float
@@ -98,8 +98,7 @@ def _write(
     trained: Trained, runner: Runner, target: Path, int8: bool, inputs: Mapping[str, str]
 ) -> Export:
     trained.model.graph.eval()
-    decoder = getattr(runner.decoder, "parent_decoder", runner.decoder)
-    kind = CTranslate2 if isinstance(decoder, AutoregressiveDecoder) else Program
+    kind = CTranslate2 if isinstance(decoder_of(runner), AutoregressiveDecoder) else Program
     exporter = kind(trained.model, runner, int8)
     corpus = examples_for(trained, runner, exporter.fields, inputs)
     with tempfile.TemporaryDirectory(prefix=".", dir=target.absolute().parent) as name:
@@ -107,9 +106,9 @@ def _write(
         usage = exporter.write(scratch, corpus)
         figures = exporter.verify(scratch, corpus)
         result = Export(
-            target, exporter.format, *figures, _left_out(trained, runner, exporter.fields)
+            target, exporter.kind, *figures, _left_out(trained, runner, exporter.fields)
         )
-        record: dict[str, Any] = {"format": FORMAT_VERSION, "kind": result.format, **usage}
+        record: dict[str, Any] = {"format": FORMAT_VERSION, "kind": result.kind, **usage}
         record["left_out"] = result.left_out
         record["verified"] = dict(
             zip(("examples", "agreement", "difference"), figures, strict=True)

@@ -19,9 +19,13 @@ from runner.decoders._labels import without_symbols
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment._model import Model
 from runner.export._any_length import StandIns, put_back
-from runner.feeding import Batch, Corpus, Field
-from runner.graph import Fetch, Graph, Node, Part, PartError, fields_of, parts_of
-from runner.nn import map_tensors
+from runner.feeding import Field
+from runner.feeding._batch import Batch
+from runner.feeding._corpus import Corpus
+from runner.graph import Fetch, Graph, Node, Part
+from runner.graph._graph import PartError
+from runner.graph._walk import fields_of, parts_of
+from runner.nn._tensors import map_tensors
 from runner.runners import Runner
 from runner.vocabulary import Vocabulary
 from runner.vocabulary._subwords import Subwords
@@ -54,7 +58,7 @@ class _Module(nn.Module):
 
 
 class Program:
-    format = "torch.export"
+    kind = "torch.export"
 
     def __init__(self, model: Model, runner: Runner, int8: bool) -> None:
         self._model, self._decoder = model, runner.decoder

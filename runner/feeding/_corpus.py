@@ -6,7 +6,8 @@ from itertools import accumulate, count
 import numpy as np
 
 from runner._hardware import isolated
-from runner.dataset import BatchingScheme, Dataset, Mixture
+from runner.dataset import BatchingScheme, Dataset
+from runner.dataset._mixture import Mixture
 from runner.feeding._batch import Batch
 from runner.feeding._batching import inference_batches
 from runner.feeding._fields import Field

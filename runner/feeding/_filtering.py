@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from runner.dataset import LengthFilter
+from runner.dataset._options import LengthFilter
 from runner.feeding._fields import Field
 from runner.feeding._window import Window
 

@@ -7,7 +7,8 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from runner.dataset import LengthFilter, Mixture
+from runner.dataset._mixture import Mixture
+from runner.dataset._options import LengthFilter
 from runner.errors import Setting, SettingError
 from runner.feeding._corpus import Corpus
 from runner.feeding._filtering import apply_filters

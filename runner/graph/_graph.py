@@ -8,14 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.errors import SettingError
-from runner.feeding import Batch, Field
+from runner.feeding import Field
+from runner.feeding._batch import Batch
 from runner.graph._parameters import addressed, initialise, name_apart, share
 from runner.graph._part import BATCH, Fetch, Node, Part
 from runner.graph._values import Loss
 from runner.graph._walk import in_order, inputs_of, owner_of, parts_of
 from runner.monitoring import debug, debug_enabled
 from runner.monitoring._channels import begin_pass
-from runner.nn import map_tensors
+from runner.nn._tensors import map_tensors
 
 Observer = Callable[[Part | None, Any], None]
 # Fetches that are made for one request, such as an n-best search, must not pile up.

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from runner.compat import OLD_PARAMETERS
+from runner.compat.names import OLD_PARAMETERS
 from runner.errors import Problem, Setting, did_you_mean
 from runner.graph._part import Part
 

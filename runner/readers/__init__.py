@@ -11,7 +11,7 @@ from runner.readers._audio import Audio, audio_reader
 from runner.readers._conllu import conllu_reader
 from runner.readers._images import image_reader, imagenet_reader
 from runner.readers._json_lines import jsonl_reader
-from runner.readers._lines import lines_of, read_lines, read_text
+from runner.readers._lines import read_lines, read_text
 from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
 from runner.readers._text import (
     LineReader,
@@ -40,7 +40,6 @@ __all__ = [
     "image_reader",
     "imagenet_reader",
     "jsonl_reader",
-    "lines_of",
     "read_lines",
     "read_text",
     "single_tensor",

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.decoders import AutoregressiveDecoder, Exposed, TextDecoder, Trace
+from runner.decoders import AutoregressiveDecoder, Exposed, TextDecoder
+from runner.decoders._trace import Trace
 from runner.errors import Setting
 from runner.graph import Fetch, Grid, Part, States
 from runner.search import Decoding

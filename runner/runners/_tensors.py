@@ -6,7 +6,8 @@ import numpy as np
 
 from runner.arguments import Count
 from runner.attention import BaseAttention
-from runner.decoders import AutoregressiveDecoder, Decoder, Exposed, Trace
+from runner.decoders import AutoregressiveDecoder, Decoder, Exposed
+from runner.decoders._trace import Trace
 from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Part
 from runner.runners._attributes import TIME_MAJOR, Padded, attribute_of

@@ -9,7 +9,7 @@ from runner.dataset._recipes import Read
 from runner.errors import RunnerError
 from runner.experiment._inputs import root_series
 from runner.experiment._trained import Trained
-from runner.graph import fields_of
+from runner.graph._walk import fields_of
 from runner.readers import LineReader
 from runner.readers._listed import ListedFiles
 from runner.readers._records import RecordReader

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from runner._hardware import Hardware
 from runner._workers import Workers
 from runner.errors import Setting, SettingError
-from runner.feeding import Batch
+from runner.feeding._batch import Batch
 from runner.graph import Graph, Loss
 from runner.trainers._blocks import BlockOptions
 from runner.trainers._gradients import scale_all, values_of

@@ -13,7 +13,8 @@ from runner.decoders import AutoregressiveDecoder
 from runner.errors import Problem, Setting, SettingError
 from runner.evaluators import Evaluator
 from runner.graph import Fetch, Loss
-from runner.search import Decoding, sample, token_log_probs
+from runner.search import Decoding, sample
+from runner.search._decoding import token_log_probs
 from runner.trainers._objective import CostObjective, Objective, Weight
 from runner.vocabulary import PAD
 

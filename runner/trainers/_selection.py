@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from runner.errors import Setting, SettingError, did_you_mean
-from runner.graph import Graph, parts_of
+from runner.graph import Graph
+from runner.graph._walk import parts_of
 from runner.trainers._trainers import GenericTrainer
 
 Parameters = dict[str, nn.Parameter]

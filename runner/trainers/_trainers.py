@@ -65,6 +65,8 @@ class GenericTrainer(Trainer):
     ) -> "GenericTrainer":
         """Take the options that every such trainer's section accepts, and return the trainer.
 
+        An option that is left out gets its default, whatever an earlier call said.
+
         Args:
             optimizer: Any of torch's; by default Adam at 1e-4.
             schedule: One of `schedules`, or any scheduler of torch's. It counts updates.

@@ -12,8 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from runner._readback import Readback
 from runner.arguments import Deferred
 from runner.errors import Setting, SettingError
-from runner.feeding import Batch, Field
-from runner.graph import fields_of
+from runner.feeding import Field
+from runner.feeding._batch import Batch
+from runner.graph._walk import fields_of
 from runner.monitoring import record
 from runner.schedules import Schedule
 from runner.trainers._engine import Engine

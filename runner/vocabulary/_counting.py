@@ -14,7 +14,7 @@ from runner.readers import read_lines
 from runner.vocabulary._texts import Datasets, SeriesIds, Texts
 from runner.vocabulary._vocabulary import SPECIAL_TOKENS, Characters, Vocabulary
 from runner.vocabulary._wordlist import wordlist_lines
-from runner.writers import as_line
+from runner.writers._text import as_line
 
 _COUNTS_VERSION = 1
 

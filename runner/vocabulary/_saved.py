@@ -19,7 +19,7 @@ def load(path: InputFile) -> Vocabulary:
     document = read_json(path, hint)
     if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
         raise SettingError(f"{path} is not a saved vocabulary", "path", hint=hint)
-    if document.get("format") != FORMAT_VERSION:
+    if document.get("format") not in range(1, FORMAT_VERSION + 1):
         raise SettingError(
             f"{path} has format {document.get('format')!r}, "
             f"and this version of runner reads format {FORMAT_VERSION}",

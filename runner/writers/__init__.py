@@ -6,7 +6,6 @@ from runner.writers._files import Writer
 from runner.writers._text import (
     T2TWriter,
     UtfPlainTextWriter,
-    as_line,
     t2t_tokenized_text_writer,
     text_writer,
     tokenized_text_writer,
@@ -17,7 +16,6 @@ __all__ = [
     "T2TWriter",
     "UtfPlainTextWriter",
     "Writer",
-    "as_line",
     "auto_writer",
     "numpy_array_writer",
     "numpy_dict_writer",

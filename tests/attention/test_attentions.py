@@ -7,18 +7,19 @@ from runner.attention import (
     FlatMultiAttention,
     HierarchicalMultiAttention,
     MultiHeadAttention,
-    Query,
     ScaledDotProdAttention,
     StatefulContext,
 )
+from runner.attention._base import Query
 from runner.dataset import Dataset
 from runner.decoders import BeamSearchDecoder, Decoder
 from runner.encoders import EmbeddedSequence, SentenceEncoder
 from runner.errors import SettingError
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.runners import GreedyRunner
-from runner.search import token_log_probs
+from runner.search._decoding import token_log_probs
 from runner.vocabulary import START, UNKNOWN
 from tests.support import (
     VOCABULARY,

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.compat import OLD_NAMES, REFUSED_NAMES
+from runner.compat.names import OLD_NAMES, REFUSED_NAMES
 from runner.config import ClassSymbol, build_object
 from runner.errors import RunnerError
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner import compat
 from runner.arguments import Fraction, InputFile, InputGlob, NonEmpty, PositiveInt
+from runner.compat.arguments import OLD_ARGUMENTS, OldArgument
 from runner.config import ClassSymbol, ConfigBuildException, ObjectRef
 from runner.config.builder import Builder
 from runner.config.document import Document
@@ -282,7 +282,7 @@ def test_an_unquoted_file_name_runs_no_script():
 
 
 def test_old_spellings_are_for_built_ins_only(monkeypatch):
-    monkeypatch.setitem(compat.OLD_ARGUMENTS, "files", compat.arguments.OldArgument("data"))
+    monkeypatch.setitem(OLD_ARGUMENTS, "files", OldArgument("data"))
     assert "no argument 'files'" in str(checked(edited("data=[", "files=[")).diagnostics)
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from runner import compat, dataset
+from runner import dataset
+from runner.compat.names import OLD_NAMES, REFUSED_NAMES
 from runner.config import ClassSymbol, ConfigBuildException, build_object
 from runner.config.builder import Builder
 from runner.config.reading import read
@@ -15,8 +16,8 @@ from runner.config.reading import read
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(compat.OLD_NAMES, "old.loaders.load_files", "dataset.load")
-    monkeypatch.setitem(compat.REFUSED_NAMES, "old.Gone", "use dataset.load")
+    monkeypatch.setitem(OLD_NAMES, "old.loaders.load_files", "dataset.load")
+    monkeypatch.setitem(REFUSED_NAMES, "old.Gone", "use dataset.load")
 
 
 def resolve(name):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from runner import dataset, writers
-from runner.dataset import BatchingScheme, Dataset, LengthFilter, Output
+from runner.dataset import BatchingScheme, Dataset, Output
+from runner.dataset._options import LengthFilter
 from runner.errors import Location, SettingError
 
 

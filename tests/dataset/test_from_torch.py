@@ -5,7 +5,8 @@ from torch.utils import data as torch_data
 
 from runner import dataset, vocabulary
 from runner.errors import SettingError
-from runner.feeding import Corpus, Tokens
+from runner.feeding import Tokens
+from runner.feeding._corpus import Corpus
 
 NUMBERS = vocabulary.Vocabulary(map(str, range(99)))
 

@@ -3,7 +3,9 @@ import pytest
 from runner import dataset, processors, readers, vocabulary
 from runner.compat.legacy_data import dataset_from_files, load_dataset_from_files
 from runner.errors import SettingError
-from runner.feeding import Corpus, Tokens, TrainingFeed
+from runner.feeding import Tokens
+from runner.feeding._corpus import Corpus
+from runner.feeding._feed import TrainingFeed
 
 CHARACTERS = processors.preprocess_char_based
 

@@ -13,7 +13,7 @@ from runner.encoders import (
     TransformerEncoder,
 )
 from runner.runners import BeamSearchRunner, GreedyRunner
-from runner.search import token_log_probs
+from runner.search._decoding import token_log_probs
 from runner.trainers import CrossEntropyTrainer
 from runner.vocabulary import END, START, UNKNOWN
 from tests.support import (

@@ -16,8 +16,9 @@ from runner.encoders import (
     TransformerEncoder,
 )
 from runner.errors import RunnerError, SettingError
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.runners import (
     GreedyRunner,
     LabelRunner,

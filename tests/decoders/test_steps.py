@@ -14,7 +14,7 @@ from runner.encoders import EmbeddedSequence, ScanEncoder, SentenceEncoder
 from runner.errors import SettingError
 from runner.graph import Graph
 from runner.runners import GreedyRunner, RepresentationRunner, WordAlignmentRunner
-from runner.search import token_log_probs
+from runner.search._decoding import token_log_probs
 from runner.trainers import CrossEntropyTrainer, ExposedValueObjective, GenericTrainer
 from tests.support import (
     VOCABULARY,

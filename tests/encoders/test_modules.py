@@ -9,8 +9,10 @@ from runner.dataset import Dataset
 from runner.decoders import Classifier, ModuleDecoder, SequenceLabeler
 from runner.encoders import EmbeddedSequence, SentenceEncoder, SequenceModule, VectorModule
 from runner.errors import SettingError
-from runner.feeding import Array, Corpus, Tokens
-from runner.graph import Graph, States, fields_of
+from runner.feeding import Array, Tokens
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph, States
+from runner.graph._walk import fields_of
 from runner.runners import GreedyRunner, LabelRunner, ModuleRunner
 from runner.trainers import CrossEntropyTrainer
 from tests.support import (

@@ -6,7 +6,7 @@ import torch
 from runner import Experiment
 from runner.decoders import SequenceLabeler
 from runner.encoders import PretrainedEncoder
-from runner.errors import SettingError
+from runner.errors import RunnerError, SettingError
 from runner.runners import LabelRunner
 from tests.support import (
     VOCABULARY,
@@ -73,5 +73,5 @@ def test_the_run_folder_needs_no_model_folder(project, bert, trainable):
     shutil.rmtree("bert")
     shutil.move("out", "moved")
     assert Experiment.load("moved").score(["a b"], ["b"]) == experiment.score(["a b"], ["b"])
-    with pytest.raises(Exception, match="does not keep"):
+    with pytest.raises(RunnerError, match="does not keep"):
         Experiment("moved").check()

@@ -6,8 +6,9 @@ from runner.dataset import Dataset
 from runner.decoders import Classifier, SequenceLabeler
 from runner.encoders._noisy_gru import NoisyActivation
 from runner.errors import SettingError
-from runner.feeding import Corpus
-from runner.graph import Graph, States, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph, States
+from runner.graph._walk import fields_of
 from runner.runners import GreedyRunner, LabelRunner
 from tests.support import VOCABULARY, accuracy_after_training, compute, sentences
 

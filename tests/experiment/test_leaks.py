@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from runner.dataset import Dataset
 from runner.experiment._check_data import leak_problems
-from runner.feeding import Corpus, Tokens
+from runner.feeding import Tokens
+from runner.feeding._corpus import Corpus
 from runner.vocabulary import Vocabulary
 
 # "x" and "y" have the same id, and a checksum ignores the order of ids.

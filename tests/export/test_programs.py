@@ -31,7 +31,7 @@ def train(tmp_path, monkeypatch):
 
 def test_torch_alone_gives_our_labels(train):
     experiment = train("own_part.ini", steps=60)
-    assert export("out", "exported").format == "torch.export"
+    assert export("out", "exported").kind == "torch.export"
     record = json.loads(Path("exported/export.json").read_text())
     words = json.loads(Path("exported", record["inputs"][0]["vocabulary"]).read_text())["words"]
     program = torch.export.load("exported/model.pt2").module()

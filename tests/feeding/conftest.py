@@ -3,7 +3,8 @@ import random
 import pytest
 
 from runner.dataset import BatchingScheme, Dataset
-from runner.feeding import Corpus, Tokens
+from runner.feeding import Tokens
+from runner.feeding._corpus import Corpus
 from runner.vocabulary import Vocabulary
 
 WORDS = list("abcdefgh")

@@ -4,7 +4,8 @@ import torch
 
 from runner.dataset import Dataset
 from runner.errors import SettingError
-from runner.feeding import Array, Corpus, ExampleError, Frames
+from runner.feeding import Array, ExampleError, Frames
+from runner.feeding._corpus import Corpus
 
 
 def collated(field, examples):

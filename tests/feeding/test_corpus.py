@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from runner.dataset import BatchingScheme, Dataset, load
 from runner.errors import SettingError
-from runner.feeding import Corpus, Field, Statistics, Tokens
+from runner.feeding import Field, Tokens
+from runner.feeding._corpus import Corpus
+from runner.feeding._statistics import Statistics
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 VOCABULARY = Vocabulary(["a", "b"])

@@ -4,7 +4,9 @@ import tracemalloc
 import pytest
 
 from runner.dataset import BatchingScheme, load
-from runner.feeding import Corpus, Tokens, TrainingFeed
+from runner.feeding import Tokens
+from runner.feeding._corpus import Corpus
+from runner.feeding._feed import TrainingFeed
 from runner.vocabulary import Vocabulary
 
 TEXT = "a b\n\nb new <unk> a\nb\na\n"

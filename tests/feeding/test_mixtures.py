@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from runner.dataset import BatchingScheme, Dataset, mix
-from runner.feeding import Corpus, TrainingFeed
+from runner.feeding._corpus import Corpus
+from runner.feeding._feed import TrainingFeed
 
 TENS = BatchingScheme(batch_size=10)
 

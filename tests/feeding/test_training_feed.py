@@ -6,7 +6,9 @@ import torch
 
 from runner.dataset import BatchingScheme, Dataset
 from runner.errors import RunnerError, SettingError
-from runner.feeding import Corpus, Tokens, TrainingFeed
+from runner.feeding import Tokens
+from runner.feeding._corpus import Corpus
+from runner.feeding._feed import TrainingFeed
 from runner.vocabulary import UNKNOWN, Vocabulary
 
 FOURS = BatchingScheme(batch_size=4)

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from runner import nn
 from runner.nn import _attention, _cross_entropy, _dropout
+from runner.nn._attention import attend, visible
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
@@ -88,8 +89,8 @@ def test_attention(monkeypatch, lanes, dtype, tolerance, group, time, causal):
     monkeypatch.setattr(_attention, "_VECTOR_LANES", lanes)
     shapes = [(2 * group, 2, time, 4), (2, 2, 6, 4), (2, 2, 6, 4)]
     inputs = queries, keys, values = [torch.randn(each, requires_grad=True) for each in shapes]
-    mask = None if causal else nn.visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool())
-    ours = nn.attend(*(each.to(dtype) for each in inputs), mask, causal=causal).float()
+    mask = None if causal else visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool())
+    ours = attend(*(each.to(dtype) for each in inputs), mask, causal=causal).float()
     seen = torch.ones(time, 6).tril(6 - time).bool() if causal else mask.repeat_interleave(group, 0)
     energies = queries @ keys.repeat_interleave(group, 0).mT / 2
     weights = energies.masked_fill(~seen, -torch.inf).softmax(3)

@@ -9,9 +9,12 @@ from runner.attention import Attention
 from runner.dataset import Dataset
 from runner.decoders import Decoder
 from runner.encoders import SentenceEncoder
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.nn import _additive, _tanh
+from runner.nn._additive import additive_energies
+from runner.nn._recurrence import Recurrence
 from runner.nn._reused import ReusedLinear
 from tests.support import VOCABULARY, reversal
 
@@ -44,7 +47,7 @@ def by_torch(layer, inputs, states):
 
 
 def in_pieces(layer, inputs, states, sizes):
-    run, outputs = nn.Recurrence(layer, *inputs.shape[:2]), []
+    run, outputs = Recurrence(layer, *inputs.shape[:2]), []
     hidden, cell = [*states, None][:2]
     for piece in inputs.split(sizes, dim=1):
         output, hidden, cell = run(piece, hidden, cell)
@@ -97,7 +100,7 @@ def test_additive_energies_equal_the_formula(monkeypatch, count, reduced):
     keys, queries, weight = (each.requires_grad_() for each in leaves)
     expected = ((keys[:, None] + queries[:, :, None]).tanh() * weight).sum(dim=3)
     with torch.autocast("cpu", enabled=reduced):
-        found = nn.additive_energies(keys, queries, weight).float()
+        found = additive_energies(keys, queries, weight).float()
     tolerance = 0.04 if reduced else 1e-5
     assert_close(
         *(with_gradients([each], leaves) for each in (found, expected)),

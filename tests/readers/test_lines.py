@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from runner import readers
 from runner.errors import DataError, SettingError
+from runner.readers._lines import lines_of
 
 
 def saved(tmp_path, content, name="data.txt"):
@@ -45,14 +46,14 @@ def test_lines_end_at_newline_only(tmp_path, content, expected):
 @given(st.lists(st.text("aß€😀 \r\u2028")), st.integers(1, 5))
 def test_block_boundaries_change_nothing(lines, size):
     content = ("\ufeff" + "".join(f"{line}\r\n" for line in lines)).encode()
-    assert list(readers.lines_of(Trickle(content, size), "<stdin>")) == lines
+    assert list(lines_of(Trickle(content, size), "<stdin>")) == lines
 
 
 def test_a_pipe_gives_each_line_as_it_arrives():
     reading, writing = os.pipe()
     with os.fdopen(reading, "rb") as source, os.fdopen(writing, "wb", buffering=0) as sink:
         sink.write(b"first\nsec")
-        assert next(readers.lines_of(source, "<stdin>")) == "first"
+        assert next(lines_of(source, "<stdin>")) == "first"
 
 
 @pytest.mark.parametrize(

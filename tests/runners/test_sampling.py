@@ -5,7 +5,7 @@ import torch
 
 from runner.dataset import Dataset
 from runner.decoders import Decoder
-from runner.feeding import Corpus
+from runner.feeding._corpus import Corpus
 from runner.graph import Graph
 from runner.runners import SamplingRunner
 from tests.support import VOCABULARY

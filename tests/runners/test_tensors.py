@@ -8,8 +8,9 @@ from runner.dataset import Dataset
 from runner.decoders import Decoder, TransformerDecoder
 from runner.encoders import EmbeddedSequence, SentenceEncoder
 from runner.errors import SettingError
-from runner.feeding import Corpus
-from runner.graph import Graph, Grid, Part, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph, Grid, Part
+from runner.graph._walk import fields_of
 from runner.runners import RepresentationRunner, TensorRunner, WordAlignmentRunner, XentRunner
 from tests.support import VOCABULARY, compute
 

@@ -5,15 +5,10 @@ from collections import Counter
 import pytest
 import torch
 
-from runner.search import (
-    Decoding,
-    beam_search,
-    ensemble,
-    greedy_search,
-    greedy_tokens,
-    sample,
-    token_log_probs,
-)
+from runner.search import Decoding, ensemble, sample
+from runner.search._beam import beam_search
+from runner.search._decoding import token_log_probs
+from runner.search._single import greedy_search, greedy_tokens
 from runner.vocabulary import END, PAD, START
 
 WORDS, STEPS = [3, 4, 5], 4

@@ -12,10 +12,11 @@ from runner.decoders import Decoder
 from runner.encoders import SentenceEncoder
 from runner.errors import SettingError
 from runner.evaluators import WER, GLEUEvaluator
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.runners import GreedyRunner
-from runner.search import token_log_probs
+from runner.search._decoding import token_log_probs
 from runner.trainers import (
     GenericTrainer,
     ReinforceObjective,

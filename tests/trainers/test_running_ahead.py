@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 from runner.dataset import Dataset
 from runner.errors import RunnerError
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.trainers import _engine, _gradients
 from tests.support import distance, reversal
 

@@ -16,8 +16,9 @@ from runner.dataset import Dataset
 from runner.decoders import Decoder
 from runner.encoders import SentenceEncoder
 from runner.errors import SettingError
-from runner.feeding import Corpus
-from runner.graph import Graph, fields_of
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph
+from runner.graph._walk import fields_of
 from runner.trainers import CrossEntropyTrainer, MultitaskTrainer
 from runner.trainers._engine import Engine
 from runner.trainers._selection import trained_parameters

@@ -10,17 +10,18 @@ from hypothesis import strategies as st
 
 from runner import readers, writers
 from runner.errors import RunnerError
+from runner.writers._text import as_line
 
 
 @given(st.lists(st.text("a \n\r\x0b\x0c\x1c\x85\u2028\u2029")))
 def test_an_example_is_always_one_line(tokens):
-    assert len(f"{writers.as_line(tokens)}\n".splitlines()) == 1
+    assert len(f"{as_line(tokens)}\n".splitlines()) == 1
 
 
 def test_as_line():
     examples = [["a", "b"], "a\nb", [], 0.5, np.float32(0.1), np.eye(2, dtype=int), [1, ["x"]]]
     expected = ["a b", "a b", "", "0.5", "0.1", "1 0 0 1", "1 x"]
-    assert list(map(writers.as_line, examples)) == expected
+    assert list(map(as_line, examples)) == expected
 
 
 def test_text_goes_to_new_folders_and_gzip(tmp_path):
