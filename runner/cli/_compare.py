@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runner._run_folder import is_run_file
+from runner._sweep_folder import RECORD, STUDY, SweepFolder
 from runner.cli._reporting import is_stdout, require_writable, write_result
 from runner.config.display import printable
 from runner.errors import RunnerError
@@ -23,7 +24,7 @@ def execute(options: argparse.Namespace) -> int:
         "html": lambda: comparison.to_html(tests),
     }
     paths = {name: path for name in writers if (path := getattr(options, name)) is not None}
-    if len(set(paths.values())) < len(paths):
+    if len({Path(each).resolve() for each in paths.values()}) < len(paths):
         raise RunnerError("each format needs a file of its own")
     for path in paths.values():
         _require_free(path, comparison)
@@ -43,6 +44,8 @@ def _require_free(path: str, comparison: Comparison) -> None:
     target = Path(path).resolve()
     if any(is_run_file(each.resolve(), target) for each in comparison.folders):
         raise RunnerError(f"'{path}' is a name that a run folder needs")
+    if target.name in (RECORD, STUDY) and SweepFolder(target.parent).holds_sweep:
+        raise RunnerError(f"'{path}' is a name that its sweep needs")
 
 
 def _tests(comparison: Comparison, resamples: int | None) -> list[Significance]:

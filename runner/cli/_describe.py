@@ -7,6 +7,7 @@ import re
 from runner.cli._reporting import is_stdout, require_writable, write_result
 from runner.config.display import printable
 from runner.describe import describe_class, describe_experiment, describe_parts, reference
+from runner.describe._parts import KINDS
 from runner.errors import RunnerError
 
 
@@ -16,8 +17,8 @@ def execute(options: argparse.Namespace) -> int:
         _describe_experiment(options)
     elif options.picture or options.set or options.var or options.variant or options.strict:
         raise RunnerError("--picture, --set, --var, --variant and --strict go with an INI or a run")
-    elif subject is None:
-        _show(reference() if options.markdown else describe_parts())
+    elif subject is None or subject in KINDS:
+        _show(reference() if options.markdown else describe_parts(subject))
     else:
         _show(describe_class(subject))
     return 0
@@ -26,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
 def _is_experiment(subject: str) -> bool:
     """A folder called `main` is not hidden by the section: it can be written `./main`."""
     is_name = re.fullmatch(r"\w+(\.\w+)*", subject) and not subject.lower().endswith(".ini")
-    return not is_name or (subject != "main" and os.path.exists(subject))  # noqa: PTH110
+    return not is_name or (subject not in ("main", *KINDS) and os.path.exists(subject))  # noqa: PTH110
 
 
 def _describe_experiment(options: argparse.Namespace) -> None:

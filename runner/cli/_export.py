@@ -21,7 +21,8 @@ def execute(options: argparse.Namespace) -> int:
     )
     print(
         printable(f"{result.folder} holds the model for {result.kind}."),
-        f"On {result.examples} examples, {result.agreement:.1%} of its outputs are ours,",
+        f"On {result.examples} {result.source} examples,",
+        f"{result.agreement:.1%} of its greedy outputs are ours,",
         f"and its scores differ by {result.difference:.2g}.",
     )
     for step in result.left_out:

@@ -109,7 +109,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--max-body", type=int, metavar="N", help="limit the bytes of a request")
     add("--max-length", type=int, metavar="N", help="limit the characters or rows of an example")
     add("--max-queue", type=int, metavar="N", help="limit the examples that wait")
-    _switch(parser)("--trust-preprocessing", help="your readers and preprocessors open no files")
+    _switch(parser)("--trust-preprocessing", help="your own code opens no file that it is sent")
     _weights(parser)
     _overrides(parser)
 

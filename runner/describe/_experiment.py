@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.builder import Builder
+from runner.config.display import printable
 from runner.config.printing import format_document
 from runner.describe._documented import written
 from runner.describe._picture import as_svg
@@ -48,17 +49,18 @@ def describe_experiment(
     source = Source(config_path, config_changes, variables, variants)
     try:
         plan, _ = assemble_for_training(source.read(), strict, resuming=source.run is not None)
-    except RunnerError:
+    except RunnerError as error:
         if source.run is None:
             raise
+        note = printable(f"No shapes, since {error.diagnostics[0].message}") + "\n"
         model, corpora = Trained.from_source(source, None, strict).model, []
         builder = Builder(source.read(), data_files=False)
         builder.check(Main)
     else:
-        model, builder = plan.model, plan.model.builder
+        model, builder, note = plan.model, plan.model.builder, ""
         corpora = [*plan.corpora.values(), *(each.corpus for each in plan.inferences.values())]
     boxes = boxes_of(model, corpora)
-    return Description(_configuration(builder), as_tree(boxes), as_svg(boxes))
+    return Description(_configuration(builder), as_tree(boxes) + note, as_svg(boxes))
 
 
 def _configuration(builder: Builder) -> str:

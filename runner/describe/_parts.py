@@ -16,8 +16,8 @@ from runner.experiment._settings import Main
 
 _WIDTH = 100
 # In the order in which an INI file is usually written.
-_KINDS = "dataset readers processors writers vocabulary encoders attention decoders"
-_KINDS += " trainers schedules runners evaluators"
+KINDS = ["dataset", "readers", "processors", "writers", "vocabulary", "encoders", "attention"]
+KINDS += ["decoders", "trainers", "schedules", "runners", "evaluators"]
 # Public for those who write Python, and of no use in an INI file.
 _NOT_PARTS = """dataset.unopened readers.read_lines readers.read_text
 decoders.BaseDecoder decoders.TextDecoder"""
@@ -29,12 +29,14 @@ code. An argument without a default is needed.
 """
 
 
-def describe_parts() -> str:
-    """Each built-in name with its first sentence, by kind."""
+def describe_parts(kind: str | None = None) -> str:
+    """Each built-in name with its first sentence, by kind; or those of one, such as "encoders"."""
+    if kind is not None and kind not in KINDS:
+        raise RunnerError(f"'{kind}' is no kind of part", f"they are {', '.join(KINDS)}")
     lines = []
-    for kind, summary, parts, ready in _by_kind():
+    for name, summary, parts, ready in _by_kind([kind] if kind else KINDS):
         width = max(len(each.name) for each in parts)
-        lines += [f"{kind}: {summary}"]
+        lines += [f"{name}: {summary}"]
         lines += [f"  {each.name:{width}}  {each.summary}" for each in parts]
         lines += _wrapped(f"Ready to use, with no section: {', '.join(ready)}", "  ") * bool(ready)
         lines.append("")
@@ -69,7 +71,7 @@ def describe_class(subject: str | Callable[..., Any]) -> str:
 def reference() -> str:
     """All built-in parts, as Markdown."""
     lines = [_PREFACE, "## `[main]`", "", *_table(documented("main", Main).arguments)]
-    for kind, summary, parts, ready in _by_kind():
+    for kind, summary, parts, ready in _by_kind(KINDS):
         lines += [f"## {kind}", "", summary, ""]
         lines += [f"Ready to use: {', '.join(f'`{name}`' for name in ready)}.", ""] * bool(ready)
         shared: dict[str, dict[str, Argument]] = {}
@@ -85,9 +87,9 @@ def reference() -> str:
     return "\n".join(lines)
 
 
-def _by_kind() -> Iterator[tuple[str, str, list[Documented], list[str]]]:
+def _by_kind(kinds: list[str]) -> Iterator[tuple[str, str, list[Documented], list[str]]]:
     names = [name for name in built_in_names() if name not in _NOT_PARTS.split()]
-    for kind in _KINDS.split():
+    for kind in kinds:
         module = import_module(f"runner.{kind}")
         parts, ready = [], []
         for name in (each for each in names if each.startswith(f"{kind}.")):

@@ -30,7 +30,7 @@ class _Convolution(nn.Conv1d):
         if self.same:
             margins = (self.width - 1) // 2, self.width // 2
         else:
-            margins = 0, max(self.width - input.shape[1], 0)
+            margins = 0, torch.sym_max(self.width - input.shape[1], 0)
         return super().forward(pad(input.transpose(1, 2), margins)).transpose(1, 2)
 
 

@@ -8,6 +8,7 @@ from runner.config.reading import read
 from runner.errors import Problem, Setting
 from runner.experiment._plan import Plan
 from runner.experiment._record import adapt_document, data_hashes, file_hashes, writable_sections
+from runner.experiment._written_paths import follow, output_in
 
 # Keys of [main] that may differ: they say where the run is and when it ends.
 _FREE_KEYS = {"epochs", "max_steps", "output", "overwrite_output_dir"}
@@ -35,15 +36,19 @@ def _changed_settings(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
     if builder.document.path == recorded.path:
         adapt_document(recorded, folder)
     before, now = recorded.plain(), writable_sections(builder.document)[0]
+    # A file in the run's folder may have moved with it.
+    follow(recorded, output_in(recorded), output_in(builder.document))
+    followed = recorded.plain()
     for name in {**before, **now}:
         if name != "main" and name not in builder.objects:
             continue  # Nothing uses it, or the change is in what did.
-        old, new = (
+        old, moved, new = (
             {key.lower(): format_value(value) for key, value in each.get(name, {}).items()}
-            for each in (before, now)
+            for each in (before, followed, now)
         )
         for key in {**old, **new}:
-            if old.get(key) != new.get(key) and not (name == "main" and key in _FREE_KEYS):
+            is_free = name == "main" and key in _FREE_KEYS
+            if new.get(key) not in (old.get(key), moved.get(key)) and not is_free:
                 change = f"was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
                 setting = Setting(builder.objects.get(name), key)
                 yield Problem(f"{name}.{key} {change}", setting, _HINT)

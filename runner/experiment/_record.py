@@ -10,12 +10,14 @@ from runner._storage import atomic, file_digest, write_text
 from runner.config._items import references
 from runner.config.document import Document
 from runner.config.printing import format_document, format_value
+from runner.config.reading import read
 from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._provenance import provenance
 from runner.experiment._settings import TRAINING_KEYS
+from runner.experiment._written_paths import follow, output_in
 from runner.vocabulary import Vocabulary
 
 
@@ -108,8 +110,11 @@ def adapt_document(document: Document, folder: RunFolder) -> None:
     for copy in manifest["files"]:
         if entry := _own_entry(document, copy["section"], copy["key"]):
             entry.value = _replaced(entry.value, copy["index"], str(folder / copy["path"]))
-    if entry := _own_entry(document, "main", "output"):
+    entry = _own_entry(document, "main", "output")
+    recorded = entry.value if entry else output_in(read(folder / RESOLVED_INI))
+    if entry:
         entry.value = str(folder.path)
+    follow(document, recorded, output_in(document))
 
 
 def saved_vocabularies(document: Document, folder: RunFolder) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from runner.config.document import Document, Section, current_time
 from runner.config.reading import read
 from runner.errors import Diagnostic, RunnerError
 from runner.experiment._record import adapt_document
+from runner.experiment._written_paths import output_in
 
 Changes = Sequence[str] | Mapping[str, Any]
 SWEEP = "sweep"
@@ -101,6 +102,5 @@ def _leave_out_sweep(document: Document) -> bool:
 
 
 def _output_of(document: Document) -> RunFolder | None:
-    entry = document.sections["main"].entry("output") if "main" in document.sections else None
-    usable = entry and isinstance(entry.value, str | Path) and "\0" not in str(entry.value)
-    return RunFolder(entry.value) if entry and usable else None
+    output = output_in(document)
+    return RunFolder(output) if isinstance(output, str | Path) and "\0" not in str(output) else None

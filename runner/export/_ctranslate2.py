@@ -17,7 +17,7 @@ from runner.export._transformer_spec import POSITIONS, spec_of, standard_parts
 from runner.feeding import Field
 from runner.feeding._corpus import Corpus
 from runner.graph import Fetch
-from runner.runners import Runner
+from runner.runners import Runner, SamplingRunner
 from runner.search import Decoding
 from runner.vocabulary import END, PAD
 from runner.vocabulary._subwords import Subwords
@@ -36,6 +36,9 @@ class CTranslate2:
         self._model, self._runner, self._type = model, runner, "int8" if int8 else "float32"
         self._field = self._source.fields[0]
         self.fields: list[Field] = [self._field]
+        self.left_out = ["sampling"] * isinstance(runner, SamplingRunner)
+        if (limit := self._field.max_length) and self._field.add_end:
+            self.left_out.append(f"cutting </s> off sources of {limit} tokens or more")
 
     def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
         """Returns what a user of the folder must know."""

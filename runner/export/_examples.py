@@ -17,8 +17,9 @@ _EXAMPLES = 200
 
 def examples_for(
     trained: Trained, runner: Runner, fields: Sequence[Field], files: Mapping[str, str]
-) -> Corpus:
-    """From these files, else from the validation set; if that is gone, text is made up."""
+) -> tuple[Corpus, str]:
+    """From these files, else from the validation set, else made up; and a word for which."""
+    source = "given" if files else "validation"
     if files:
         dataset = trained.dataset([runner], {}, files)
     else:
@@ -27,11 +28,11 @@ def examples_for(
         except RunnerError:
             dataset = Dataset("none", {})
         if not len(dataset) or any(field.series not in dataset for field in fields):
-            dataset = _made_up(fields)
+            dataset, source = _made_up(fields), "made-up"
     count = min(_EXAMPLES, len(dataset))
     if not count:
         raise RunnerError("there is no example to verify the export on")
-    return Corpus(dataset.subset(n * len(dataset) // count for n in range(count)), fields)
+    return Corpus(dataset.subset(n * len(dataset) // count for n in range(count)), fields), source
 
 
 def _made_up(fields: Sequence[Field]) -> Dataset:

@@ -33,13 +33,15 @@ class Export:
     Attributes:
         kind: "ctranslate2" or "torch.export".
         examples: On how many it was compared with the model.
-        agreement: The share of them whose output is the same.
+        source: Whether those were "given", of "validation" or "made-up".
+        agreement: The share of them whose output, without a beam, is the same.
         difference: The greatest difference in a score; for int8, the mean.
         left_out: What the run does to its inputs and outputs that the export does not.
     """
 
     folder: Path
     kind: str
+    source: str
     examples: int
     agreement: float
     difference: float
@@ -75,10 +77,9 @@ def export(
     if hardware.device.type != "cpu":
         raise RunnerError(f"the model is on {hardware.device}", 'load it with device="cpu"')
     runner = runner_of(built.runners, series)
-    target.absolute().parent.mkdir(parents=True, exist_ok=True)
     built.hardware = replace(hardware, dtype=torch.float32)
     try:
-        with built.active("exporting"), built.blaming(runner, "exporting", passing=OSError):
+        with built.active("exporting"), built.blaming(None, "exporting", passing=OSError):
             return _write(trained, runner, target, int8, inputs or {})
     finally:
         built.hardware = hardware
@@ -88,10 +89,18 @@ def _admit(target: Path, overwrite: bool) -> None:
     if cause := why_unwritable(str(target), folder=True):
         raise RunnerError(f"cannot write '{target}': {cause}")
     if target.exists() and any(target.iterdir()):
-        if not (target / _RECORD).is_file():
+        if not _files_of(target):
             raise RunnerError(f"'{target}' is not empty, and holds no export")
         if not overwrite:
             raise RunnerError(f"'{target}' already holds an export", "replace it with --overwrite")
+
+
+def _files_of(target: Path) -> list[str]:
+    """The names that an export there has written, if there is one."""
+    try:
+        return list(json.loads((target / _RECORD).read_bytes())["files"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return []
 
 
 def _write(
@@ -100,19 +109,17 @@ def _write(
     trained.model.graph.eval()
     kind = CTranslate2 if isinstance(decoder_of(runner), AutoregressiveDecoder) else Program
     exporter = kind(trained.model, runner, int8)
-    corpus = examples_for(trained, runner, exporter.fields, inputs)
-    with tempfile.TemporaryDirectory(prefix=".", dir=target.absolute().parent) as name:
+    corpus, source = examples_for(trained, runner, exporter.fields, inputs)
+    left_out = [*_left_out(trained, runner, exporter.fields), *exporter.left_out]
+    nearest = next(each for each in target.absolute().parents if each.is_dir())
+    with tempfile.TemporaryDirectory(prefix=".", dir=nearest) as name:
         scratch = Path(name)
         usage = exporter.write(scratch, corpus)
-        figures = exporter.verify(scratch, corpus)
-        result = Export(
-            target, exporter.kind, *figures, _left_out(trained, runner, exporter.fields)
-        )
+        result = Export(target, exporter.kind, source, *exporter.verify(scratch, corpus), left_out)
         record: dict[str, Any] = {"format": FORMAT_VERSION, "kind": result.kind, **usage}
-        record["left_out"] = result.left_out
-        record["verified"] = dict(
-            zip(("examples", "agreement", "difference"), figures, strict=True)
-        )
+        record["left_out"] = left_out
+        figures = "source", "examples", "agreement", "difference"
+        record["verified"] = {name: getattr(result, name) for name in figures}
         record["files"] = sorted(each.name for each in scratch.iterdir())
         _replace(scratch, target, json.dumps(record, indent=1) + "\n")
     return result
@@ -120,11 +127,10 @@ def _write(
 
 def _replace(scratch: Path, target: Path, record: str) -> None:
     """Of what is there, only an earlier export's own files go."""
-    target.mkdir(exist_ok=True)
-    if (target / _RECORD).is_file():
-        earlier = json.loads((target / _RECORD).read_bytes())["files"]
-        for path in [each for each in target.iterdir() if each.name in earlier]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    target.mkdir(parents=True, exist_ok=True)
+    earlier = _files_of(target)
+    for path in [each for each in target.iterdir() if each.name in earlier]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     for path in scratch.iterdir():
         shutil.move(path, target / path.name)
     write_text(target / _RECORD, record)
@@ -134,4 +140,6 @@ def _left_out(trained: Trained, runner: Runner, fields: list[Any]) -> list[str]:
     pipeline, names = trained.pipeline, dict.fromkeys(field.series for field in fields)
     derived = [name for name in names if name in pipeline and not pipeline.is_plain(name)]
     steps = [f"making series '{name}' from {', '.join(pipeline.roots(name))}" for name in derived]
-    return steps + [f"postprocessing '{runner.output_series}'"] * (runner.postprocess is not None)
+    after = [runner.output_series] * (runner.postprocess is not None)
+    after += [name for name, _ in trained.model.main.postprocess or ()]
+    return steps + [f"postprocessing '{name}'" for name in after]

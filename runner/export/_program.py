@@ -59,6 +59,7 @@ class _Module(nn.Module):
 
 class Program:
     kind = "torch.export"
+    left_out: tuple[str, ...] = ()
 
     def __init__(self, model: Model, runner: Runner, int8: bool) -> None:
         self._model, self._decoder = model, runner.decoder
@@ -80,6 +81,9 @@ class Program:
     def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
         """Returns what a user of the folder must know."""
         batches = _batches(corpus)
+        for field in (key for key, each in batches[0].lengths.items() if each.max() < 2):
+            message = f"no example of '{field.series}' is long enough to trace the model on"
+            raise RunnerError(message, "give others with --input, one of at least 2 positions")
         try:
             program = self._traced(self._node, batches)
         except Exception as error:
@@ -123,7 +127,7 @@ class Program:
         with _silenced(), torch.no_grad():
             program = torch.export.export(module, example, dynamic_shapes=(shapes,))
             put_back(program)
-            runnable = program.module()
+            runnable = program.module(check_guards=False)  # Loading drops them too.
             for batch in batches[1:]:
                 inputs = module.flat(batch)
                 found, expected = runnable(*inputs), module(*inputs)

@@ -55,7 +55,7 @@ def attend(
     `causal` they are the last positions of the keys, and see nothing later than themselves.
     """
     rows, heads, time, width = queries.shape
-    group = rows // len(keys)
+    group = rows // keys.shape[0]  # `len` would fix the batch size of an export.
     if group > 1:
         queries = queries.unflatten(0, (-1, group)).transpose(1, 2).flatten(2, 3)
     length = keys.shape[2]

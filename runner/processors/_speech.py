@@ -11,6 +11,7 @@ from runner._storage import digest
 from runner.arguments import Count, PositiveInt
 from runner.errors import SettingError, did_you_mean
 
+_RATES = range(4_000, 384_001)
 _LIBRARY = ("python_speech_features", "audio")
 
 
@@ -49,8 +50,10 @@ class SpeechFeaturesPreprocessor:
             self.cache_key = digest("speech", feature_type, delta_order, delta_window, kwargs)
 
     def __call__(self, audio: tuple[int, np.ndarray]) -> np.ndarray:
-        if not (isinstance(audio, tuple) and len(audio) == 2):
-            message = f"speech features need a recording, not {type(audio).__name__}"
+        # A request to a server has only lists.
+        is_sent = isinstance(audio, list) and any(type(x) is int and x in _RATES for x in audio[:1])
+        if not ((isinstance(audio, tuple) or is_sent) and len(audio) == 2):
+            message = f"speech features need (rate, samples), not this {type(audio).__name__}"
             raise SettingError(message, hint="read their source series with readers.audio_reader")
         rate, samples = audio[0], np.asarray(audio[1], np.float64)
         if not samples.size:

@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner._run_folder import METRICS, OUTPUTS, RESOLVED_INI, RunFolder
+from runner._run_folder import MANIFEST, METRICS, OUTPUTS, RESOLVED_INI, RunFolder
 from runner._sweep_folder import Entry, SweepFolder
 from runner.config._items import map_leaves, references
 from runner.config.printing import format_value
@@ -23,7 +23,8 @@ class Run:
 
     def __init__(self, path: Path, entry: Entry | None = None) -> None:
         self.folder, self.entry, self.name = RunFolder(path), entry, path.name
-        scores = self.folder.manifest["scores"]
+        with _reading(self.folder / MANIFEST):
+            scores, self.seed = self.folder.manifest["scores"], self.folder.manifest["seed"]
         self.metric: str | None = scores["main"]
         self.maximise: bool = scores["maximise"]
         self.evaluations: list[str] = scores["evaluations"] or [scores["main"]]
@@ -44,10 +45,11 @@ class Run:
         if errors := [each for each in document.diagnostics if each.severity == "error"]:
             raise RunnerError(errors)
         sections, used = document.plain(), ["main"]
+        with _reading(self.folder / RESOLVED_INI):
+            home = next((v for key, v in sections["main"].items() if key.lower() == "output"), None)
         for name in used:
             mentioned = (each.name for _, each in references(list(sections[name].values())))
             used += [each for each in dict.fromkeys(mentioned) if each in sections.keys() - used]
-        home = next((v for key, v in sections["main"].items() if key.lower() == "output"), None)
 
         def portable(_: object, leaf: Any) -> Any:
             is_own = isinstance(leaf, str) and leaf.startswith(f"{home}/")
@@ -93,7 +95,10 @@ class Run:
 
     def outputs(self) -> dict[tuple[str, str], Record]:
         """What it kept of its outputs, by kind and dataset. Test sets come first."""
-        kept = [json.loads(path.read_bytes()) for path in (self.folder / OUTPUTS).glob("*.json")]
+        kept = []
+        for path in (self.folder / OUTPUTS).glob("*.json"):
+            with _reading(path):
+                kept.append(json.loads(path.read_bytes()))
         # A run that was extended has not scored its test sets again yet.
         kept = [each for each in kept if each["kind"] != "test" or self.state == "finished"]
         return dict(sorted(((each["kind"], each["dataset"]), each) for each in kept))
@@ -140,6 +145,14 @@ def _runs_of(folder: Path) -> Iterator[Run]:
     for entry in SweepFolder(folder).read():
         if RunFolder(folder / entry.name).holds_run:
             yield Run(folder / entry.name, entry)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError) as error:
+        raise RunnerError(f"'{path}' is damaged: {error!r}") from None
 
 
 def _parsed(lines: Sequence[bytes]) -> Iterator[Record]:

@@ -50,7 +50,9 @@ class Table:
         for run in runs:
             same = frozenset(each for each in settings[run].items() if each[0] != SEED)
             # A score from halfway through a run would pull its group's mean down.
-            groups[same if group_seeds and run.state == "finished" else run].append(run)
+            joins = group_seeds and run.state == "finished"
+            joins = joins and all(run.seed != each.seed for each in groups.get(same, ()))
+            groups[same if joins else run].append(run)
         names = dict.fromkeys(name for each in settings.values() for name in each)
         self.settings = [
             name

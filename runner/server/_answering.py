@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from runner.dataset import Dataset
 from runner.errors import RunnerError
+from runner.experiment._check_data import alignment_problems
 from runner.experiment._inference import Inference, RunnerResult, output_series
 from runner.experiment._inputs import dataset_of_inputs
 from runner.experiment._trained import Trained, as_text
@@ -20,17 +22,19 @@ Answer = dict[str, list[Any]] | Refusal
 
 
 class Answerer:
-    def __init__(self, trained: Trained, inputs: Inputs) -> None:
+    def __init__(self, trained: Trained, inputs: Inputs, max_length: int) -> None:
         self._trained, self._model, self._inputs = trained, trained.model, inputs
+        self._max_length, self._batches = max_length, count()
 
     def __call__(self, requests: Sequence[Request]) -> list[Answer]:
         """One request's fault is no other's: a batch that fails is halved until it is found."""
         try:
-            with self._model.active("running"):
+            # With one purpose, and so one seed, a sampling runner would repeat itself.
+            with self._model.active(f"serving batch {next(self._batches)}"):
                 return self._together(requests)
-        except RunnerError as error:
+        except (RunnerError, Refusal) as error:
             if len(requests) == 1:
-                return [self._refusal(requests[0], error)]
+                return [error if isinstance(error, Refusal) else self._refusal(requests[0], error)]
         half = len(requests) // 2
         return [*self(requests[:half]), *self(requests[half:])]
 
@@ -41,11 +45,18 @@ class Answerer:
                 name: [example for each in datasets for example in each.get_series(name)]
                 for name in self._inputs.read
             }
+        for name, examples in joined.items():
+            self._require_short(name, examples)
         for field in self._inputs.fields:
-            if isinstance(field, Array):  # Or the first request would fix the shape for good.
+            if isinstance(field, Array) and field.shape is None:
+                # No request may decide the shape for another, now or later.
                 field._first_shape.clear()
+                if len(requests) > 1 and len(set(map(_shape, joined[field.series]))) > 1:
+                    raise RunnerError("their shapes differ")
         dataset = Dataset("input", joined, self._trained.pipeline.batching)
         inference = Inference(self._model, dataset, with_losses=False)
+        if problems := list(alignment_problems(self._model, inference.corpus, training=False)):
+            raise RunnerError(problems[0].message)
         results = inference.run(int8=self._trained.int8, trained=True)
         answers: list[Answer] = []
         start = 0
@@ -53,6 +64,13 @@ class Answerer:
             part = slice(start, start := start + request.size)
             answers.append(self._answer(request, own, results, part))
         return answers
+
+    def _require_short(self, name: str, examples: list[Any]) -> None:
+        """Preprocessing can make many frames of an example that looked short."""
+        for index, each in enumerate(examples):
+            if isinstance(each, np.ndarray) and each.ndim and len(each) > self._max_length:
+                message = f"its length is {len(each):,}, and the limit is {self._max_length:,}"
+                raise Refusal(f"{name}[{index}]", message, 413)
 
     def _preprocessed(self, request: Request) -> Dataset:
         with self._model.blaming(None, "preprocessing"):
@@ -82,6 +100,12 @@ class Answerer:
             except ExampleError as fault:
                 return Refusal(f"{field.series}[{fault.index}]", fault.diagnostics[0].message)
         return Refusal(", ".join(request.series), first.message)
+
+
+def _shape(example: Any) -> tuple[int, ...]:
+    if isinstance(example, list):
+        return len(example), *(_shape(example[0]) if example else ())
+    return tuple(getattr(example, "shape", ()))
 
 
 def _as_json(value: Any) -> Any:

@@ -35,7 +35,7 @@ def app_of(trained: Trained, limits: Limits, trust_code: bool) -> FastAPI:
     outputs += [name for name, _ in model.main.postprocess or ()]
     if "duration" in outputs:
         raise RunnerError("an output series is called 'duration', which an answer needs for itself")
-    queue = Queue(Answerer(trained, inputs), limits.max_queue)
+    queue = Queue(Answerer(trained, inputs, limits.max_length), limits.max_queue)
     page = (resources.files(__package__) / "page.html").read_text("utf-8")
 
     @asynccontextmanager

@@ -21,7 +21,7 @@ class Inputs:
     Attributes:
         read: The series that its parts read.
         needed: The series that those are made from.
-        known: Both, and the steps between them.
+        known: Both, and the steps between them. A postprocessor may read any other too.
         from_files: Those whose reader takes a string for a path, or cannot read a line.
     """
 
@@ -33,12 +33,14 @@ class Inputs:
         if not self.needed:
             raise RunnerError("the model reads no series, so a request has nothing to give it")
         self.example = self.needed[0]
-        self.known = list(dict.fromkeys(name for each in self.read for name in self._chain(each)))
+        postprocess = trained.model.main.postprocess or ()
+        wanted = [*self.read, *(self._recipes if postprocess else ())]
+        self.known = list(dict.fromkeys(name for each in wanted for name in self._chain(each)))
         recipes = {name: self._recipes.get(name, Read()) for name in self.known}
         readers = {name: each.reader for name, each in recipes.items() if isinstance(each, Read)}
         self.from_files = [name for name, reader in readers.items() if _opens_files(reader)]
         code = [*recipes.items(), *((field.series, type(field)) for field in self.fields)]
-        for name, each in () if trust_code else code:
+        for name, each in () if trust_code else [*code, *postprocess]:
             if (own := next(_foreign(each), None)) is not None:
                 raise RunnerError(
                     f"series '{name}' goes through {own}, which might open a file that it names",

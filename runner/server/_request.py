@@ -31,7 +31,7 @@ def parse_request(body: bytes, inputs: Inputs, limits: Limits) -> Request:
     for name, examples in given.items():
         if name not in inputs.known:
             hint = did_you_mean(name[:100], inputs.known) or f"it reads {', '.join(inputs.needed)}"
-            raise Refusal(name[:100], f"the model knows no such series; {hint}")
+            raise Refusal(name[:100], f"the model reads no such series; {hint}")
         if not isinstance(examples, list):
             raise Refusal(name, "expected a list of examples")
         if len(examples) > limits.max_queue:

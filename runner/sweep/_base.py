@@ -1,31 +1,27 @@
 """The experiment that a sweep varies: each trial's overrides, its check and its command."""
 
-import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from runner._run_folder import RunFolder
 from runner._storage import digest
 from runner._workers import Workers
-from runner.config._items import Index, map_leaves
 from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.config.printing import format_value
 from runner.config.reading import read
-from runner.errors import Diagnostic, Location, Note, RunnerError
+from runner.errors import Diagnostic, Location, Note, Problem, RunnerError, Setting
 from runner.experiment._assembly import assemble_for_training
 from runner.experiment._changes import changes_since_start
 from runner.experiment._settings import Main
 from runner.experiment._source import Source
+from runner.experiment._written_paths import moved_values, output_in, rehomed
 from runner.sweep._declaration import Declaration, Settings
 
-# The keys that name a file which a run writes, beside the second item of each of `outputs`.
-_WRITTEN = re.compile(r"save_checkpoint|save_file|s_.+_out")
 _CHANGED = "undo the change, or give the sweep another output"
 
 
@@ -48,8 +44,9 @@ class Base:
         flags += ["--strict"] * self.strict
         return [sys.executable, "-m", "runner", "train", "--resume", *flags, "--", str(self.ini)]
 
-    def fingerprint(self, settings: Settings, folder: Path) -> str:
-        return digest(self._read(self._changes(settings, folder)).plain())
+    def fingerprint(self, settings: Settings) -> str:
+        """It is the same wherever the sweep's folder is."""
+        return digest(self._read(self._changes(settings, Path("trial"))).plain())
 
     def check_text(self, settings: Settings, folder: Path) -> None:
         """What shows without building anything, which takes milliseconds."""
@@ -65,8 +62,9 @@ class Base:
             source.fix_time(Workers(), resume=True)
             plan, _ = assemble_for_training(source.read(), self.strict, run.is_resumable)
             model = plan.model
-            if run.is_resumable and (changes := list(changes_since_start(run, plan))):
-                explained = (model.builder.explain(each) for each in changes)
+            changes = chain(changes_since_start(run, plan), _shortenings(run, model.main))
+            if run.is_resumable and (found := list(changes)):
+                explained = (model.builder.explain(each) for each in found)
                 raise RunnerError([replace(each, hint=_CHANGED) for each in explained])
             if self.declared.search and not model.validation_sets:
                 message = "a search needs a val_dataset, whose main metric it optimises"
@@ -114,24 +112,19 @@ class Base:
 def _own_files(document: Document, folder: Path) -> Iterator[str]:
     """Overrides that move all that a run writes into its folder, or trials would share files."""
     yield f"output={format_value(folder)}"
-    sections = document.plain()
-    is_sound = all(each.severity != "error" for each in document.diagnostics)
-    main = {key.lower(): value for key, value in sections.get("main", {}).items()}
-    home = os.path.abspath(str(main.get("output")))  # noqa: PTH100 - links are left as they are.
+    home = output_in(document)
 
-    def moved(section: str, path: Any) -> Any:
-        if not isinstance(path, str):
-            return path
-        whole = Path(os.path.abspath(path))  # noqa: PTH100
-        is_inside = whole.is_relative_to(home)
-        return str(folder / (whole.relative_to(home) if is_inside else f"{section}-{whole.name}"))
+    def move(section: str, path: str) -> str:
+        return rehomed(path, home, folder) or str(folder / f"{section}-{Path(path).name}")
 
-    for name, values in sections.items():
-        for key, value in values.items():
+    if all(each.severity != "error" for each in document.diagnostics):
+        for name, key, value in moved_values(document, move):
+            yield f"{name}.{key}={format_value(value)}"
 
-            def change(index: Index, leaf: Any, name: str = name, key: str = key.lower()) -> Any:
-                is_path = index[1:] == (1,) if key == "outputs" else _WRITTEN.fullmatch(key)
-                return moved(name, leaf) if is_path else leaf
 
-            if is_sound and (new := map_leaves(value, change)) != value:
-                yield f"{name}.{key}={format_value(new)}"
+def _shortenings(run: RunFolder, main: Main) -> Iterator[Problem]:
+    """A finished trial would stay as long as it is, and compete with shorter ones."""
+    earlier = run.manifest.get("finished", {}).get("limits", ())
+    for key, was in zip(("epochs", "max_steps"), earlier, strict=False):
+        if (now := getattr(main, key)) is not None and (was is None or now < was):
+            yield Problem(f"main.{key} was {was or 'not set'} and is now {now}", Setting(None, key))

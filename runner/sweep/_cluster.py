@@ -20,7 +20,7 @@ _ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "PREEMPT
 class Cluster:
     def __init__(self, declared: Declaration, folder: Path, trials: int) -> None:
         self._submitit, self._folder = require("submitit", "slurm"), folder
-        self._is_slurm = declared.cluster == "slurm"
+        self._is_slurm, self._watcher = declared.cluster == "slurm", _slurm_watcher()
         self.jobs = declared.jobs or (_SEARCH_JOBS if declared.search else trials)
         try:
             self._executor = self._submitit.AutoExecutor(
@@ -36,28 +36,47 @@ class Cluster:
 
     def start(self, command: Sequence[str], log: Path) -> Job:
         try:
-            return _ClusterJob(self._executor.submit(_Training(command, log.absolute())))
+            return self._watched(self._executor.submit(_Training(command, log.absolute())))
         except RuntimeError as error:
             raise RunnerError(f"the job was not accepted: {error}") from None
 
     def find(self, name: str) -> Job | None:
         """A job that a killed sweep submitted, if it is still queued or running."""
         job = self._submitit.SlurmJob(self._folder, name) if self._is_slurm else None
-        return _ClusterJob(job) if job is not None and job.state in _ALIVE else None
+        return self._watched(job) if job is not None and job.state in _ALIVE else None
+
+    def _watched(self, job: Any) -> Job:
+        if self._is_slurm:
+            job.watcher = self._watcher
+        return _ClusterJob(job)
+
+
+def _slurm_watcher() -> Any:
+    class Watcher(require("submitit.slurm.slurm", "slurm").SlurmInfoWatcher):  # type: ignore[misc]
+        """submitit's own takes a job that is suspended, or whose node is booting, for ended."""
+
+        def is_done(self, job_id: str, mode: str = "standard") -> bool:
+            return super().is_done(job_id, mode) and self.get_state(job_id, "cache") not in _ALIVE
+
+    return Watcher(delay_s=60)
 
 
 class _ClusterJob:
     def __init__(self, job: Any) -> None:
         self._job, self._stopped = job, False
         self.name: str | None = str(job.job_id)
+        self.error: str | None = None
 
     def status(self) -> int | None:
-        # Slurm is asked only once a minute, so a cancelled job is not waited for.
+        # Slurm is asked only now and then, so a cancelled job is not waited for.
         if self._stopped:
             return 1
-        if not self._job.done():
+        if not (job := self._job).done():
             return None
-        return 1 if self._job.exception() else int(self._job.result())
+        if job.exception():
+            self.error = f"job {self.name} ended as {job.state}; see {job.paths.stderr}"
+            return 1
+        return int(job.result())
 
     def stop(self) -> None:
         self._job.cancel(check=False)

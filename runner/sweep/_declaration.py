@@ -1,7 +1,7 @@
 """The section `[sweep]`: its keys, and their mistakes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -92,6 +92,14 @@ class Declaration:
         grid = [dict(zip(self.grid, each, strict=True)) for each in product(*choices)]
         return [point | seed for seed in self._seeds() for point in grid]
 
+    def require_unset(self, overridden: Iterable[str]) -> None:
+        """A point's value would replace the override without a word."""
+        names = set(map(_normal, overridden))
+        for target in [*self.grid, *self.search, *[SEED] * bool(self.seeds)]:
+            if _normal(target) in names:
+                message = f"'{target}' is varied by the sweep, and also set for all trials"
+                raise RunnerError([Diagnostic(message, self.locate(target))])
+
     def locate(self, target: str, text: str | None = None) -> Location:
         """Where a setting is declared, or this one of its values."""
         key, table = ("search", self.search) if self.search else ("grid", self.grid)
@@ -111,7 +119,10 @@ class Declaration:
 
     def _conflicts(self, given: set[str]) -> Iterator[Diagnostic]:
         if not given & {"grid", "seeds", "search"}:
-            yield Diagnostic("the sweep needs a grid, seeds or a search", self.section.location)
+            hint = "--resume needs the flags that the sweep began with, too"
+            yield Diagnostic(
+                "the sweep needs a grid, seeds or a search", self.section.location, hint
+            )
         for key, needed in _NEEDS.items():
             if key in given and needed not in given:
                 yield Diagnostic(f"'{key}' has no effect without '{needed}'", self.place(key))
@@ -128,7 +139,9 @@ class Declaration:
             yield Diagnostic(message, self.place("grid"), "a search tries fewer")
 
     def _fault(self, target: str, values: Any) -> str | None:
-        name = target.lower().removeprefix("main.")
+        name = _normal(target)
+        if list(map(_normal, self.search or self.grid)).count(name) > 1:
+            return "is named twice"
         if name == "output" or name.startswith("sweep.") or (name == SEED and self.seeds):
             return "is set by the sweep itself"
         if "=" in target or "\n" in target:
@@ -139,6 +152,10 @@ class Declaration:
             return f"needs a list of values{', or a range (low, high)' if self.search else ''}"
         texts = list(map(format_value, values))
         return "has the same value twice" if len(set(texts)) < len(texts) else None
+
+
+def _normal(target: str) -> str:
+    return target.strip().lower().removeprefix("main.")
 
 
 def _range_fault(values: tuple[Any, ...]) -> str | None:

@@ -14,6 +14,8 @@ class Job(Protocol):
     """A trial at work. `name` lets a later sweep find it again, if it can outlive this one."""
 
     name: str | None
+    # Why it failed, where its log cannot say.
+    error: str | None
 
     def status(self) -> int | None:
         """The exit status, once there is one."""
@@ -24,9 +26,10 @@ class Job(Protocol):
 
 class Process:
     name: str | None = None
+    error: str | None = None
 
     def __init__(self, command: Sequence[str], log: Path, variables: Mapping[str, str]) -> None:
-        with log.open("wb") as file:
+        with log.open("ab") as file:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,

@@ -39,6 +39,8 @@ class Scheduler:
         self._base, self._folder, self._entries = base, folder, entries
         self._place, self._search, self._console = place, search, console
         self._running: dict[str, tuple[Entry, Job]] = {}
+        self._room, self._has_points = place.jobs, search is not None
+        self._log_starts: dict[str, int] = {}
         self._pruning: set[str] = set()
         self._metrics_sizes: dict[str, int] = {}
 
@@ -59,8 +61,8 @@ class Scheduler:
 
     def _fill(self, waiting: deque[Entry]) -> bool:
         """Start a trial if there is room. Returns whether any is still to be started."""
-        has_room = len(self._running) < self._place.jobs
-        samples = self._search is not None and len(self._entries) < self._base.declared.trials
+        has_room = len(self._running) < self._room
+        samples = self._has_points and len(self._entries) < self._base.declared.trials
         if has_room and not waiting and samples:
             waiting.extend(self._sample())
         if has_room and waiting:
@@ -69,13 +71,17 @@ class Scheduler:
             # The trials of a killed sweep take a moment to save.
             if job is None and RunFolder(self._path(entry)).is_locked:
                 waiting.rotate(-1)
-            else:
-                self._start(waiting.popleft(), job)
+            elif self._start(entry, job):
+                waiting.popleft()
         return bool(waiting) or samples
 
     def _sample(self) -> list[Entry]:
         assert self._search is not None
-        number, settings = self._search.ask()
+        if (point := self._search.ask([each.settings for each in self._entries])) is None:
+            self._has_points = False
+            self._console.say("The search finds no point that it has not tried.")
+            return []
+        number, settings = point
         entry = new_entry(self._entries, settings)
         entry.number = number
         try:
@@ -86,14 +92,26 @@ class Scheduler:
             return []
         return [entry]
 
-    def _start(self, entry: Entry, job: Job | None) -> None:
+    def _start(self, entry: Entry, job: Job | None) -> bool:
         entry.state, entry.error = "waiting", None
-        entry.experiment = self._base.fingerprint(entry.settings, self._path(entry))
+        entry.experiment = self._base.fingerprint(entry.settings)
         command = self._base.command(entry.settings, self._path(entry))
-        job = job or self._place.start(command, self._log(entry))
+        log = self._log(entry)
+        self._log_starts[entry.name] = log.stat().st_size if log.exists() and not job else 0
+        try:
+            job = job or self._place.start(command, log)
+        except RunnerError as error:
+            if not self._running:
+                raise
+            self._room = len(self._running)  # Clusters limit how many jobs a user may queue.
+            self._console.say(
+                f"{entry.name} waits for a job to end: {error.diagnostics[0].message}"
+            )
+            return False
         entry.job, self._running[entry.name] = job.name, (entry, job)
         self._folder.write(self._entries)
         self._console.say(f"{entry.name} started: {label(entry.settings)}")
+        return True
 
     def _watch(self, entry: Entry, job: Job) -> None:
         status = job.status()
@@ -104,12 +122,14 @@ class Scheduler:
                 job.stop()
             return
         del self._running[entry.name]
+        self._room = self._place.jobs
         if status == 0:
             entry.state = "finished"
         elif entry.name in self._pruning:
             entry.state = "pruned"
         else:
-            entry.state, entry.error = "failed", _cause(self._log(entry), status)
+            cause = job.error or _cause(self._log(entry), self._log_starts[entry.name], status)
+            entry.state, entry.error = "failed", cause
         self._ended(entry)
 
     def _is_hopeless(self, entry: Entry) -> bool:
@@ -147,9 +167,11 @@ class Scheduler:
         return self._folder.path / LOGS / f"{entry.name}.log"
 
 
-def _cause(log: Path, status: int) -> str:
+def _cause(log: Path, start: int, status: int) -> str:
     if status < 0:
         return f"it was killed: {signal.strsignal(-status)}"
-    lines = log.read_text("utf-8", "replace").splitlines() if log.is_file() else []
+    lines = (
+        log.read_bytes()[start:].decode("utf-8", "replace").splitlines() if log.is_file() else []
+    )
     errors = [line for line in lines if "error: " in line and not line.startswith(" ")]
     return f"{[*errors, *lines[-1:], 'it ended without a word'][0]}; see {log}"

@@ -13,6 +13,8 @@ from runner.sweep._declaration import Declaration, Settings
 
 # No trial is pruned until this many have finished.
 _UNPRUNED_TRIALS = 3
+# A search ends early if so many draws in a row are points that it has tried.
+_DRAWS = 50
 
 
 @contextmanager
@@ -58,15 +60,21 @@ class Search:
             if trial.number not in known:  # A kill came between asking for it and recording it.
                 self._tell(trial.number, state=self._states.FAIL)
 
-    def ask(self) -> tuple[int, Settings]:
-        trial = self._study.ask()
-        try:
-            return trial.number, _draw(trial, self._declared)
-        except ValueError as error:
+    def ask(self, tried: Sequence[Settings]) -> tuple[int, Settings] | None:
+        """A trial's number and a point that is new, unless none turns up."""
+        for _ in range(_DRAWS):
+            trial = self._study.ask()
+            try:
+                if (settings := _draw(trial, self._declared)) not in tried:
+                    return trial.number, settings
+            except ValueError as error:
+                self._tell(trial.number, state=self._states.FAIL)
+                message = f"the search has changed since it began: {error}"
+                hint = "undo the change, or give the sweep another output"
+                place = self._declared.place("search")
+                raise RunnerError([Diagnostic(message, place, hint)]) from None
             self._tell(trial.number, state=self._states.FAIL)
-            message = f"the search has changed since it began: {error}"
-            hint = "undo the change, or give the sweep another output"
-            raise RunnerError([Diagnostic(message, self._declared.place("search"), hint)]) from None
+        return None
 
     def should_prune(self, entry: Entry, scores: Sequence[float]) -> bool:
         """Validations are compared by their number, since a step need not be the same work."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from runner.config.values import ObjectRef
 from runner.errors import Diagnostic, RunnerError
 from runner.experiment._console import Console
 from runner.experiment._source import SWEEP, Changes, sweep_section
+from runner.experiment._written_paths import output_in
 from runner.report._run import Run
 from runner.sweep._base import Base, label
 from runner.sweep._cluster import Cluster
@@ -82,6 +84,8 @@ class Sweep:
             raise RunnerError(f"'{ini}' declares no sweep", hint)
         self._declared = Declaration.of(section)
         overrides = [each for each in overrides if not re.match(rf"\s*{SWEEP}\s*\.", each)]
+        fixed = [*overrides, *(f"vars.{each}" for each in variables)]
+        self._declared.require_unset(each.partition("=")[0] for each in fixed)
         self._base = Base(ini, overrides, variables, variants, strict, self._declared)
         self._folder = SweepFolder(self._declared.output or _default_output(document))
         self._uses_time = document.uses_time(SWEEP if self._declared.output else "main", "output")
@@ -94,7 +98,11 @@ class Sweep:
 
     def check(self) -> list[Diagnostic]:
         """Check every point of a grid, or a few of a search, and return the warnings."""
-        return self._check(self._pending(self._folder.read()))[1]
+        warnings = self._check(self._wanted(self._folder.read()))[1]
+        if self._declared.cluster:
+            with tempfile.TemporaryDirectory() as unused:
+                Cluster(self._declared, Path(unused), 1)
+        return warnings
 
     def run(self, resume: bool = False) -> list[Trial]:
         """Check the points and train them. A failed trial does not stop the others.
@@ -107,9 +115,9 @@ class Sweep:
         """
         self._admit(resume)
         declared, entries = self._declared, self._folder.read()
-        before, pending = self._folder.read(), self._pending(entries)
+        before, wanted = self._folder.read(), self._wanted(entries)
         count = declared.trials if declared.search else len(declared.points())
-        maximise, warnings = self._check(pending)
+        maximise, warnings, pending = self._check(wanted)
         place = (
             Cluster(declared, self.folder / "jobs", count)
             if declared.cluster
@@ -120,7 +128,7 @@ class Sweep:
         with RunFolder(self.folder).locked():
             if self._folder.read() != before:
                 raise RunnerError(f"another process has changed the sweep in '{self.folder}'")
-            done = sum(each.state != "waiting" and each not in pending for each in entries)
+            done = len(wanted) - len(pending)
             self._console.say(
                 f"{count} trials in {self.folder}, {place.jobs} at a time"
                 + f"; {done} ended earlier" * bool(done)
@@ -129,7 +137,7 @@ class Sweep:
             search = Search(declared, self.folder, maximise, entries) if declared.search else None
             Scheduler(self._base, self._folder, entries, place, search, self._console).run(pending)
             self._link_best(entries)
-        return [self._trial(each) for each in entries if each.state != "waiting"]
+        return [self._trial(each) for each in wanted if each.state != "waiting"]
 
     def _admit(self, resume: bool) -> None:
         folder = self.folder
@@ -151,35 +159,40 @@ class Sweep:
         if searched - {bool(self._declared.search)}:
             raise RunnerError(f"'{folder}' cannot hold both a grid and a search")
 
-    def _pending(self, entries: list[Entry]) -> list[Entry]:
-        """Add the grid's new points to `entries`, and return those that have work left."""
+    def _wanted(self, entries: list[Entry]) -> list[Entry]:
+        """Add the grid's new points to `entries`, and return those that are still declared."""
         if self._declared.search:
-            return [each for each in entries if each.state == "waiting" or self._changed(each)]
+            return entries
         known = {frozenset(each.settings.items()): each for each in entries}
         points = self._declared.points()
-        wanted = [known.get(frozenset(each.items())) or new_entry(entries, each) for each in points]
-        return [each for each in wanted if each.state != "finished" or self._changed(each)]
+        return [known.get(frozenset(each.items())) or new_entry(entries, each) for each in points]
 
-    def _changed(self, entry: Entry) -> bool:
-        """A finished trial is checked again if it is to be longer, or is no longer the same."""
-        path = self.folder / entry.name
-        return entry.state == "finished" and (
-            entry.experiment != self._base.fingerprint(entry.settings, path)
-            or not RunFolder(path).holds_run
-        )
+    def _has_work(self, entry: Entry) -> bool:
+        """A finished trial has, if it is to be longer or its folder is gone."""
+        if entry.state != "finished":
+            return entry.state == "waiting" or not self._declared.search
+        is_same = entry.experiment == self._base.fingerprint(entry.settings)
+        return not (is_same and RunFolder(self.folder / entry.name).holds_run)
 
-    def _check(self, pending: list[Entry]) -> tuple[bool, list[Diagnostic]]:
+    def _check(self, wanted: list[Entry]) -> tuple[bool, list[Diagnostic], list[Entry]]:
+        """The direction of the score, the warnings, and the trials that have work left."""
         maximise, warnings = self._probe() if self._declared.search else (True, [])
+        pending = list(filter(self._has_work, wanted))
+        names, points = {each.name for each in pending}, set(map(_point, pending))
+        done = [each for each in wanted if each.state == "finished" and each.name not in names]
+        # These show whether the data or the code has changed since they ran.
+        witnesses = {_point(x): x for x in done if x is done[0] or _point(x) in points}
         distinct: dict[object, Entry] = {}
-        for entry in pending:
+        for entry in *pending, *witnesses.values():
             # Another seed changes no check, but each run that has begun has its own past.
             has_begun = RunFolder(self.folder / entry.name).is_resumable
             distinct.setdefault(entry.name if has_begun else _point(entry), entry)
-        for entry in distinct.values():
+        seeds = {frozenset(each.settings.items()) - _point(each): each for each in pending}
+        for entry in *distinct.values(), *seeds.values():
             self._base.check_text(entry.settings, self.folder / entry.name)
         for entry in distinct.values():
             warnings += self._base.check(entry.settings, self.folder / entry.name)[1]
-        return maximise, list({(each.message, each.hint): each for each in warnings}.values())
+        return maximise, list({(x.message, x.hint): x for x in warnings}.values()), pending
 
     def _probe(self) -> tuple[bool, list[Diagnostic]]:
         failures = []
@@ -194,15 +207,20 @@ class Sweep:
         """The point whose seeds have the best mean, and the best of those."""
         points = defaultdict(list)
         for entry in entries:
-            if entry.state == "finished" and (run := Run(self.folder / entry.name)).best:
+            path = self.folder / entry.name
+            if entry.state == "finished" and RunFolder(path).holds_run and (run := Run(path)).best:
                 merit = run.best[1] if run.maximise else -run.best[1]
                 points[_point(entry)].append((merit, entry))
         if points:
             seeds = max(points.values(), key=lambda each: fmean(merit for merit, _ in each))
             _, best = max(seeds, key=lambda each: each[0])
-            (self.folder / BEST).unlink(missing_ok=True)
-            (self.folder / BEST).symlink_to(best.name, target_is_directory=True)
-            self._console.say(f"{self.folder / BEST} is {best.name}: {label(best.settings)}")
+            link, winner = self.folder / BEST, f"{best.name}: {label(best.settings)}"
+            if link.exists() and not link.is_symlink():  # As after a copy that followed links.
+                self._console.say(f"warning: {link} is no link, and stays; the best is {winner}")
+                return
+            link.unlink(missing_ok=True)
+            link.symlink_to(best.name, target_is_directory=True)
+            self._console.say(f"{link} is {winner}")
 
     def _trial(self, entry: Entry) -> Trial:
         path = self.folder / entry.name
@@ -216,10 +234,9 @@ def _point(entry: Entry) -> frozenset[tuple[str, str]]:
 
 
 def _default_output(document: Document) -> str:
-    entry = document.sections["main"].entry("output") if "main" in document.sections else None
-    if entry is None or not isinstance(entry.value, str):
+    if not isinstance(output := output_in(document), str):
         raise RunnerError("the sweep needs a folder", "give --output, or `output` in [sweep]")
-    return f"{entry.value.rstrip('/')}-sweep"
+    return f"{output.rstrip('/')}-sweep"
 
 
 def _texts(changes: Changes) -> list[str]:

@@ -25,6 +25,7 @@ def test_each_argument_is_explained():
 def test_each_listed_part_has_a_section():
     names = re.findall(r"^  (\w+\.\w+) ", describe_parts(), re.M)
     assert {"encoders.TransformerEncoder", "dataset.load", "schedules.Constant"} <= set(names)
+    assert "decoders." not in describe_parts("encoders")
     assert all(f"\nclass={name}\n" in describe_class(name) for name in names)
 
 
@@ -85,4 +86,6 @@ def test_a_run_without_its_data(reverser, tmp_path, monkeypatch):
     weights = load_file("moved/variables.data.final.safetensors")
     own = sum(each.numel() for name, each in weights.items() if name.startswith("encoder."))
     assert f"width 32  {own:,} parameters" in tree
-    assert f"{sum(each.numel() for each in weights.values()):,} parameters in all" in tree
+    assert (
+        f"{sum(each.numel() for each in weights.values()):,} parameters in all\nNo shapes" in tree
+    )

@@ -16,7 +16,7 @@ STANDARD = "decoder.n_heads_self=2", "decoder.n_heads_enc=2"
 @pytest.mark.parametrize("flags", [[], ["--int8"]])
 def test_ctranslate2_alone_gives_our_translations(reverser, project, flags, capsys):
     assert main(["export", str(reverser), "exported", *flags]) == 0
-    assert "On 20 examples" in capsys.readouterr().out
+    assert "On 20 validation examples" in capsys.readouterr().out
     record = json.loads((project.folder / "exported/export.json").read_text())
     translator = ctranslate2.Translator("exported", compute_type=record["compute_type"])
     pieces = sentencepiece.SentencePieceProcessor(f"exported/{record['source_tokens']}")
@@ -80,4 +80,6 @@ def test_without_its_data_it_is_verified_on_given_or_made_up_text(reverser, tmp_
     shutil.copytree(reverser, "moved")
     (tmp_path / "new.txt").write_text("a b\nc d e\nf\n")
     assert export("moved", "one", inputs={"source": "new.txt"}).examples == 3
-    assert export("moved", "two").examples > 190
+    assert export("moved", "two").source == "made-up"
+    cut = Experiment.load("moved", ["embedded.max_length=9"])
+    assert export(cut, "three").left_out == ["cutting </s> off sources of 9 tokens or more"]

@@ -62,6 +62,29 @@ def test_a_recurrent_program_holds_only_operators_of_torch(train):
     assert "aten.gru.input" in targets and not any("runner" in each for each in targets)
 
 
+@pytest.mark.parametrize(
+    "encoder",
+    [
+        "TransformerEncoder\ninput_sequence=<embedded>\nff_hidden_size=8\ndepth=1\nn_heads=2",
+        'SequenceCNNEncoder\nvocabulary=<words>\ndata_id="source"\nembedding_size=4\n'
+        "filters=[(3, 4)]",
+    ],
+)
+def test_other_encoders_take_any_size(project, encoder):
+    project.append(f"[other]\nclass=encoders.{encoder}")
+    classifier = (
+        'class=decoders.Classifier\nencoders=[<other>]\nvocabulary=<words>\ndata_id="target"'
+    )
+    project.append(f"[classifier]\n{classifier}")
+    for name in "train", "val":
+        project.write(f"{name}.tgt", [line[0] for line in project.lines(f"{name}.src")])
+    changes = "trainer.decoders=[<classifier>]", "greedy.decoder=<classifier>", "max_steps=1"
+    project.experiment(*changes).train()
+    assert export("out", "exported").agreement == 1
+    program = torch.export.load("exported/model.pt2").module()
+    assert [len(program(torch.full(each, 5))) for each in [(1, 1), (2, 300)]] == [1, 2]
+
+
 def test_a_part_that_cannot_be_traced_is_named(train):
     train("own_part.ini", edit=("= energies.sigmoid()", "= energies if energies.sum() else 0"))
     with pytest.raises(RunnerError, match="'encoder' cannot be exported"):

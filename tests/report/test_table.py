@@ -36,6 +36,19 @@ def test_seeds_are_grouped_and_only_differences_are_shown(runs):
     assert len(each) == 4 and set(each[0]["settings"]) == {"adam.lr", "main.random_seed"}
 
 
+def test_a_copy_is_not_another_seed(runs, tmp_path):
+    rows = compare(*runs[:2], shutil.copytree(runs[0], tmp_path / "copy")).rows
+    assert sorted(len(row["runs"]) for row in rows) == [1, 2]
+
+
+@pytest.mark.parametrize("pattern", ["run.json", "experiment.ini", "assets/outputs/*.json"])
+def test_a_damaged_file_is_named(runs, tmp_path, pattern):
+    file = next(shutil.copytree(runs[0], tmp_path / "copy").glob(pattern))
+    file.write_text('{"format": 1}' if pattern == "run.json" else "")
+    with pytest.raises(RunnerError, match=file.name):
+        compare(tmp_path / "copy", runs[2]).significance()
+
+
 def test_a_live_run_has_a_row_of_its_own(runs, tmp_path):
     live = RunFolder(shutil.copytree(runs[1], tmp_path / "live"))
     live.write_manifest({key: x for key, x in live.manifest.items() if key != "finished"})
@@ -68,6 +81,8 @@ def test_the_command_writes_each_format_without_torch(runs, tmp_path):
 def test_mistakes(runs, tmp_path, capsys):
     assert main(["compare", str(tmp_path)]) == 1
     assert main(["compare", str(runs[0]), "--csv", str(runs[0] / "metrics.jsonl")]) == 1
+    (tmp_path / "sweep.json").write_text("{}")
+    assert main(["compare", str(runs[0]), "--json", str(tmp_path / "sweep.json")]) == 1
     said = capsys.readouterr().err
     assert "there is no run in" in said and "a name that a run folder needs" in said
     with pytest.raises(RunnerError, match="takes two runs, not 4"):

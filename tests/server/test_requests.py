@@ -11,7 +11,9 @@ from runner import Experiment, processors, readers
 from runner.errors import RunnerError
 from runner.server import Limits, create_app
 from runner.server._answering import Answerer
-from runner.server._inputs import _foreign
+from runner.server._inputs import Inputs, _foreign
+from runner.server._limits import Refusal
+from runner.server._request import Request
 
 LIMITS = Limits(max_body=1000, max_length=20, max_queue=12)
 
@@ -20,6 +22,14 @@ LIMITS = Limits(max_body=1000, max_length=20, max_queue=12)
 def client(reverser):
     with TestClient(create_app(reverser, limits=LIMITS)) as started:
         yield started
+
+
+def train_example(example, folder):
+    changes = [*lay_out(example, folder), "max_steps=1", f'output="{example}.out"']
+    shutil.copy(EXAMPLES[0].with_name(example), folder)
+    experiment = Experiment(example, config_changes=changes, quiet=True)
+    experiment.train()
+    return experiment
 
 
 def test_strings_and_tokens(client, reverser):
@@ -97,6 +107,43 @@ def test_raw_strings_get_the_runs_preprocessing(project):
     assert raw == list(map(" ".join, ready)) and raw[0] != raw[1]
 
 
+def test_a_postprocessor_needs_trust_and_may_read_any_series(project):
+    project.write("own.py", ['def echo(inputs, outputs):\n    return list(inputs["target"])'])
+    project.experiment(
+        'postprocess=[("echo", own.echo)]', "max_steps=1", "test_datasets=[]"
+    ).train()
+    with pytest.raises(RunnerError, match=r"own\.echo, which might open a file"):
+        create_app("out")
+    with TestClient(create_app("out", trust_preprocessing=True)) as client:
+        assert client.post("/run", json={"source": ["a"], "target": ["b"]}).json().get("echo") == [
+            "b"
+        ]
+
+
+def test_samples_differ_between_requests(reverser):
+    changes = ["greedy.class=runners.SamplingRunner", "greedy.temperature=9.0"]
+    with TestClient(create_app(Experiment.load(reverser, changes))) as client:
+        answers = [client.post("/run", json={"source": ["a b"]}).json() for _ in range(4)]
+    assert len({each["target"][0] for each in answers}) > 1
+
+
+def answers_together(example, folder, *requests):
+    trained = train_example(example, folder)._loaded()
+    answerer = Answerer(trained, Inputs(trained, trust_code=True), 100)
+    return answerer([Request(each, 1, is_raw=False) for each in requests])
+
+
+def test_no_request_makes_a_bad_one_pass(project):
+    good, bad = {"words": ["a b c d"]}, {"words": ["a b"], "lower": ["a b c"]}
+    first, second = answers_together("tagging.ini", project.folder, good, bad)
+    assert len(first["tags"][0]) == 4 and isinstance(second, Refusal)
+    image = [[0.0] * 28] * 28
+    first, second = answers_together(
+        "fashion.ini", project.folder, {"image": [[image]]}, {"image": [image]}
+    )
+    assert isinstance(first, dict) and isinstance(second, Refusal)
+
+
 def test_built_in_preprocessing_needs_no_trust(project):
     project.write("merges", ["a b"])
     ours = [
@@ -116,13 +163,23 @@ def test_built_in_preprocessing_needs_no_trust(project):
     assert list(_foreign(processors.pipeline([shutil.which]))) == ["shutil.which"]
 
 
-def test_a_request_cannot_name_a_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    changes = [*lay_out("digits.ini", tmp_path), "max_steps=1", 'output="out"']
-    shutil.copy(EXAMPLES[0].with_name("digits.ini"), ".")
-    Experiment("digits.ini", False, False, changes, quiet=True).train()
-    recording = str(next(tmp_path.glob("recordings/*.wav")))
-    with TestClient(create_app("out", trust_preprocessing=True)) as client:
-        (series,) = client.get("/health").json()["inputs"]
-        for example in recording, [recording], [[recording]]:
-            assert client.post("/run", json={series: [example]}).status_code == 400
+def test_a_recording_is_sent_as_numbers_and_never_as_a_path(project):
+    lay_out("digits.ini", project.folder)
+    recordings = sorted(map(str, project.folder.glob("recordings/*.wav")))
+    project.write("listed", recordings)
+    project.write("digits", ["a"] * len(recordings))
+    project.append("[audio]\nclass=readers.audio_reader")
+    project.append("[mfcc]\nclass=processors.SpeechFeaturesPreprocessor")
+    project.append('[frames]\nclass=encoders.TemporalFiller\ndata_id="frames"\ninput_size=13')
+    changes = ['train.series=["source", "audio", "frames"]', 'decoder.data_id="source"']
+    changes += ['train.data=["digits", ("listed", <audio>), (<mfcc>, "audio")]', "evaluation=[]"]
+    changes += ["decoder.encoders=[<frames>]", "frames.input_size=26", "mfcc.delta_order=1"]
+    changes += ["decoder.embedding_size=26", "decoder.n_heads_self=2", "decoder.n_heads_enc=2"]
+    changes += ["val_dataset=None", "test_datasets=[]"]
+    project.experiment(*changes, "max_steps=1").train()
+    with TestClient(create_app("out")) as client:
+        assert client.get("/health").json()["inputs"] == ["audio"]
+        for example in recordings[0], recordings[:1], [8000, recordings[0]], [1, [0] * 99]:
+            assert client.post("/run", json={"audio": [example]}).status_code == 400
+        assert client.post("/run", json={"audio": [[8000, [1, -1] * 400]]}).status_code == 200
+        assert client.post("/run", json={"audio": [[4000, [1] * 90_000]]}).status_code == 413

@@ -11,11 +11,11 @@ from runner.sweep import _local
 class Forked:
     """A trial's process without the seconds of importing torch."""
 
-    name = None
+    name = error = None
 
     def __init__(self, command, log, variables):
         def train():
-            with log.open("w") as sys.stderr:
+            with log.open("a") as sys.stderr:
                 sys.stdout = sys.stderr
                 status = main(command[3:])
             os._exit(status)

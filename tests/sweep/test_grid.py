@@ -1,9 +1,11 @@
 import json
+import os
 import shutil
 from pathlib import Path
 from statistics import fmean
 
 import pytest
+import submitit
 import torch
 
 from runner import Experiment
@@ -30,6 +32,7 @@ def test_each_trial_is_the_run_that_it_would_be_alone(project, started):
     assert distance(project.weights(), project.weights("out-sweep/trial-004")) == 0
     Experiment("out-sweep/trial-004/experiment.ini", False, False, ['output="again"']).train()
     assert distance(project.weights(), project.weights("again")) == 0
+    assert Path("again/test.out").is_file()
 
     losses = [each.score for each in trials]
     assert fmean(losses[1::2]) < fmean(losses[::2])
@@ -46,9 +49,24 @@ def test_resuming_does_only_new_work(project, started):
     assert len(started) == 2
     with pytest.raises(RunnerError, match="lr"):
         sweep("adam.lr=0.1", seeds=2).run(resume=True)
+    with pytest.raises(RunnerError, match="max_steps was 6 and is now 5"):
+        sweep("max_steps=5", seeds=2).run(resume=True)
     shutil.rmtree("out-sweep/trial-002")
+    assert len(sweep(seeds=1).run(resume=True)) == 1
     sweep("max_steps=8", seeds=2).run(resume=True)
     assert [project.metrics(f"out-sweep/trial-00{n}")[-1]["step"] for n in (1, 2)] == [8, 8]
+
+
+def test_a_copy_resumes_unless_the_data_has_changed(project, started):
+    sweep(seeds=1).run()
+    shutil.copytree("out-sweep", "copy")
+    sweep(seeds=1, output="copy").run(resume=True)
+    assert len(started) == 1
+    (trial,) = sweep("max_steps=7", seeds=1, output="copy").run(resume=True)
+    assert project.metrics(trial.folder)[-1]["step"] == 7
+    project.write("train.tgt", project.lines("train.src"))
+    with pytest.raises(RunnerError, match="series 'target' of 'train' has changed"):
+        sweep(seeds=2).run(resume=True)
 
 
 def test_a_failed_trial_is_reported_and_the_rest_go_on(project, started, capsys):
@@ -99,6 +117,7 @@ def test_check_reads_the_sweep_too(project, capsys):
         ("seeds=2\ntrials=5", "no effect without 'search'"),
         ('grid={"adam.lr": 0.1}', "needs a list"),
         ('grid={"adam.lr": [0.1, 0.1]}', "same value twice"),
+        ('grid={"epochs": [1], "main.epochs": [2]}', "named twice"),
         ('grid={"output": ["a"]}', "set by the sweep itself"),
         ('grid={"epochs": [1, 2]}\nseeds=10000', "the limit is 10,000"),
         ('search={"adam.lr": (1, 0)}', "lower bound first"),
@@ -111,6 +130,15 @@ def test_mistakes_in_the_declaration(project, declaration, message):
     with pytest.raises(RunnerError) as caught:
         Sweep("exp.ini")
     assert message in str(caught.value) and "exp.ini:" in str(caught.value)
+
+
+def test_what_the_flags_would_lose_is_refused(project):
+    with pytest.raises(RunnerError, match="also set for all trials"):
+        sweep("adam.lr=1.0", grid={"adam.lr": [0.1]})
+    with pytest.raises(RunnerError, match="random_seed"):
+        sweep(grid={"random_seed": [1, "x"]}).check()
+    with pytest.raises(RunnerError, match="submitit refuses"):
+        sweep(seeds=1, cluster="local", cluster_options={"timeout": 5}).check()
 
 
 def test_trials_share_out_cores_and_gpus(project, started, monkeypatch):
@@ -134,6 +162,27 @@ def test_through_submitit(project):
     project.experiment(*SHORT, "random_seed=7").train()
     assert distance(project.weights(), project.weights(trial.folder)) == 0
     assert list(Path("out-sweep/jobs").glob("*_result.pkl"))
+
+
+def test_a_full_queue_and_a_suspended_job_of_slurm(project, monkeypatch):
+    """The mock takes one job at a time. Each is suspended at first, and then dies."""
+    scripts = {
+        "srun": "true",
+        "scancel": "echo cancel >> calls",
+        "sbatch": "[ -e queued ] && exit 1; touch queued; echo submit >> calls; "
+        "echo Submitted batch job $(wc -l < calls)",
+        "sacct": "[ -e asked ] && state=NODE_FAIL && rm asked queued || touch asked; "
+        "echo ask >> asks; echo 'JobID|State|NodeList'; "
+        'echo "$(wc -l < calls)|${state:-SUSPENDED}|n"',
+    }
+    for name, script in scripts.items():
+        project.write(name, ["#!/bin/sh", script])
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project.folder}:{os.environ['PATH']}")
+    monkeypatch.setattr(submitit.SlurmJob, "_results_timeout_s", 0)
+    trials = sweep(seeds=2, cluster="slurm").run()
+    assert project.lines("calls") == ["submit", "submit"] and len(project.lines("asks")) >= 4
+    assert all("ended as NODE_FAIL" in each.error for each in trials)
 
 
 def test_a_stored_sweep_of_format_1_is_read(project, started):

@@ -46,6 +46,11 @@ def test_a_poor_trial_is_stopped(project, started, monkeypatch):
     assert [each.state.name for each in stored_trials()] == ["COMPLETE", "PRUNED"]
 
 
+def test_no_point_is_tried_twice(project, started):
+    trials = search({"encoder.depth": [1, 2]}, trials=5)
+    assert sorted(each.settings["encoder.depth"] for each in trials) == [1, 2]
+
+
 def test_a_database_can_hold_the_study(project, started):
     (trial,) = search({"adam.lr": (1e-4, 1e-2)}, trials=1, storage="sqlite:///study.db")
     assert (

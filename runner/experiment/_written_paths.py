@@ -1,0 +1,49 @@
+"""The files that an INI tells a run to write, which follow the run to another folder."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.config._items import Index, map_leaves
+from runner.config.document import Document
+
+# The keys that name such a file, beside the second item of each of `outputs`.
+_WRITTEN = re.compile(r"save_checkpoint|save_file|s_.+_out")
+
+
+def moved_values(
+    document: Document, move: Callable[[str, str], str]
+) -> Iterator[tuple[str, str, Any]]:
+    """Each section, key and new value. `move` gives a new path from a section and an old one."""
+    for name, values in document.plain().items():
+        for key, value in values.items():
+
+            def change(index: Index, leaf: Any, name: str = name, key: str = key.lower()) -> Any:
+                is_path = index[1:] == (1,) if key == "outputs" else _WRITTEN.fullmatch(key)
+                return move(name, leaf) if is_path and isinstance(leaf, str) else leaf
+
+            if (new := map_leaves(value, change)) != value:
+                yield name, key, new
+
+
+def output_in(document: Document) -> Any:
+    entry = document.sections["main"].entry("output") if "main" in document.sections else None
+    return entry and entry.value
+
+
+def rehomed(path: str, old: object, new: object) -> str | None:
+    """Where a path in the folder `old` is in `new`, or None if it is not in `old`."""
+    whole, home = (Path(os.path.abspath(str(each))) for each in (path, old))  # noqa: PTH100
+    return str(str(new) / whole.relative_to(home)) if whole.is_relative_to(home) else None
+
+
+def follow(document: Document, old: object, new: object) -> None:
+    """Move what the document would write in the folder `old`, unless an override names it."""
+    if str(old) != str(new):
+        for name, key, value in list(
+            moved_values(document, lambda _, x: rehomed(x, old, new) or x)
+        ):
+            if (entry := document.sections[name].entry(key)) and not entry.from_override:
+                entry.value = value
