@@ -34,7 +34,9 @@ class Inputs:
             raise RunnerError("the model reads no series, so a request has nothing to give it")
         self.example = self.needed[0]
         postprocess = trained.model.main.postprocess or ()
-        wanted = [*self.read, *(self._recipes if postprocess else ())]
+        targets = fields_of(loss for each in runners for loss in each.losses.values())
+        others = [*self._recipes, *(field.series for field in targets)]
+        wanted = [*self.read, *(others if postprocess else ())]
         self.known = list(dict.fromkeys(name for each in wanted for name in self._chain(each)))
         recipes = {name: self._recipes.get(name, Read()) for name in self.known}
         readers = {name: each.reader for name, each in recipes.items() if isinstance(each, Read)}

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from runner import Experiment, RunnerError
 from runner.checking import CheckingException, check_dataset_and_coders
 from runner.cli import main
 from runner.dataset import Dataset
@@ -248,3 +249,22 @@ def test_a_traceback_comes_only_on_request(project, capsys):
     for flags in [], ["--traceback"]:
         assert main(["check", "exp.ini", *flags]) == 1
         assert ("Traceback" in capsys.readouterr().err) == bool(flags)
+
+
+def test_arguments_without_effect_get_a_warning(project):
+    project.write("labels", ["a"] * 160)
+    project.append("[rnn]\nclass=encoders.RecurrentEncoder\ninput_sequence=<embedded>")
+    project.append('[label]\nclass=decoders.Classifier\nvocabulary=<words>\ndata_id="target"')
+    changes = ["rnn.rnn_layers=[32]", "rnn.add_residual=True", "label.encoders=[<rnn>]"]
+    changes += ["label.dropout=0.9", "trainer.decoders=[<label>]", "greedy.decoder=<label>"]
+    changes += ['train.data=["train.src", "labels"]', "val_dataset=None"]
+    said = [each.message for each in project.diagnostics(*changes)]
+    assert "this has no effect without layers" in said
+    assert "this has no effect, since no layer is as wide as its input" in said
+
+
+def test_overrides_in_the_place_of_train_mode_are_refused(project):
+    with pytest.raises(TypeError, match="config_changes="):
+        Experiment("exp.ini", {"epochs": 6})
+    with pytest.raises(RunnerError, match="goes with resume"):
+        project.experiment().train(allow_changes=True)
