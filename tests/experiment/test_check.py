@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from runner import Experiment, RunnerError
+from runner import Experiment
 from runner.checking import CheckingException, check_dataset_and_coders
 from runner.cli import main
 from runner.dataset import Dataset
+from runner.errors import RunnerError
 
 OWN = """
 import torch
