@@ -1,25 +1,47 @@
-"""An optimizer of one's own: torch's Muon takes hidden matrices only, so AdamW gets the rest."""
+"""An optimizer of one's own: Muon (Jordan et al. 2024) for hidden matrices, AdamW for the rest.
+
+torch's own Muon computes in bfloat16, which is many times slower on a CPU that lacks it.
+"""
 
 import torch
+
+MOMENTUM = 0.95
+
+
+def nearly_orthogonal(matrix):
+    """Newton-Schulz steps, which bring all singular values near to 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return nearly_orthogonal(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(
+            gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445
+        )
+    return matrix
 
 
 class MuonWithAdam(torch.optim.Optimizer):
     """A matrix with more than `widest` rows is a table of embeddings, not a hidden layer."""
 
     def __init__(self, params, lr: float, weight_decay: float, widest: int):
-        super().__init__(params, {"lr": lr})
-        [group] = self.param_groups
-        hidden, rest = [], []
-        for each in group["params"]:
-            (hidden if each.ndim == 2 and len(each) <= widest else rest).append(each)
-        self._optimizers = [
-            torch.optim.Muon(hidden, lr, weight_decay, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(rest, lr, betas=(0.9, 0.98), weight_decay=weight_decay),
-        ]
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self._hidden, rest = [], []
+        for each in self.param_groups[0]["params"]:
+            (self._hidden if each.ndim == 2 and len(each) <= widest else rest).append(each)
+        self._adam = torch.optim.AdamW(rest, lr, betas=(0.9, 0.98), weight_decay=weight_decay)
 
+    @torch.no_grad()
     def step(self):
-        for optimizer in self._optimizers:
-            # The schedule sets this object's rate, and checkpoints hold this object's state.
-            optimizer.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-            optimizer.state = self.state
-            optimizer.step()
+        # The schedule sets this object's rate, and checkpoints hold this object's state.
+        [group] = self.param_groups
+        self._adam.param_groups[0]["lr"], self._adam.state = group["lr"], self.state
+        self._adam.step()
+        for weight in (each for each in self._hidden if each.grad is not None):
+            average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+            average.lerp_(weight.grad, 1 - MOMENTUM)
+            direction = nearly_orthogonal(weight.grad.lerp(average, MOMENTUM))
+            # This gives the update the size of AdamW's, so that both can share a rate.
+            size = 0.2 * max(weight.shape) ** 0.5
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(direction, alpha=group["lr"] * size)

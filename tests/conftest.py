@@ -53,7 +53,7 @@ def reverser(tmp_path_factory):
         project = Project(home)
         project.edit("class=vocabulary.from_dataset", "class=vocabulary.sentencepiece\nsize=17")
         heads = "decoder.n_heads_self=2", "decoder.n_heads_enc=2"
-        project.experiment(*heads, "epochs=25", "validation_period=250", 'device="cpu"').train()
+        project.experiment(*heads, "epochs=50", "validation_period=500", 'device="cpu"').train()
     return home / "out"
 
 

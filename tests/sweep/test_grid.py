@@ -191,4 +191,5 @@ def test_a_stored_sweep_of_format_1_is_read(project, started):
     Path("kept").mkdir()
     Path("kept/sweep.json").write_text(json.dumps({"format": 1, "trials": [entry]}))
     trials = sweep(grid={"adam.lr": [1e-2, 1e-3]}, output="kept", jobs=2).run(resume=True)
-    assert [each.settings["adam.lr"] for each in trials] == [1e-3, 1e-2]
+    rates = {each.folder.name: each.settings["adam.lr"] for each in trials}
+    assert rates == {"trial-001": 1e-3, "trial-002": 1e-2}

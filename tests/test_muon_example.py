@@ -1,0 +1,26 @@
+import runpy
+
+import torch
+
+from benchmarks.slivers import EXAMPLES
+
+MuonWithAdam = runpy.run_path(EXAMPLES[0].with_name("muon.py"))["MuonWithAdam"]
+
+
+def test_it_moves_as_the_optimizers_of_torch_do():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in [(8, 24), (24, 8), (40, 8), (8,)]]
+    ours, theirs = ([each.clone() for each in start] for _ in range(2))
+    optimizers = [
+        MuonWithAdam(ours, lr=0.01, weight_decay=0.2, widest=32),
+        torch.optim.Muon(theirs[:2], 0.01, 0.2, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[2:], 0.01, betas=(0.9, 0.98), weight_decay=0.2),
+    ]
+    for _ in range(5):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = other.grad = torch.randn_like(own)
+        for optimizer in optimizers:
+            optimizer.step()
+    for first, own, other in zip(start, ours, theirs, strict=True):
+        # torch's Muon rounds to bfloat16.
+        assert (own - other).norm() < 0.03 * (other - first).norm()
