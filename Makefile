@@ -20,8 +20,10 @@ example: $(READY)
 	@printf '%s\n' blorping quixotry snorkelesque transformeress > runs/g2p/new-words.txt
 	@$(BIN)/runner run runs/g2p < runs/g2p/new-words.txt | paste runs/g2p/new-words.txt -
 
+# Tests start many processes, and each would compile the package where Python writes no bytecode.
 test: $(READY)
-	$(BIN)/pytest --quiet --numprocesses=2
+	$(BIN)/python -m compileall -q runner
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
