@@ -77,10 +77,12 @@ function showPair() {
   if (datasets.length) showOutputs();
 }
 
-// Marks the words that the other run's output lacks.
+// Marks the words that the other run's output lacks, or has fewer times.
 function marked(text, other) {
-  const known = new Set((other ?? text).split(" "));
-  return element("span", ...text.split(/( )/).map((word) => (word === " " || known.has(word) ? word : element("mark", word))));
+  const left = new Map();
+  const count = (word, change) => left.set(word, (left.get(word) ?? 0) + change).get(word);
+  for (const word of (other ?? text).split(" ")) count(word, 1);
+  return element("span", ...text.split(/( )/).map((word) => (word === " " || count(word, -1) >= 0 ? word : element("mark", word))));
 }
 
 function showOutputs() {

@@ -22,6 +22,9 @@ def test_in_a_browser(runs, markup, page, tmp_path):
     assert "adam.lr\t0.02\t0.0001" in page.inner_text("#differences")
     assert page.locator("#outputs tr").count() == 11
     assert markup in page.inner_text("#outputs")
+    assert (
+        page.evaluate("marked('a b a c', 'b a').innerHTML") == "a b <mark>a</mark> <mark>c</mark>"
+    )
     page.select_option("#right", index=0)
     page.check("#different")
     assert page.locator("#outputs tr").count() == 1
