@@ -15,7 +15,7 @@ from runner.experiment._inputs import dataset_of_inputs
 from runner.experiment._trained import Trained, as_text
 from runner.feeding import Array, ExampleError
 from runner.server._inputs import Inputs
-from runner.server._limits import Refusal
+from runner.server._limits import Refusal, require_short
 from runner.server._request import Request
 
 Answer = dict[str, list[Any]] | Refusal
@@ -68,9 +68,8 @@ class Answerer:
     def _require_short(self, name: str, examples: list[Any]) -> None:
         """Preprocessing can make many frames of an example that looked short."""
         for index, each in enumerate(examples):
-            if isinstance(each, np.ndarray) and each.ndim and len(each) > self._max_length:
-                message = f"its length is {len(each):,}, and the limit is {self._max_length:,}"
-                raise Refusal(f"{name}[{index}]", message, 413)
+            if isinstance(each, np.ndarray) and each.ndim:
+                require_short(f"{name}[{index}]", len(each), self._max_length)
 
     def _preprocessed(self, request: Request) -> Dataset:
         with self._model.blaming(None, "preprocessing"):

@@ -31,3 +31,8 @@ class Refusal(Exception):
     def __init__(self, field: str, message: str, status: int = 400) -> None:
         super().__init__(f"{field}: {message}")
         self.field, self.status = field, status
+
+
+def require_short(field: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise Refusal(field, f"its length is {length:,}, and the limit is {limit:,}", 413)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from runner.errors import did_you_mean
 from runner.server._inputs import Inputs
-from runner.server._limits import Limits, Refusal
+from runner.server._limits import Limits, Refusal, require_short
 
 _MAX_AXES = 8
 
@@ -61,10 +61,7 @@ def _check_example(where: str, example: Any, limits: Limits) -> None:
     length = len(example) if isinstance(example, list) else 0
     texts = [leaf for leaf in _leaves(where, example, _MAX_AXES) if isinstance(leaf, str)]
     length = max(length, sum(map(len, texts)))
-    if length > limits.max_length:
-        raise Refusal(
-            where, f"its length is {length:,}, and the limit is {limits.max_length:,}", 413
-        )
+    require_short(where, length, limits.max_length)
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:
