@@ -38,8 +38,9 @@ class MuonWithAdam(torch.optim.Optimizer):
         self._adam.param_groups[0]["lr"], self._adam.state = group["lr"], self.state
         self._adam.step()
         for weight in (each for each in self._hidden if each.grad is not None):
-            average = self.state[weight].setdefault("average", torch.zeros_like(weight))
-            average.lerp_(weight.grad, 1 - MOMENTUM)
+            if not (state := self.state[weight]):
+                state["average"] = torch.zeros_like(weight)
+            average = state["average"].lerp_(weight.grad, 1 - MOMENTUM)
             direction = nearly_orthogonal(weight.grad.lerp(average, MOMENTUM))
             # This gives the update the size of AdamW's, so that both can share a rate.
             size = 0.2 * max(weight.shape) ** 0.5
