@@ -5,6 +5,7 @@ Code that finds a mistake knows objects and argument names, not files, so it rep
 """
 
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -139,6 +140,11 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
     spellings = {candidate.lower(): candidate for candidate in candidates}
     nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f"did you mean '{spellings[nearest[0]]}'?" if nearest else None
+
+
+def is_strict(asked: bool) -> bool:
+    """Whether warnings count as errors. Neural Monkey's variable asks for that too."""
+    return asked or bool(os.environ.get("NEURALMONKEY_STRICT"))
 
 
 def _as_setting(setting: str | Setting | None) -> Setting:

@@ -9,7 +9,7 @@ from importlib import import_module
 from runner.cli._parser import make_parser
 from runner.cli._process import follow_sweep, tune_process
 from runner.cli._reporting import show_error
-from runner.errors import RunnerError
+from runner.errors import RunnerError, is_strict
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,8 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if conflict := _conflict(options):
         parser.error(conflict)
-    if os.environ.get("NEURALMONKEY_STRICT") and options.command != "describe":
-        options.strict = True
+    if options.command != "describe":
+        options.strict = is_strict(options.strict)
     if arguments is None:
         tune_process()
         follow_sweep()

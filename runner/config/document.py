@@ -105,6 +105,12 @@ class Document:
                 section.entries[key] = Entry(key, value, key_location, place)
         return document
 
+    @property
+    def output(self) -> Any:
+        """What `[main]` gives as the run's folder, unchecked, or None."""
+        entry = self.sections["main"].entry("output") if "main" in self.sections else None
+        return entry and entry.value
+
     def uses_time(self, section: str, key: str) -> bool:
         """Whether the value depends on `{TIME}`, directly or through variables."""
         entry = self.sections[section].entry(key) if section in self.sections else None

@@ -8,7 +8,7 @@ from runner.config.reading import read
 from runner.errors import Problem, Setting
 from runner.experiment._plan import Plan
 from runner.experiment._record import adapt_document, data_hashes, file_hashes, writable_sections
-from runner.experiment._written_paths import follow, output_in
+from runner.experiment._written_paths import follow
 
 # Keys of [main] that may differ: they say where the run is and when it ends.
 _FREE_KEYS = {"epochs", "max_steps", "output", "overwrite_output_dir"}
@@ -37,7 +37,7 @@ def _changed_settings(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
         adapt_document(recorded, folder)
     before, now = recorded.plain(), writable_sections(builder.document)[0]
     # A file in the run's folder may have moved with it.
-    follow(recorded, output_in(recorded), output_in(builder.document))
+    follow(recorded, recorded.output, builder.document.output)
     followed = recorded.plain()
     for name in {**before, **now}:
         if name != "main" and name not in builder.objects:

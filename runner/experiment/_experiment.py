@@ -10,7 +10,7 @@ from typing import Any
 from runner._run_folder import RunFolder
 from runner._workers import Workers
 from runner.dataset import Dataset
-from runner.errors import Diagnostic, RunnerError
+from runner.errors import Diagnostic, RunnerError, is_strict
 from runner.experiment import _starting
 from runner.experiment._assembly import assemble_for_training
 from runner.experiment._console import Console, format_metrics
@@ -62,7 +62,7 @@ class Experiment:
             raise TypeError("overrides are given by keyword: Experiment(path, config_changes=...)")
         self._source = Source(config_path, config_changes or (), variables, variants)
         self._train_mode, self._overwrite = train_mode, overwrite_output_dir
-        self._strict = strict or bool(os.environ.get("NEURALMONKEY_STRICT"))
+        self._strict = is_strict(strict)
         self._quiet, self._console = quiet, Console(quiet)
         self._checked: tuple[Plan, list[str]] | None = None
         self._trained: Trained | None = None

@@ -17,7 +17,7 @@ from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._provenance import provenance
 from runner.experiment._settings import TRAINING_KEYS
-from runner.experiment._written_paths import follow, output_in
+from runner.experiment._written_paths import follow
 from runner.vocabulary import Vocabulary
 
 
@@ -111,10 +111,10 @@ def adapt_document(document: Document, folder: RunFolder) -> None:
         if entry := _own_entry(document, copy["section"], copy["key"]):
             entry.value = _replaced(entry.value, copy["index"], str(folder / copy["path"]))
     entry = _own_entry(document, "main", "output")
-    recorded = entry.value if entry else output_in(read(folder / RESOLVED_INI))
+    recorded = entry.value if entry else read(folder / RESOLVED_INI).output
     if entry:
         entry.value = str(folder.path)
-    follow(document, recorded, output_in(document))
+    follow(document, recorded, document.output)
 
 
 def saved_vocabularies(document: Document, folder: RunFolder) -> dict[str, Any]:

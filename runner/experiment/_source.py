@@ -13,7 +13,6 @@ from runner.config.document import Document, Section, current_time
 from runner.config.reading import read
 from runner.errors import Diagnostic, RunnerError
 from runner.experiment._record import adapt_document
-from runner.experiment._written_paths import output_in
 
 Changes = Sequence[str] | Mapping[str, Any]
 SWEEP = "sweep"
@@ -102,5 +101,5 @@ def _leave_out_sweep(document: Document) -> bool:
 
 
 def _output_of(document: Document) -> RunFolder | None:
-    output = output_in(document)
+    output = document.output
     return RunFolder(output) if isinstance(output, str | Path) and "\0" not in str(output) else None

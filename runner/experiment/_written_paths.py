@@ -28,11 +28,6 @@ def moved_values(
                 yield name, key, new
 
 
-def output_in(document: Document) -> Any:
-    entry = document.sections["main"].entry("output") if "main" in document.sections else None
-    return entry and entry.value
-
-
 def rehomed(path: str, old: object, new: object) -> str | None:
     """Where a path in the folder `old` is in `new`, or None if it is not in `old`."""
     whole, home = (Path(os.path.abspath(str(each))) for each in (path, old))  # noqa: PTH100

@@ -44,9 +44,9 @@ class Run:
         document = read(self.folder / RESOLVED_INI)
         if errors := [each for each in document.diagnostics if each.severity == "error"]:
             raise RunnerError(errors)
-        sections, used = document.plain(), ["main"]
-        with _reading(self.folder / RESOLVED_INI):
-            home = next((v for key, v in sections["main"].items() if key.lower() == "output"), None)
+        sections, used, home = document.plain(), ["main"], document.output
+        if "main" not in sections:
+            raise RunnerError(f"'{self.folder / RESOLVED_INI}' is damaged: it has no [main]")
         for name in used:
             mentioned = (each.name for _, each in references(list(sections[name].values())))
             used += [each for each in dict.fromkeys(mentioned) if each in sections.keys() - used]

@@ -19,7 +19,7 @@ from runner.experiment._assembly import assemble_for_training
 from runner.experiment._changes import changes_since_start
 from runner.experiment._settings import Main
 from runner.experiment._source import Source
-from runner.experiment._written_paths import moved_values, output_in, rehomed
+from runner.experiment._written_paths import moved_values, rehomed
 from runner.sweep._declaration import Declaration, Settings
 
 _CHANGED = "undo the change, or give the sweep another output"
@@ -112,7 +112,7 @@ class Base:
 def _own_files(document: Document, folder: Path) -> Iterator[str]:
     """Overrides that move all that a run writes into its folder, or trials would share files."""
     yield f"output={format_value(folder)}"
-    home = output_in(document)
+    home = document.output
 
     def move(section: str, path: str) -> str:
         return rehomed(path, home, folder) or str(folder / f"{section}-{Path(path).name}")

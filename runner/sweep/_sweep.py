@@ -19,10 +19,9 @@ from runner.config.document import Document
 from runner.config.printing import format_value
 from runner.config.reading import parse_value, read
 from runner.config.values import ObjectRef
-from runner.errors import Diagnostic, RunnerError
+from runner.errors import Diagnostic, RunnerError, is_strict
 from runner.experiment._console import Console
 from runner.experiment._source import SWEEP, Changes, sweep_section
-from runner.experiment._written_paths import output_in
 from runner.report._run import Run
 from runner.sweep._base import Base, label
 from runner.sweep._cluster import Cluster
@@ -86,7 +85,7 @@ class Sweep:
         overrides = [each for each in overrides if not re.match(rf"\s*{SWEEP}\s*\.", each)]
         fixed = [*overrides, *(f"vars.{each}" for each in variables)]
         self._declared.require_unset(each.partition("=")[0] for each in fixed)
-        self._base = Base(ini, overrides, variables, variants, strict, self._declared)
+        self._base = Base(ini, overrides, variables, variants, is_strict(strict), self._declared)
         self._folder = SweepFolder(self._declared.output or _default_output(document))
         self._uses_time = document.uses_time(SWEEP if self._declared.output else "main", "output")
         self._console = Console(quiet)
@@ -98,7 +97,8 @@ class Sweep:
 
     def check(self) -> list[Diagnostic]:
         """Check every point of a grid, or a few of a search, and return the warnings."""
-        warnings = self._check(self._wanted(self._folder.read()))[1]
+        wanted = self._wanted(self._folder.read())
+        _, warnings = self._check(wanted, self._pending(wanted))
         if self._declared.cluster:
             with tempfile.TemporaryDirectory() as unused:
                 Cluster(self._declared, Path(unused), 1)
@@ -117,7 +117,8 @@ class Sweep:
         declared, entries = self._declared, self._folder.read()
         before, wanted = self._folder.read(), self._wanted(entries)
         count = declared.trials if declared.search else len(declared.points())
-        maximise, warnings, pending = self._check(wanted)
+        pending = self._pending(wanted)
+        maximise, warnings = self._check(wanted, pending)
         place = (
             Cluster(declared, self.folder / "jobs", count)
             if declared.cluster
@@ -167,6 +168,9 @@ class Sweep:
         points = self._declared.points()
         return [known.get(frozenset(each.items())) or new_entry(entries, each) for each in points]
 
+    def _pending(self, wanted: list[Entry]) -> list[Entry]:
+        return list(filter(self._has_work, wanted))
+
     def _has_work(self, entry: Entry) -> bool:
         """A finished trial has, if it is to be longer or its folder is gone."""
         if entry.state != "finished":
@@ -174,10 +178,9 @@ class Sweep:
         is_same = entry.experiment == self._base.fingerprint(entry.settings)
         return not (is_same and RunFolder(self.folder / entry.name).holds_run)
 
-    def _check(self, wanted: list[Entry]) -> tuple[bool, list[Diagnostic], list[Entry]]:
-        """The direction of the score, the warnings, and the trials that have work left."""
+    def _check(self, wanted: list[Entry], pending: list[Entry]) -> tuple[bool, list[Diagnostic]]:
+        """The direction of the score, and the warnings."""
         maximise, warnings = self._probe() if self._declared.search else (True, [])
-        pending = list(filter(self._has_work, wanted))
         names, points = {each.name for each in pending}, set(map(_point, pending))
         done = [each for each in wanted if each.state == "finished" and each.name not in names]
         # These show whether the data or the code has changed since they ran.
@@ -192,7 +195,7 @@ class Sweep:
             self._base.check_text(entry.settings, self.folder / entry.name)
         for entry in distinct.values():
             warnings += self._base.check(entry.settings, self.folder / entry.name)[1]
-        return maximise, list({(x.message, x.hint): x for x in warnings}.values()), pending
+        return maximise, list({(x.message, x.hint): x for x in warnings}.values())
 
     def _probe(self) -> tuple[bool, list[Diagnostic]]:
         failures = []
@@ -234,7 +237,7 @@ def _point(entry: Entry) -> frozenset[tuple[str, str]]:
 
 
 def _default_output(document: Document) -> str:
-    if not isinstance(output := output_in(document), str):
+    if not isinstance(output := document.output, str):
         raise RunnerError("the sweep needs a folder", "give --output, or `output` in [sweep]")
     return f"{output.rstrip('/')}-sweep"
 

@@ -9,6 +9,7 @@ from runner.checking import CheckingException, check_dataset_and_coders
 from runner.cli import main
 from runner.dataset import Dataset
 from runner.errors import RunnerError
+from runner.sweep import Sweep
 
 OWN = """
 import torch
@@ -243,6 +244,18 @@ def test_the_command_checks_several_files_and_writes_json(project, capsys):
     assert main(["check", "exp.ini", "good.ini", "--strict", "--json", "-"]) == 1
     (found,) = json.loads(capsys.readouterr().out)
     assert (found["file"], found["line"], found["severity"]) == ("exp.ini", line, "warning")
+
+
+def test_the_old_variable_makes_every_check_strict(project, monkeypatch):
+    project.edit("validation_period=10", "validation_period=99")
+    checks = [lambda: Experiment("exp.ini").check(), lambda: Sweep("exp.ini", seeds=2).check()]
+    for check in checks:
+        assert [each.severity for each in check()] == ["warning"]
+    monkeypatch.setenv("NEURALMONKEY_STRICT", "1")
+    assert main(["check", "exp.ini"]) == 1
+    for check in checks:
+        with pytest.raises(RunnerError, match="validation_period"):
+            check()
 
 
 def test_a_traceback_comes_only_on_request(project, capsys):
