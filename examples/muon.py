@@ -26,23 +26,32 @@ class MuonWithAdam(torch.optim.Optimizer):
 
     def __init__(self, params, lr: float, weight_decay: float, widest: int):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-        self._hidden, rest = [], []
-        for each in self.param_groups[0]["params"]:
-            (self._hidden if each.ndim == 2 and len(each) <= widest else rest).append(each)
+        self._widest = widest
+        rest = [
+            {"params": [each for each in group["params"] if not self._is_hidden(each)]}
+            for group in self.param_groups
+        ]
         self._adam = torch.optim.AdamW(rest, lr, betas=(0.9, 0.98), weight_decay=weight_decay)
 
     @torch.no_grad()
     def step(self):
-        # The schedule sets this object's rate, and checkpoints hold this object's state.
-        [group] = self.param_groups
-        self._adam.param_groups[0]["lr"], self._adam.state = group["lr"], self.state
+        # The schedule sets this object's rates, and checkpoints hold this object's state.
+        self._adam.state = self.state
+        for group, rest in zip(self.param_groups, self._adam.param_groups, strict=True):
+            rest.update(lr=group["lr"], weight_decay=group["weight_decay"])
+            for weight in group["params"]:
+                if self._is_hidden(weight) and weight.grad is not None:
+                    self._move(weight, group["lr"], group["weight_decay"])
         self._adam.step()
-        for weight in (each for each in self._hidden if each.grad is not None):
-            if not (state := self.state[weight]):
-                state["average"] = torch.zeros_like(weight)
-            average = state["average"].lerp_(weight.grad, 1 - MOMENTUM)
-            direction = nearly_orthogonal(weight.grad.lerp(average, MOMENTUM))
-            # This gives the update the size of AdamW's, so that both can share a rate.
-            size = 0.2 * max(weight.shape) ** 0.5
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(direction, alpha=group["lr"] * size)
+
+    def _is_hidden(self, weight):
+        return weight.ndim == 2 and len(weight) <= self._widest
+
+    def _move(self, weight, lr, weight_decay):
+        if not (state := self.state[weight]):
+            state["average"] = torch.zeros_like(weight)
+        average = state["average"].lerp_(weight.grad, 1 - MOMENTUM)
+        direction = nearly_orthogonal(weight.grad.lerp(average, MOMENTUM))
+        # This gives the update the size of AdamW's, so that both can share a rate.
+        size = 0.2 * max(weight.shape) ** 0.5
+        weight.mul_(1 - lr * weight_decay).sub_(direction, alpha=lr * size)

@@ -11,10 +11,14 @@ def test_it_moves_as_the_optimizers_of_torch_do():
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in [(8, 24), (24, 8), (40, 8), (8,)]]
     ours, theirs = ([each.clone() for each in start] for _ in range(2))
+
+    def groups(weights):
+        return [{"params": weights[::2]}, {"params": weights[1::2], "lr": 0.03}]
+
     optimizers = [
-        MuonWithAdam(ours, lr=0.01, weight_decay=0.2, widest=32),
-        torch.optim.Muon(theirs[:2], 0.01, 0.2, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(theirs[2:], 0.01, betas=(0.9, 0.98), weight_decay=0.2),
+        MuonWithAdam(groups(ours), lr=0.01, weight_decay=0.2, widest=32),
+        torch.optim.Muon(groups(theirs[:2]), 0.01, 0.2, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(groups(theirs[2:]), 0.01, betas=(0.9, 0.98), weight_decay=0.2),
     ]
     for _ in range(5):
         for own, other in zip(ours, theirs, strict=True):
