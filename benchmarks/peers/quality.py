@@ -27,8 +27,8 @@ def measure(options: Options) -> dict[str, Any]:
     for toolkit in toolkits:
         try:
             sides[toolkit.name] = _train(toolkit, task)
-        except RuntimeError as error:  # The other side's long run is still worth having.
-            sides[toolkit.name] = {"error": str(error)}
+        except Exception as error:  # The other side's long run is still worth having.
+            sides[toolkit.name] = {"error": f"{type(error).__name__}: {error}"}
     own, theirs = (sides.get(name, {}).get("seconds") for name in (Ours.name, Eole.name))
     return {
         "bleu": options.bleu,
