@@ -1,5 +1,7 @@
 """Layers and tensor functions that know nothing of experiments. The fast paths live here."""
 
+from runner.nn._additive import additive_energies
+from runner.nn._attention import attend
 from runner.nn._batched import batched_tensordot, broadcast_index
 from runner.nn._cross_entropy import projected_cross_entropy
 from runner.nn._discrete import sample_logits, straight_through
@@ -32,7 +34,9 @@ __all__ = [
     "Scanned",
     "Step",
     "TransformerAttention",
+    "additive_energies",
     "as_op",
+    "attend",
     "batched_tensordot",
     "broadcast_index",
     "dense",

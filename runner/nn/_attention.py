@@ -53,6 +53,7 @@ def attend(
 
     The queries may have several consecutive rows for each row of keys, as a beam does. With
     `causal` they are the last positions of the keys, and see nothing later than themselves.
+    `mask`, [batch, 1, 1, keys], is true for the visible keys. Each query must see at least one.
     """
     rows, heads, time, width = queries.shape
     group = rows // keys.shape[0]  # `len` would fix the batch size of an export.
@@ -63,9 +64,10 @@ def attend(
     plain = keys.is_cpu and keys.dtype != torch.float32 and length <= _LONGEST_PLAIN
     if time == 1:
         causal = False
-    elif causal and (plain or time < length):
-        mask = torch.ones(time, length, dtype=torch.bool, device=keys.device).tril(length - time)
-        causal = False
+    elif causal and (plain or time < length or mask is not None or group > 1):
+        past = torch.ones(time, length, dtype=torch.bool, device=keys.device).tril(length - time)
+        past = past.repeat(group, 1) if group > 1 else past
+        mask, causal = past if mask is None else mask & past, False
     if plain:
         contexts = _plain_attention(queries, keys, values, mask, dropout)
     else:

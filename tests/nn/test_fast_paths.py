@@ -83,15 +83,17 @@ def test_dropout_is_independent_between_places_and_between_calls(monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)])
-@pytest.mark.parametrize(("group", "time", "causal"), [(1, 6, True), (1, 2, True), (3, 2, False)])
+@pytest.mark.parametrize(("group", "time"), [(1, 6), (1, 2), (3, 6), (3, 1)])
+@pytest.mark.parametrize(("causal", "masked"), [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("lanes", [4, 32])
-def test_attention(monkeypatch, lanes, dtype, tolerance, group, time, causal):
+def test_attention(monkeypatch, lanes, dtype, tolerance, group, time, causal, masked):
     monkeypatch.setattr(_attention, "_VECTOR_LANES", lanes)
     shapes = [(2 * group, 2, time, 4), (2, 2, 6, 4), (2, 2, 6, 4)]
     inputs = queries, keys, values = [torch.randn(each, requires_grad=True) for each in shapes]
-    mask = None if causal else visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool())
+    mask = visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool()) if masked else None
     ours = attend(*(each.to(dtype) for each in inputs), mask, causal=causal).float()
-    seen = torch.ones(time, 6).tril(6 - time).bool() if causal else mask.repeat_interleave(group, 0)
+    seen = torch.ones(time, 6).tril(6 - time if causal else 6).bool()
+    seen = seen & mask.repeat_interleave(group, 0) if masked else seen
     energies = queries @ keys.repeat_interleave(group, 0).mT / 2
     weights = energies.masked_fill(~seen, -torch.inf).softmax(3)
     plain = (weights @ values.repeat_interleave(group, 0)).transpose(1, 2).flatten(2)
