@@ -26,7 +26,6 @@ class Engine:
         updates: How many updates all of them have made.
         planned_updates: How many the run will have, if that is set.
         lead: How many steps the host may queue before it reads the numbers of the first.
-        spoiled: On the device, 1 once an update was not finite. No later one is made.
     """
 
     def __init__(
@@ -44,13 +43,17 @@ class Engine:
             hardware.device.type, enabled=hardware.dtype == torch.float16
         )
         self.lead = _LEADS.get(hardware.device.type, 0)
-        self.spoiled = torch.zeros((), device=hardware.device)
+        self._spoiled = torch.zeros((), device=hardware.device)
         self._blocks = BlockOptions(graph, compile, recompute)
         self._parameters = list(graph.parameters())
         self._model: nn.Module = graph
         if workers.size > 1:
             # Each trainer of a multitask run leaves the others' parts unused.
             self._model = DistributedDataParallel(graph, find_unused_parameters=True)
+
+    def spoiled_by(self, watched: Tensor) -> Tensor:
+        """On the device, 1 if this or an earlier number was not finite, which ends all updates."""
+        return self._spoiled.add_(~watched.isfinite()).clamp_(max=1)
 
     def clear_gradients(self) -> None:
         for parameter in self._parameters:

@@ -99,14 +99,17 @@ class Updater:
         """Update from the gradients that `batches` left. Bad ones change no weight."""
         engine, trainer = self._engine, self.trainer
         reached = {name: each for name, each in self.parameters.items() if each.grad is not None}
+        scaled = engine.scaler.is_enabled()
         if reached:
+            if scaled and engine.lead:  # Only a bad gradient makes the scaler skip an update.
+                first = values_of(next(iter(reached.values())))
+                first.masked_fill_(engine.spoiled_by(measured.sum()).bool(), math.nan)
             engine.scaler.unscale_(self.optimizer)
             penalise(self._penalised, trainer.l1_weight, trainer.l2_weight)
         gradients = list(map(values_of, reached.values()))
         norms = norms_of(gradients) if reached else measured.new_zeros(0)
         norm = norms.norm()
         # With loss scaling an overflow is routine: the scaler skips the update.
-        scaled = engine.scaler.is_enabled()
         watched = measured.sum() if scaled else measured.sum() + norm
         numbers = Readback((measured, norms, watched), engine.hardware.device)
         update = Update(trainer, batches, list(reached), numbers)
@@ -114,13 +117,7 @@ class Updater:
             record("gradient_norm", norm, mask=norm.isfinite() if scaled else None)
             clip(gradients, norms, trainer.clip_norm, trainer.max_grad_norm)
             self._follow_schedule()
-            if scaled:
-                engine.scaler.step(self.optimizer)
-                engine.scaler.update()
-            elif engine.lead and getattr(self.optimizer, "_step_supports_amp_scaling", False):
-                self._step_unless(engine.spoiled.add_(~watched.isfinite()).clamp_(max=1))
-            elif math.isfinite(watched):
-                self.optimizer.step()
+            self._step_if_finite(watched)
         if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
         engine.updates += 1
@@ -165,10 +162,20 @@ class Updater:
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak * factor
 
-    def _step_unless(self, spoiled: Tensor) -> None:
-        """A fused optimizer reads this flag on the device, where `GradScaler` would put it."""
-        self.optimizer.found_inf = spoiled  # type: ignore[attr-defined]
-        self.optimizer.step()
+    def _step_if_finite(self, watched: Tensor) -> None:
+        engine, optimizer = self._engine, self.optimizer
+        if engine.scaler.is_enabled():
+            engine.scaler.step(optimizer)
+            engine.scaler.update()
+        elif not engine.lead:
+            if math.isfinite(watched):
+                optimizer.step()
+        elif getattr(optimizer, "_step_supports_amp_scaling", False):
+            # A fused optimizer reads this flag on the device, where `GradScaler` would put it.
+            optimizer.found_inf = engine.spoiled_by(watched)  # type: ignore[attr-defined]
+            optimizer.step()
+        elif not engine.spoiled_by(watched):
+            optimizer.step()
 
 
 def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -13,6 +13,7 @@ from runner.trainers import _engine, _gradients
 from tests.support import distance, reversal
 
 ENCODER = """\
+from dataclasses import replace
 import torch
 from runner.encoders import TransformerEncoder
 class Encoder(TransformerEncoder):
@@ -22,8 +23,15 @@ class Encoder(TransformerEncoder):
         if self.training and len(sequence.mask) == 16:
             Encoder.passes += 1
             if Encoder.passes == 7:
-                encoded.values.register_hook(lambda gradient: gradient * torch.inf)
+                return self.spoil(encoded)
         return encoded
+class BadGradient(Encoder):
+    def spoil(self, encoded):
+        encoded.values.register_hook(lambda gradient: gradient * torch.inf)
+        return encoded
+class BadLoss(Encoder):
+    def spoil(self, encoded):
+        return replace(encoded, values=encoded.values * torch.nan)
 """
 
 
@@ -35,16 +43,28 @@ def test_reading_the_numbers_late_changes_no_weight_or_log(project, monkeypatch)
     assert project.metrics() == project.metrics("prompt")
 
 
-@pytest.mark.parametrize("optimizer", ["Adam", "RMSprop"])
-def test_a_late_check_names_the_step_and_finds_the_weights_sound(project, monkeypatch, optimizer):
+@pytest.mark.parametrize(
+    ("encoder", "change"),
+    [
+        ("BadGradient", "adam.class=torch.optim.Adam"),
+        ("BadGradient", "adam.class=torch.optim.RMSprop"),
+        ("BadLoss", 'precision="float16"'),
+    ],
+)
+def test_a_late_check_names_the_step_and_finds_the_weights_before_it(
+    project, monkeypatch, encoder, change
+):
+    project.experiment(change, "max_steps=6", 'output="sound"').train()
     monkeypatch.setitem(_engine._LEADS, "cpu", 2)
     project.write("unlucky.py", [ENCODER])
-    changes = "encoder.class=unlucky.Encoder", f"adam.class=torch.optim.{optimizer}"
-    experiment = project.experiment(*changes, "logging_period=100", train_mode=True)
-    encoder = experiment.section("encoder")
-    with pytest.raises(RunnerError, match=r"gradient of '\S+' is not finite at step 7"):
+    changes = f"encoder.class=unlucky.{encoder}", change, "logging_period=100"
+    experiment = project.experiment(*changes, train_mode=True)
+    layers = experiment.section("encoder").layers
+    with pytest.raises(RunnerError, match=r"(gradient of '\S+'|loss) is not finite at step 7"):
         experiment.train()
-    assert all(each.isfinite().all() for each in encoder.parameters())
+    sound = project.weights("sound")
+    for name, weight in layers.named_parameters():
+        assert weight.equal(sound[f"encoder.layers.{name}"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
