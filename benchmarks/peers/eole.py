@@ -155,7 +155,7 @@ def _optimization(recipe: Recipe) -> dict[str, Any]:
         "dropout": [recipe["decoder.dropout"]],
         "attention_dropout": [0.0],
         "label_smoothing": recipe["decoder.label_smoothing"],
-        # Nearly our first weights. Its Xavier makes the embeddings smaller, and learning slower.
+        # Our embeddings' spread. Its Xavier makes them smaller, and learning slower.
         "param_init_method": "normal",
         "param_init": recipe["source.embedding_size"] ** -0.5,
     }
