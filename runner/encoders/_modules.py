@@ -15,6 +15,7 @@ from runner.errors import Setting, SettingError
 from runner.feeding import Array, Field, Tokens
 from runner.graph import Node, Part, SequencePart, States, VectorPart, vector_of
 from runner.nn import lengths_of
+from runner.nn._recurrent import run_layer
 from runner.vocabulary import UNKNOWN
 
 _TRIED_LENGTH = 8
@@ -86,10 +87,13 @@ class SequenceModule(SequencePart):
     def _call(self, sequence: States) -> Tensor:
         name, mask = self._mask_argument, sequence.mask
         options = {} if name is None else {name: ~mask if "padding" in name else mask}
-        if isinstance(self.module, nn.RNNBase) and self.module.bidirectional:
+        if not isinstance(self.module, nn.RNNBase):
+            with _no_fast_path(self.module):
+                values = _first(self.module(sequence.values.float(), **options))
+        elif self.module.bidirectional:
             return _packed_call(self.module, sequence)
-        with _no_fast_path(self.module):
-            values = _first(self.module(sequence.values.float(), **options))
+        else:
+            values = _first(run_layer(self.module, sequence.values.float()))
         if values.shape[:2] != mask.shape:
             shapes = f"{list(sequence.values.shape)} into {list(values.shape)}"
             raise SettingError(f"the module must keep batch and time, and turns {shapes}", "module")

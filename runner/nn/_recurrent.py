@@ -27,11 +27,15 @@ def recurrent_cell(cell: Cell, input_size: int, size: int) -> nn.GRU | nn.LSTM:
 
 
 def run_layer(layer: nn.RNNBase, inputs: Tensor, *state: Any) -> Any:
-    """Autocast gives cuDNN float16 for bfloat16, where unscaled gradients would vanish."""
-    if not inputs.is_cuda or compute_dtype(inputs) != torch.bfloat16:
-        return layer(inputs, *state)
-    with torch.autocast("cuda", enabled=False):
-        return layer(inputs.float(), *map_tensors(Tensor.float, state))
+    """Call torch's layer in a way that is safe under autocast."""
+    if inputs.is_cuda and compute_dtype(inputs) == torch.bfloat16:
+        # Autocast would give cuDNN float16, where unscaled gradients vanish.
+        with torch.autocast("cuda", enabled=False):
+            return layer(inputs.float(), *map_tensors(Tensor.float, state))
+    if inputs.is_cpu and isinstance(layer, nn.LSTM):
+        # Torch asks whether oneDNN has a kernel for the input's type, not for autocast's.
+        inputs = inputs.to(compute_dtype(inputs))
+    return layer(inputs, *state)
 
 
 class RecurrentLayer(nn.Module):

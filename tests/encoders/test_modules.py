@@ -13,6 +13,7 @@ from runner.feeding import Array, Tokens
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph, States
 from runner.graph._walk import fields_of
+from runner.nn import RecurrentLayer
 from runner.runners import GreedyRunner, LabelRunner, ModuleRunner
 from runner.trainers import CrossEntropyTrainer
 from tests.support import (
@@ -206,6 +207,25 @@ def test_torchs_transformer_is_evaluated_in_reduced_precision():
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(part(states).values.float(), exact, atol=0.1, rtol=0.1)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("both_ways", [False, True])
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_an_lstm_runs_in_a_precision_that_the_cpu_may_lack(is_plain, both_ways, dtype):
+    source = EmbeddedSequence(VOCABULARY, "source", 4)
+    if is_plain:
+        part = SequenceModule(nn.LSTM(4, 4, batch_first=True, bidirectional=both_ways), source)
+    else:
+        part = RecurrentLayer(4, 4, "bidirectional" if both_ways else "forward", "LSTM")
+    values = torch.randn(2, 3, 4, requires_grad=True)
+    states = States(values, torch.tensor([[True] * 3, [True, False, False]]))
+    results = []
+    for reduced in (False, True):
+        with torch.autocast("cpu", dtype, enabled=reduced):
+            output = part(states).values if is_plain else part(values, states.mask)[0]
+        results.append([output.float(), *torch.autograd.grad(output.sum(), values)])
+    torch.testing.assert_close(*results, atol=0.03, rtol=0.03)
 
 
 @pytest.mark.parametrize(
