@@ -53,7 +53,10 @@ def reverser(tmp_path_factory):
         project = Project(home)
         project.edit("class=vocabulary.from_dataset", "class=vocabulary.sentencepiece\nsize=17")
         heads = "decoder.n_heads_self=2", "decoder.n_heads_enc=2"
-        project.experiment(*heads, "epochs=50", "validation_period=500", 'device="cpu"').train()
+        # At a constant rate the loss has spikes, and on some CPUs the last step falls on one.
+        project.edit("lr=5e-3", "lr=1e-2\n\n[decay]\nclass=schedules.LinearDecay\nwarmup_steps=20")
+        steady = "trainer.schedule=<decay>", "trainer.max_grad_norm=1.0", "epochs=50"
+        project.experiment(*heads, *steady, "validation_period=500", 'device="cpu"').train()
     return home / "out"
 
 

@@ -26,6 +26,15 @@ from runner.vocabulary._subwords import Subwords
 _TOLERANCE = {"float32": 0.005, "int8": 0.1}
 
 
+def _narrow_to_7_bits(variables: dict[str, Any]) -> None:
+    """A CPU without VNNI sums pairs of products in 16 bits, which 8-bit weights overflow."""
+    for name, scale in variables.items():
+        if name.endswith("weight_scale"):
+            weight = variables[name.removesuffix("_scale")].numpy()
+            weight[:] = np.rint(weight * (63 / 127))
+            scale.numpy()[:] *= 63 / 127
+
+
 class CTranslate2:
     kind = "ctranslate2"
 
@@ -44,6 +53,8 @@ class CTranslate2:
         """Returns what a user of the folder must know."""
         spec = spec_of(*self._parts)
         spec.optimize(quantization=self._type)
+        if self._type == "int8":
+            _narrow_to_7_bits(spec.variables())
         spec.save(str(folder))
         usage: dict[str, Any] = {"compute_type": self._type}
         for side, part in ("source", self._source), ("target", self._decoder):

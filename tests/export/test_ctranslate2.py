@@ -20,12 +20,14 @@ def test_ctranslate2_alone_gives_our_translations(reverser, project, flags, caps
     record = json.loads((project.folder / "exported/export.json").read_text())
     translator = ctranslate2.Translator("exported", compute_type=record["compute_type"])
     pieces = sentencepiece.SentencePieceProcessor(f"exported/{record['source_tokens']}")
-    lines = project.lines("test.src")
+    lines, targets = (
+        project.lines(f"train.{side}") + project.lines(f"test.{side}") for side in ("src", "tgt")
+    )
     found = translator.translate_batch(pieces.encode(lines, out_type=str), **record["options"])
     outputs = [pieces.decode(each.hypotheses[0]) for each in found]
     same = sum(map(str.__eq__, outputs, Experiment.load(reverser).predict(lines)))
-    assert same >= (9 if flags else 10)
-    assert sum(map(str.__eq__, outputs, project.lines("test.tgt"))) >= 5
+    assert same >= (0.95 if flags else 1) * len(lines)
+    assert sum(map(str.__eq__, outputs, targets)) >= 0.8 * len(lines)
 
 
 @pytest.mark.parametrize(
