@@ -13,12 +13,15 @@ class Evaluator:
     Attributes:
         higher_is_better: The direction of the score, or None if it has none.
         needs_references: If not, `references` may be None.
+        definition: Raise it when the same outputs get another score than before. Scores of
+            different definitions are never weighed against each other.
     """
 
     kind_description: ClassVar[str] = "an evaluator"
     name: str
     higher_is_better: bool | None = True
     needs_references: bool = True
+    definition: int = 1
 
     def __init__(self, name: str = "") -> None:
         self.name = name or type(self).__name__.removesuffix("Evaluator")
