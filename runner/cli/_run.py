@@ -136,5 +136,5 @@ def _grid_slice() -> Slice:
         if task < 1 or size < 1:
             raise ValueError
     except (KeyError, ValueError):
-        raise RunnerError("--grid needs positive SGE_TASK_ID and SGE_TASK_STEPSIZE") from None
+        raise RunnerError("--sge needs positive SGE_TASK_ID and SGE_TASK_STEPSIZE") from None
     return Slice(task - 1, size)

@@ -218,6 +218,16 @@ def inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
     return list(dict.fromkeys(fields)), max(ratios, default=1)
 
 
+def positions_read_by(part: Part) -> tuple[list[Field], int]:
+    """As `inputs_of`, for the part's first input. No fields, if its length follows from none."""
+    if (source := _main_input(part)) is None:
+        return fields_of([part]), 1
+    try:
+        return inputs_of([source]) if isinstance(source, SequencePart) else ([], 1)
+    except SettingError:
+        return [], 1
+
+
 def _states_per_input(part: Part) -> int:
     """0 if a user's part says that there is no such number."""
     pools = isinstance(part, SentenceCNNEncoder) and part.segment_size > 1

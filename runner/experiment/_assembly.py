@@ -23,6 +23,7 @@ from runner.experiment._blessing import (
 )
 from runner.experiment._check_targets import target_problems
 from runner.experiment._inference import Inference
+from runner.experiment._limits import find_cuts, overlong_problems
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._settings import DEFAULT_SEED, TRAINING_KEYS, Main, listed
@@ -56,6 +57,9 @@ def assemble_for_training(
             plan = Plan(model)
         builder.raise_errors()
         statistics = _inspect(model, [*plan.corpora.values()], [*plan.inferences.values()])
+        for corpus in statistics:
+            cuts = find_cuts(model.nodes, corpus)
+            _report(builder, _check_data.mostly_cut_problems(cuts, corpus.dataset))
         _report(builder, _check_settings.length_problems(plan))
         _report(builder, _check_memory.memory_problems(plan))
         for train in plan.corpora.values():
@@ -98,9 +102,12 @@ def check_test_sets(model: Model, tests: Sequence[Dataset], strict: bool) -> lis
 
 
 def check_data(inference: Inference, strict: bool = False) -> None:
-    """Look for unknown words, truncation and misaligned series."""
+    """Look for unknown words, input beyond a limit and misaligned series."""
+    builder = inference.model.builder
     _inspect(inference.model, [], [inference])
-    inference.model.builder.raise_errors(strict)
+    builder.raise_errors()
+    _report(builder, _check_data.cut_problems(inference.cuts, inference.dataset))
+    builder.raise_errors(strict)
 
 
 def _build(builder: Builder, skip: Sequence[str]) -> Model:
@@ -159,6 +166,7 @@ def _inspect(
             _report(
                 model.builder, _check_data.alignment_problems(model, corpus, corpus in training)
             )
+            _report(model.builder, overlong_problems(model.nodes, corpus, corpus in training))
             if corpus in training:
                 _report(model.builder, target_problems(model, corpus))
     return statistics

@@ -11,6 +11,7 @@ from runner.checking import series_setting
 from runner.dataset import Dataset
 from runner.errors import Problem, Setting
 from runner.experiment._check_settings import warning
+from runner.experiment._limits import Cut
 from runner.experiment._model import Model
 from runner.feeding import Field, Tokens
 from runner.feeding._corpus import Corpus
@@ -19,7 +20,6 @@ from runner.feeding._window import Window
 from runner.graph import Part
 
 WORRYING_SHARE = 0.2
-_LENGTH_ARGUMENTS = ("max_output_len", "max_input_len", "max_length")
 
 
 def statistics_problems(
@@ -40,12 +40,28 @@ def statistics_problems(
             message = f"{share:.0%} of the tokens in {where} are not in the vocabulary"
             hint = "is it the right vocabulary, and is the text tokenised and cased as it expects?"
             yield warning(message, Setting(part, "vocabulary"), hint, data)
-        if summary.truncated > WORRYING_SHARE * summary.examples:
-            share = summary.truncated / summary.examples
-            message = f"{share:.0%} of the examples in {where} are cut to {field.max_length} tokens"
-            owner = part and (part.built_by or part)
-            argument = next((each for each in _LENGTH_ARGUMENTS if hasattr(owner, each)), None)
-            yield warning(message, Setting(owner, argument), None, data)
+
+
+def mostly_cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
+    """For the data of a training, where a limit is meant to cut a few. The summary counts those."""
+    data = Setting(dataset, "data", remark="the data is named here")
+    for cut in cuts:
+        if (share := len(cut.indices) / len(dataset)) > WORRYING_SHARE:
+            where = f"series '{cut.field.series}' of '{dataset.name}'"
+            length = f" to {cut.field.max_length} tokens" if isinstance(cut.field, Tokens) else ""
+            message = f"{share:.0%} of the examples in {where} are cut{length}"
+            yield warning(message, cut.setting, None, data)
+
+
+def cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
+    """For the input of a trained model, where each example that is cut matters to someone."""
+    for cut in cuts:
+        message = (
+            f"{len(cut.indices):,} of the {len(dataset):,} examples in series "
+            f"'{cut.field.series}' of '{dataset.name}' are cut, being longer than {cut.limit}"
+        )
+        location = dataset.locate(cut.field.series, cut.indices[0])
+        yield replace(warning(message, cut.setting), location=location)
 
 
 def alignment_problems(model: Model, corpus: Corpus, training: bool) -> Iterator[Problem]:

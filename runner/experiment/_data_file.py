@@ -63,7 +63,7 @@ def run_data_file(
 
 def _sliced(datasets: list[Dataset], part: Slice) -> Dataset:
     if len(datasets) != 1:
-        raise RunnerError(f"--grid takes one dataset, not {len(datasets)}")
+        raise RunnerError(f"--sge takes one dataset, not {len(datasets)}")
     (whole,) = datasets
     if part.start >= len(whole):
         raise RunnerError(f"the task starts at line {part.start + 1} of {len(whole)}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from runner.dataset import BatchingScheme, Dataset
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder
 from runner.errors import Setting, SettingError
 from runner.experiment._faults import explain_out_of_memory, is_out_of_memory
+from runner.experiment._limits import Cut, find_cuts, overlong_problems
 from runner.experiment._model import Evaluation, Model
 from runner.feeding import Field, Tokens
 from runner.feeding._batch import Batch
@@ -68,6 +70,11 @@ class Inference:
         with model.blaming(dataset, f"reading '{dataset.name}'"):
             self.corpus = Corpus(dataset, self.fields)
 
+    @cached_property
+    def cuts(self) -> list[Cut]:
+        """The examples whose outputs come from only a part of their input."""
+        return find_cuts([runner.fetch for runner in self.runners], self.corpus)
+
     def run(
         self,
         workers: Workers | None = None,
@@ -89,6 +96,8 @@ class Inference:
         own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
         reading = self.model.blaming(self.dataset, f"reading '{self.dataset.name}'")
         with reading, fixed_weights(int8), after_training(trained):
+            if problems := list(overlong_problems(self._nodes, self.corpus)):
+                raise SettingError.gather(problems)
             tallies = self._tally(own, progress)
         return self._results(workers.gather(tallies))
 

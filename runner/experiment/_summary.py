@@ -40,12 +40,13 @@ def summarize(plan: Plan, statistics: Mapping[Corpus, Mapping[Field, Statistics]
 
 
 def _describe(field: Field, summary: Statistics) -> str:
+    cut = f"{summary.truncated:,} cut" if summary.truncated else ""
     if summary.longest is None:
-        return ""
+        return cut and f"{field.series}: {cut}"
     text = f"{field.series}: mean length {summary.mean_length:.1f}, longest {summary.max_length}"
     if isinstance(field, Tokens):
         text += f", {summary.unknown / (summary.tokens or 1):.1%} unknown"
-    return text
+    return f"{text}, {cut}" if cut else text
 
 
 def _table(rows: Mapping[str, str]) -> list[str]:

@@ -81,10 +81,13 @@ class Frames(Field):
         return [self._frames(example, index) for index, example in enumerate(examples)]
 
     def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, Tensor]:
-        return padded(encoded, 0, np.float32, (self.size,))
+        return padded([each[: self.max_length] for each in encoded], 0, np.float32, (self.size,))
 
     def length(self, encoded: np.ndarray) -> int:
-        return len(encoded)
+        return len(encoded[: self.max_length])
+
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        return self.length(encoded) < len(encoded)
 
     def _frames(self, example: Any, index: int) -> np.ndarray:
         array = _numbers(example, np.dtype(np.float32), index)
@@ -93,7 +96,7 @@ class Frames(Field):
         if array.ndim != 2 or array.shape[1] != self.size:
             message = f"expected shape [time, {self.size}], found {list(array.shape)}"
             raise ExampleError(message, index)
-        return array[: self.max_length]
+        return array
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

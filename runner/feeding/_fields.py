@@ -45,6 +45,10 @@ class Field:
         """How many positions the example takes, or None for data that is not a sequence."""
         return None
 
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        """Whether the model gets only a part of the example. Such examples are reported."""
+        return False
+
     def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
         """Measures of an example, such as its class number. A check tries the greatest of each."""
         return ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.feeding._columns import Arrays, Ragged
-from runner.feeding._fields import Field, Tokens, plain_text
+from runner.feeding._fields import Field, Tokens
 from runner.feeding._window import Window, source_of
 from runner.vocabulary import UNKNOWN
 
@@ -19,7 +19,7 @@ class Statistics:
         examples: How many there are.
         tokens: Their total length in the data: uncut, without START and END.
         unknown: How many of those the vocabulary lacks. A literal `<unk>` is not one.
-        truncated: How many examples lose a token, or their END, to the field's `max_length`.
+        truncated: How many examples lose a token, a frame or their END to the field's limit.
         mean_length: The mean length as the model gets it: cut, with START and END.
         max_length: The greatest such length.
         longest: The index of the first example of that length.
@@ -42,6 +42,7 @@ def summarize(windows: Iterable[Window], fields: Sequence[Field]) -> dict[Field,
     for window in windows:
         for field, summary in summaries.items():
             summary.examples += len(window)
+            summary.truncated += int(np.count_nonzero(window.are_cut(field)))
             _add_lengths(summary, window, field)
             _add_unknown(summary, window, field)
     return summaries
@@ -56,8 +57,6 @@ def _add_lengths(summary: Statistics, window: Window, field: Field) -> None:
     if summary.longest is None or fed.max() > summary.max_length:
         summary.max_length = int(fed.max())
         summary.longest = int(window.indices[fed.argmax()])
-    if isinstance(field, Tokens) and plain_text(field):
-        summary.truncated += int(np.count_nonzero(fed < lengths + field.add_start + field.add_end))
 
 
 def _add_unknown(summary: Statistics, window: Window, field: Field) -> None:

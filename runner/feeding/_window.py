@@ -58,6 +58,14 @@ class Window:
             return framed_lengths(cast(Tokens, field), lengths)
         return lengths
 
+    def are_cut(self, field: Field) -> np.ndarray:
+        """For each example, whether the field's limit takes away a token, a frame or its END."""
+        column = self.columns[source_of(field)]
+        if isinstance(column, Arrays):
+            return np.array([field.is_cut(column.arrays[row]) for row in self.rows], bool)
+        text, lengths = cast(Tokens, field), cast(Ragged, column).lengths[self.rows]
+        return framed_lengths(text, lengths) < lengths + text.add_start + text.add_end
+
     def extremes(self, field: Field) -> np.ndarray:
         """The field's `extremes`, as [measures, examples]."""
         column = self.columns[source_of(field)]

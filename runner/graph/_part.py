@@ -36,12 +36,15 @@ class Part(nn.Module):
         size: The width of the states or the vector that the part gives.
         size_source: The setting that decides `size`, to be shown when sizes conflict.
         aligned_fields: Fields whose examples must have equal lengths; a check verifies it.
+        max_positions: The longest sequence that it can take as its first input. An example that
+            is longer is refused before the model runs.
         needs_weights: It was built from `save_assets`, so only a checkpoint can complete it.
         name: The prefix of its parameters' names; by default, the section's name.
     """
 
     kind_description = "a part of a model"
     size: int
+    max_positions: int | None = None
 
     def __init__(self, **edges: Edge) -> None:
         super().__init__()

@@ -1,0 +1,123 @@
+"""Input that is longer than a part reads: it is either cut and counted, or refused."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from runner.decoders._labeler import positions_read_by
+from runner.errors import Problem, Setting
+from runner.feeding import Field, Tokens
+from runner.feeding._corpus import Corpus
+from runner.graph import Node, Part
+from runner.graph._walk import in_order, readers_of
+from runner.nn import RecurrentLayer, TransformerAttention
+
+# One example that is much longer than this would take minutes. Self-attention has the lower limit
+# because its cost grows with the square of the length.
+MAX_ATTENDED_POSITIONS = 10_000
+MAX_POSITIONS = 50_000
+
+_LENGTH_ARGUMENTS = ("max_output_len", "max_input_len", "max_length")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The examples of a dataset that lose their end to one field's limit.
+
+    Attributes:
+        indices: Their places in the dataset, in rising order.
+        part: The part that reads the field.
+    """
+
+    field: Field
+    indices: list[int]
+    part: Part | None
+
+    @property
+    def setting(self) -> Setting:
+        return length_setting(self.part)
+
+    @property
+    def limit(self) -> str:
+        """The limit in words, such as "the max_length of 'encoder' (50)"."""
+        owner, argument = self.setting.owner, self.setting.argument
+        name = getattr(owner, "name", "the model")
+        if argument is None:
+            return f"'{name}' reads"
+        return f"the {argument} of '{name}' ({getattr(owner, argument)})"
+
+
+def length_setting(reader: Part | None) -> Setting:
+    """The argument that sets the length at which this part's data is cut."""
+    owner = reader and (reader.built_by or reader)
+    named = (each for each in _LENGTH_ARGUMENTS if getattr(owner, each, None) is not None)
+    return Setting(owner, next(named, None))
+
+
+def find_cuts(nodes: Iterable[Node], corpus: Corpus) -> list[Cut]:
+    """What computing these nodes would leave unread."""
+    cuts = []
+    for field, part in readers_of(nodes).items():
+        if field in corpus.fields and corpus.statistics()[field].truncated:
+            found = [window.indices[window.are_cut(field)] for window in corpus.windows()]
+            cuts.append(Cut(field, np.concatenate(found).tolist(), part))
+    return cuts
+
+
+def overlong_problems(
+    nodes: Sequence[Node], corpus: Corpus, training: bool = False
+) -> Iterator[Problem]:
+    """An error for each series with examples that a part cannot take, or not in sensible time."""
+    tightest: dict[Field, tuple[int, Part]] = {}
+    for part in (node for node in in_order(nodes) if isinstance(node, Part)):
+        fields, states_per_position = positions_read_by(part)
+        for field in fields:
+            if field in corpus.fields and (limit := _limit(part, field)) is not None:
+                limit //= states_per_position
+                if field not in tightest or limit < tightest[field][0]:
+                    tightest[field] = limit, part
+    for field, (limit, part) in tightest.items():
+        if corpus.statistics()[field].max_length > limit:
+            yield from _refusal(corpus, field, limit, part, training)
+
+
+def _limit(part: Part, field: Field) -> int | None:
+    if part.max_positions is not None:
+        return part.max_positions
+    # Whoever sets a length has decided how long an example may take.
+    if getattr(field, "max_length", None) is not None:
+        return None
+    if _contains(part, TransformerAttention, nn.MultiheadAttention):
+        return MAX_ATTENDED_POSITIONS
+    if isinstance(field, Tokens) or _contains(part, RecurrentLayer, nn.RNNBase):
+        return MAX_POSITIONS
+    return None
+
+
+def _contains(part: Part, *kinds: type[nn.Module]) -> bool:
+    return any(isinstance(module, kinds) for module in part.modules())
+
+
+def _refusal(
+    corpus: Corpus, field: Field, limit: int, part: Part, training: bool
+) -> Iterator[Problem]:
+    overlong: list[tuple[int, int]] = []
+    for window in corpus.kept() if training else corpus.windows():
+        if (lengths := window.fed_lengths(field)) is not None:
+            rows = lengths > limit
+            overlong += zip(window.indices[rows].tolist(), lengths[rows].tolist(), strict=True)
+    if not overlong:
+        return
+    (index, length), dataset = overlong[0], corpus.dataset
+    message = (
+        f"an example in series '{field.series}' of '{dataset.name}' has {length:,} positions, "
+        f"and the limit of '{part.name}' is {limit:,}"
+    )
+    if len(overlong) > 1:
+        message += f"; {len(overlong):,} examples are too long"
+    hint = "split it into shorter examples"
+    if part.max_positions is None:
+        hint += ", or give the part that reads the series a max_length, which replaces this limit"
+    yield Problem(message, Setting(part), hint, location=dataset.locate(field.series, index))
