@@ -59,7 +59,7 @@ class SacreBLEUEvaluator(CorpusEvaluator):
     Args:
         name: What the score is logged as.
         smooth_method: What stands in for a precision of zero.
-        smooth_value: The floor, or the k, of those two methods.
+        smooth_value: The floor, or the k, of those two methods. None is sacrebleu's 0.1 and 1.
         force: If not set, sacrebleu warns about outputs that look tokenized.
         lowercase: Ignore case.
         tokenize: How sacrebleu splits the text. "13a" is the standard for raw text.
@@ -70,14 +70,17 @@ class SacreBLEUEvaluator(CorpusEvaluator):
         self,
         name: str = "BLEU",
         smooth_method: Literal["exp", "floor", "add-k", "none"] = "exp",
-        smooth_value: NonNegativeFloat = 0.0,
+        smooth_value: NonNegativeFloat | None = None,
         force: bool = True,
         lowercase: bool = False,
         tokenize: Literal["none", "13a", "intl", "zh", "char"] = "none",
         use_effective_order: bool = False,
     ) -> None:
         super().__init__(name)
-        if smooth_value and smooth_method not in ("floor", "add-k"):
+        takes_value = smooth_method in ("floor", "add-k")
+        if takes_value and smooth_value is None:
+            self.definition = 2  # The first definition took 0 here, which smooths nothing.
+        if smooth_value and not takes_value:
             raise SettingError(
                 f'smooth_value has no effect with smooth_method="{smooth_method}"',
                 "smooth_value",

@@ -5,13 +5,12 @@ from typing import Any
 
 from runner.arguments import Count, PositiveFloat, PositiveInt
 from runner.errors import SettingError
-from runner.evaluators._base import Evaluator
 from runner.evaluators._corpus import Corpus, CorpusEvaluator
-from runner.evaluators._examples import mean, text_pairs
+from runner.evaluators._examples import text_pairs
 
 
-class ChrFEvaluator(Evaluator):
-    """The mean chrF of the examples, from 0 to 1. Spaces count as characters.
+class ChrFEvaluator(CorpusEvaluator):
+    """sacrebleu's corpus chrF, from 0 to 1. Spaces do not count.
 
     Args:
         n: The longest n-grams.
@@ -19,6 +18,9 @@ class ChrFEvaluator(Evaluator):
         ignored_symbols: Characters to remove first.
         name: What the score is logged as. The default is "ChrF-" and `beta`.
     """
+
+    definition = 2
+    _divisor = 100
 
     def __init__(
         self,
@@ -38,21 +40,15 @@ class ChrFEvaluator(Evaluator):
         self.beta = beta
         self._removal = dict.fromkeys(map(ord, ignored_symbols or []))
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
         from sacrebleu.metrics import CHRF
 
         beta: Any = self.beta  # sacrebleu declares an int, and only squares it.
-        metric = CHRF(char_order=self.n, beta=beta, whitespace=True)
-
-        def score(output: str, reference: str) -> float:
-            if output == reference:  # sacrebleu gives 0 for two empty strings.
-                return 1.0
-            return metric.sentence_score(output, [reference]).score / 100
-
-        return mean(
-            score(output.translate(self._removal), reference.translate(self._removal))
+        pairs = [
+            (output.translate(self._removal), reference.translate(self._removal))
             for output, reference in text_pairs(hypotheses, references)
-        )
+        ]
+        return Corpus.of_pairs(CHRF(char_order=self.n, beta=beta), pairs)
 
 
 class CorpusChrFEvaluator(CorpusEvaluator):

@@ -1,48 +1,65 @@
 """How much editing the outputs need."""
 
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 from typing import Any
 
-from runner.evaluators._base import Evaluator
-from runner.evaluators._examples import Symbols, mean, text_pairs, token_pairs
+from runner.evaluators._corpus import Corpus, CorpusEvaluator, RatioEvaluator
+from runner.evaluators._examples import Symbols, text_pairs, token_pairs
 
 
-class WEREvaluator(Evaluator):
+class WEREvaluator(RatioEvaluator):
     """All insertions, deletions and substitutions of tokens, divided by all reference tokens."""
 
     higher_is_better = False
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+    def _fractions(
+        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
+    ) -> list[tuple[float, int]]:
         from rapidfuzz.distance import Levenshtein
 
-        pairs = token_pairs(hypotheses, references)
-        edits = sum(Levenshtein.distance(output, reference) for output, reference in pairs)
-        return edits / max(sum(len(reference) for _, reference in pairs), 1)
+        return [
+            (Levenshtein.distance(output, reference), len(reference))
+            for output, reference in token_pairs(hypotheses, references)
+        ]
 
 
-class TEREvaluator(Evaluator):
-    """The mean translation edit rate of the examples, as a fraction. It is cased."""
+class TEREvaluator(CorpusEvaluator):
+    """sacrebleu's corpus TER as a fraction: all edits and shifts, over all reference tokens.
+
+    Args:
+        case_sensitive: Count a difference in case as an edit, as BLEU and chrF do.
+    """
 
     higher_is_better = False
+    definition = 2
+    _divisor = 100
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+    def __init__(self, name: str = "", case_sensitive: bool = True) -> None:
+        super().__init__(name)
+        self.case_sensitive = case_sensitive
+
+    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
         from sacrebleu.metrics import TER
 
-        metric, symbols = TER(), Symbols()
-        return mean(
-            metric.sentence_score(symbols.spell(output), [symbols.spell(reference)]).score / 100
-            for output, reference in token_pairs(hypotheses, references)
-        )
+        symbols = Symbols()
+
+        def spell(tokens: list[str]) -> str:
+            return symbols.spell(tokens if self.case_sensitive else map(str.lower, tokens))
+
+        pairs = token_pairs(hypotheses, references)
+        return Corpus.of_pairs(TER(), [(spell(output), spell(target)) for output, target in pairs])
 
 
-class EditDistanceEvaluator(Evaluator):
-    """The mean of 1 minus `difflib`'s similarity ratio of the two strings."""
+class EditDistanceEvaluator(RatioEvaluator):
+    """The mean Levenshtein distance in characters, each divided by the longer string's length."""
 
     higher_is_better = False
+    definition = 2
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        return mean(
-            1 - SequenceMatcher(None, output, reference).ratio()
-            for output, reference in text_pairs(hypotheses, references)
-        )
+    def _fractions(
+        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
+    ) -> list[tuple[float, int]]:
+        from rapidfuzz.distance import Levenshtein
+
+        pairs = text_pairs(hypotheses, references)
+        return [(Levenshtein.normalized_distance(*pair), 1) for pair in pairs]

@@ -1,76 +1,100 @@
-"""Scores of tokens, sequences and spans that are either right or wrong."""
+"""Scores of tokens, sequences and entities that are either right or wrong."""
 
 import reprlib
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
-from runner.evaluators._base import Evaluator
-from runner.evaluators._examples import mean, token_pairs
+from runner.evaluators._corpus import RatioEvaluator
+from runner.evaluators._examples import token_pairs
+
+# The prefixes of entity tags. BILOU writes L and U where IOBES writes E and S.
+_OPENING, _CLOSING = {"B", "S", "U"}, {"E", "L", "S", "U"}
+_IN_ENTITY = {"I", *_OPENING, *_CLOSING}
 
 
-class AccuracyEvaluator(Evaluator):
-    """The share of all tokens that are right. Each pair is cut to the shorter of the two.
+class AccuracyEvaluator(RatioEvaluator):
+    """The share of all positions that hold the right token. Missing and extra tokens are wrong.
 
     Args:
         mask_symbol: Positions where the reference has this token are left out.
     """
 
+    definition = 2
+
     def __init__(self, name: str = "", mask_symbol: str | None = None) -> None:
         super().__init__(name)
         self.mask_symbol = mask_symbol
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        return mean(
+    def _fractions(
+        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
+    ) -> list[tuple[float, int]]:
+        return [self._fraction(*pair) for pair in token_pairs(hypotheses, references)]
+
+    def _fraction(self, output: list[str], reference: list[str]) -> tuple[int, int]:
+        verdicts = [
             ours == theirs
-            for output, reference in token_pairs(hypotheses, references)
-            for ours, theirs in zip(output, reference, strict=False)
-            if theirs != self.mask_symbol
-        )
+            for ours, theirs in zip_longest(output, reference)
+            if theirs is None or theirs != self.mask_symbol
+        ]
+        return sum(verdicts), len(verdicts)
 
 
-class AccuracySeqLevelEvaluator(Evaluator):
+class AccuracySeqLevelEvaluator(RatioEvaluator):
     """The share of outputs that equal their reference."""
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        pairs = token_pairs(hypotheses, references)
-        return mean(output == reference for output, reference in pairs)
+    def _fractions(
+        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
+    ) -> list[tuple[float, int]]:
+        return [(output == target, 1) for output, target in token_pairs(hypotheses, references)]
 
 
-class SequenceErrorEvaluator(Evaluator):
+class SequenceErrorEvaluator(RatioEvaluator):
     """The share of outputs that differ from their reference."""
 
     higher_is_better = False
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        pairs = token_pairs(hypotheses, references)
-        return mean(output != reference for output, reference in pairs)
+    def _fractions(
+        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
+    ) -> list[tuple[float, int]]:
+        return [(output != target, 1) for output, target in token_pairs(hypotheses, references)]
 
 
-class F1Evaluator(Evaluator):
-    """The mean F1 of the examples' spans. An example with no right span scores 0.
+class F1Evaluator(RatioEvaluator):
+    """The F1 of all the entities in the corpus, as conlleval computes it, from 0 to 1.
 
-    A span is a `B` and the `I`s after it. Tags may have a type, as in `B-PER` and `I-PER`.
+    The tags are IOB1, IOB2, IOBES or BILOU. They may have a type, as in `B-PER` and `I-PER`.
     """
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        scores = []
+    definition = 2
+
+    def _fractions(
+        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
+    ) -> list[tuple[float, int]]:
+        fractions: list[tuple[float, int]] = []
         for number, (output, reference) in enumerate(token_pairs(hypotheses, references), 1):
             for tag in reference:
-                if tag.partition("-")[0] not in ("B", "I", "O"):
+                if (prefix := tag.partition("-")[0]) != "O" and prefix not in _IN_ENTITY:
                     raise ValueError(
-                        f"expected B, I and O tags, but reference {number} has {reprlib.repr(tag)}"
+                        f"expected tags such as B-PER, I-PER and O, but reference {number} "
+                        f"has {reprlib.repr(tag)}"
                     )
-            ours, theirs = _spans(output), _spans(reference)
-            scores.append(2 * len(ours & theirs) / max(len(ours) + len(theirs), 1))
-        return mean(scores)
+            ours, theirs = _entities(output), _entities(reference)
+            fractions.append((2 * len(ours & theirs), len(ours) + len(theirs)))
+        return fractions
 
 
-def _spans(tags: list[str]) -> set[tuple[int, int, str]]:
-    spans = set()
-    for start, tag in enumerate(tags):
-        if tag.partition("-")[0] == "B":
-            end = start + 1
-            while end < len(tags) and tags[end] == f"I{tag[1:]}":
-                end += 1
-            spans.add((start, end, tag))
-    return spans
+def _entities(tags: list[str]) -> set[tuple[int, int, str]]:
+    """The first position, last position and type of each. A tag such as `<unk>` counts as `O`."""
+    entities: list[tuple[int, int, str]] = []
+    open_type = None  # The type of the entity that the next tag can continue, if there is one.
+    for position, tag in enumerate(tags):
+        prefix, _, entity_type = tag.partition("-")
+        if prefix not in _IN_ENTITY:
+            open_type = None
+            continue
+        continues = entity_type == open_type and prefix not in _OPENING
+        first = entities.pop()[0] if continues else position
+        entities.append((first, position, entity_type))
+        open_type = None if prefix in _CLOSING else entity_type
+    return set(entities)

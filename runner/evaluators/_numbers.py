@@ -63,7 +63,7 @@ def _squared_errors(
 ) -> list[list[float]]:
     examples = []
     for number, (output, reference) in enumerate(number_pairs(hypotheses, references), 1):
-        if not output.size or not reference.size:
+        if not reference.size:  # The example has no target, so no output can be wrong.
             continue
         if output.size != reference.size:
             raise ValueError(

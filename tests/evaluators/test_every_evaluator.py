@@ -3,9 +3,11 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from runner import evaluators as ev
+from runner.evaluators._corpus import subset_scorer
 
 EXPORTED = {name: getattr(ev, name) for name in ev.__all__}
 READY = {name: each for name, each in EXPORTED.items() if isinstance(each, ev.Evaluator)}
@@ -64,9 +66,38 @@ def test_strings_score_as_their_tokens(name):
 @pytest.mark.parametrize("name", ALL)
 def test_empty_data_gives_a_plain_finite_number(name):
     full = examples(name)[0].split()
-    for pair in [([], []), ([[]], [[]]), ([""], [""]), ([[]], [full]), ([full], [[]])]:
+    pairs = [([], []), ([[]], [[]]), ([""], [""]), ([full], [[]])]
+    for pair in pairs if name in NUMERIC else [*pairs, ([[]], [full])]:
         score = ALL[name](*pair)
         assert type(score) is float and math.isfinite(score)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_bootstrap_draw_scores_as_those_examples_do(name):
+    right, wrong = examples(name)
+    outputs, references = [wrong, right, right[:3]], [right, right, wrong[:3]]
+    drawn = [2, 0, 0]
+    expected = ALL[name]([outputs[n] for n in drawn], [references[n] for n in drawn])
+    assert subset_scorer(ALL[name], outputs, references)(np.array(drawn)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "name", sorted(ALL.keys() - NUMERIC - {"AccuracySeqLevel", "SequenceError"})
+)
+def test_as_a_reward_it_ranks_the_outputs_for_one_example(name):
+    reference = "B-a I-a O B-b O B-c"
+    outputs = ["", "B-a I-a O B-b O O", reference]
+    sign = 1 if ALL[name].higher_is_better else -1
+    empty, close, right = (sign * ALL[name]([each], [reference]) for each in outputs)
+    assert empty < close < right
+
+
+def test_only_the_scores_that_changed_have_a_second_definition():
+    changed = {"Accuracy", "BIOF1Score", "ChrF3", "EditDistance", "GLEU", "TER"}
+    changed |= {"ROUGE_1", "ROUGE_2", "ROUGE_L"}
+    assert {name for name, each in ALL.items() if each.definition == 2} == changed
+    assert ev.SacreBLEUEvaluator(smooth_method="floor").definition == 2
+    assert ev.SacreBLEUEvaluator(smooth_method="floor", smooth_value=0.2).definition == 1
 
 
 def test_importing_loads_no_heavy_library():

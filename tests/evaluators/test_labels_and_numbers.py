@@ -2,13 +2,36 @@ import math
 
 import numpy as np
 import pytest
+import seqeval.metrics
+import sklearn.metrics
+from hypothesis import given
+from hypothesis import strategies as st
 from pytest import approx
 
 from runner import evaluators as ev
 
 
-def test_accuracy_pools_tokens_and_cuts_each_pair_to_the_shorter():
-    assert ev.Accuracy(["a b c d", "x"], ["a z c", "x y y"]) == 3 / 4
+def tagged(*tags):
+    """Outputs and references of equal lengths. Their tags may come in an illegal order."""
+    sentence = st.lists(st.tuples(*[st.sampled_from(tags)] * 2), min_size=1, max_size=8)
+    return st.lists(sentence, min_size=1, max_size=4).map(
+        lambda corpus: [[[pair[side] for pair in each] for each in corpus] for side in (0, 1)]
+    )
+
+
+@given(tagged("a", "b"))
+def test_accuracies_are_those_of_scikit_learn(corpus):
+    tokens = [[token for each in side for token in each] for side in corpus]
+    assert ev.Accuracy(*corpus) == approx(sklearn.metrics.accuracy_score(*tokens))
+    lines = [list(map(" ".join, side)) for side in corpus]
+    assert ev.AccuracySeqLevel(*corpus) == approx(sklearn.metrics.accuracy_score(*lines))
+    assert ev.SequenceError(*corpus) == approx(sklearn.metrics.zero_one_loss(*lines))
+
+
+def test_accuracy_counts_missing_and_extra_tokens_as_wrong():
+    assert ev.Accuracy(["a b c d", "x", ""], ["a z c", "x y y", "w"]) == 3 / 8
+    masked = ev.AccuracyEvaluator(mask_symbol="<pad>")
+    assert masked(["a", "a b c"], ["a <pad> b", "a <pad>"]) == 2 / 4
 
 
 def test_accuracy_skips_masked_references_only():
@@ -27,21 +50,37 @@ def test_a_label_with_a_space_matches_its_string():
     assert ev.AccuracySeqLevel([["play music"]], [["play", "music"]]) == 0
 
 
-@pytest.mark.parametrize(
-    ("output", "reference", "expected"),
-    [
-        ("B I O B", "B I O B", 1),
-        ("B I B O", "B I B I", 1 / 2),
-        ("B O O O", "B O B B", 1 / 2),
-        ("I I <unk> B", "B I O B", 2 / 3),
-        ("O O", "O O", 0),
-        ("B-PER I-PER B-LOC", "B-PER I-PER B-ORG", 1 / 2),
-        ("B-PER I-LOC", "B-PER I-PER", 0),
-    ],
+@given(
+    tagged("O", "B", "I")
+    | tagged("O", "B-PER", "I-PER", "B-creative-work", "I-creative-work")
+    | tagged("O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ("PER", "LOC")))
 )
-def test_span_f1(output, reference, expected):
-    assert ev.BIOF1Score([output], [reference]) == approx(expected)
-    assert ev.BIOF1Score([output, "B"], [reference, "B"]) == approx((expected + 1) / 2)
+def test_entity_f1_is_that_of_seqeval(corpus):
+    outputs, references = corpus
+    expected = seqeval.metrics.f1_score(references, outputs, zero_division=0)
+    assert ev.BIOF1Score(outputs, references) == approx(expected)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    ["I-A I-A B-A O I-B", "B-A I-A B-A O B-B", "B-A E-A S-A O S-B", "B-A L-A U-A O U-B"],
+)
+def test_every_tagging_scheme_names_the_same_entities(reference):
+    assert ev.BIOF1Score([reference, "O O"], [reference, "O O"]) == 1
+    assert ev.BIOF1Score(["B-A I-A B-A O B-B"], [reference]) == 1
+    assert ev.BIOF1Score(["B-A I-A <unk>", "B-A"], [reference, "O"]) == approx(2 / 5)
+
+
+def test_errors_and_perplexity_are_those_of_scikit_learn():
+    random = np.random.default_rng(0)
+    outputs, references = random.normal(size=(2, 20, 3))
+    expected = sklearn.metrics.mean_squared_error(references, outputs)
+    assert ev.MSE(outputs, references) == approx(expected)
+    assert ev.PairwiseMSE(outputs, references) == approx(expected)
+    assert ev.AverageEvaluator()(outputs) == approx(outputs.mean())
+    chances, labels = random.dirichlet(np.ones(3), size=20), np.arange(20) % 3
+    xents = np.split(-np.log(chances[np.arange(20), labels]), [3, 15])
+    assert ev.Perplexity(xents) == approx(math.exp(sklearn.metrics.log_loss(labels, chances)))
 
 
 def test_squared_errors_by_element_and_by_example():
@@ -82,7 +121,13 @@ def test_average():
         (ev.BLEU, [[0.5]], ["a"], "expected text, but output 1 is [0.5]"),
         (ev.Accuracy, ["a"], [0.5], "expected text, but reference 1 is 0.5"),
         (ev.ChrF3, [{"a": 1}], ["a"], "expected text, but output 1 is {'a': 1}"),
-        (ev.BIOF1Score, ["B"], ["NOUN"], "expected B, I and O tags, but reference 1 has 'NOUN'"),
+        (ev.MSE, [[]], [[1]], "output 1 and its reference differ in size: 0 and 1 numbers"),
+        (
+            ev.BIOF1Score,
+            ["B"],
+            ["NOUN"],
+            "expected tags such as B-PER, I-PER and O, but reference 1 has 'NOUN'",
+        ),
         (ev.WER, ["a"], ["a", "b"], "the numbers of outputs and references differ: 1 and 2"),
         (ev.WER, ["a"], None, "this evaluator needs references, and there are none"),
     ],

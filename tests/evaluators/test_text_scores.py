@@ -1,12 +1,15 @@
 import logging
 import math
-from functools import cache
 
+import jiwer
 import pytest
 import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
+from nltk import edit_distance
+from nltk.translate.gleu_score import corpus_gleu
 from pytest import approx
+from rouge_score.rouge_scorer import RougeScorer
 
 from runner import evaluators as ev
 from runner.errors import SettingError
@@ -14,12 +17,15 @@ from runner.errors import SettingError
 # A space is a token in character-level data.
 SENTENCE = st.lists(st.sampled_from(["a", "A", "bc", " "]), max_size=9)
 CORPUS = st.lists(st.tuples(SENTENCE, SENTENCE), min_size=1, max_size=4)
+WORDS = ["the", "The", "dog", "dog's", "(dog)", "3.5", "a_b", "well-fed", ".", "“no”", "—"]
+LINE = st.lists(st.sampled_from(WORDS), min_size=1, max_size=9).map(" ".join)
+ENGLISH = st.lists(st.tuples(LINE | st.just(""), LINE), min_size=1, max_size=4)
 OUTPUTS = ["The dog bit the man.", "It wasn't surprising.", "The man had just bitten him."]
 TARGETS = ["The dog bit the man.", "It was not unexpected.", "The man bit him first."]
 
 
 def score(evaluator, pairs):
-    return evaluator([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    return evaluator(*sides(pairs))
 
 
 def counts(output, reference, order):
@@ -38,19 +44,8 @@ def pooled(pairs, orders):
     return [sum(column) for column in zip(*rows, strict=True)]
 
 
-def f_score(precision, recall, beta=1):
-    return precision and (1 + beta**2) * precision * recall / (beta**2 * precision + recall)
-
-
-def distance(left, right, substitution):
-    @cache
-    def rest(i, j):
-        if i == len(left) or j == len(right):
-            return len(left) - i + len(right) - j
-        both = rest(i + 1, j + 1) + substitution * (left[i] != right[j])
-        return min(both, 1 + rest(i + 1, j), 1 + rest(i, j + 1))
-
-    return rest(0, 0)
+def sides(pairs):
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 @given(CORPUS, st.integers(1, 5))
@@ -63,6 +58,14 @@ def test_bleu_equals_its_formula(pairs, n):
         logs += [math.log((shared or 1 / smoothing) / total)] if total else []
     if matches:
         expected = 100 * math.exp(sum(logs) / len(logs) + min(0, 1 - wanted / produced))
+    assert score(ev.BLEUEvaluator(n), pairs) == approx(expected)
+
+
+@given(ENGLISH, st.integers(1, 5))
+def test_bleu_of_tokens_is_that_of_sacrebleu(pairs, n):
+    outputs, references = sides(pairs)
+    metric = sacrebleu.BLEU(tokenize="none", max_ngram_order=n, effective_order=True)
+    expected = metric.corpus_score(outputs, [references]).score
     assert score(ev.BLEUEvaluator(n), pairs) == approx(expected)
 
 
@@ -103,7 +106,11 @@ def test_corpus_scores_are_those_of_sacrebleu():
         {"tokenize": "intl"},
         {"smooth_method": "floor", "smooth_value": 0.2},
         {"smooth_method": "add-k", "smooth_value": 1.0},
+        {"smooth_method": "floor"},
+        {"smooth_method": "add-k"},
         {"smooth_method": "none"},
+        {"tokenize": "13a"},
+        {"tokenize": "zh"},
     ],
 )
 def test_options_reach_sacrebleu(options):
@@ -142,53 +149,69 @@ def test_arguments_that_would_do_nothing_are_refused():
 
 
 @given(CORPUS, st.integers(1, 5))
-def test_gleu_equals_its_formula(pairs, n):
-    shared, produced, wanted = pooled(pairs, range(1, n + 1))
-    expected = shared and min(shared / produced, shared / wanted)
+def test_gleu_is_that_of_nltk(pairs, n):
+    outputs, references = sides(pairs)
+    expected = corpus_gleu([[each] for each in references], outputs, max_len=n)
     assert score(ev.GLEUEvaluator(n), pairs) == approx(expected)
 
 
-@given(CORPUS, st.sampled_from([0.5, 1, 3]), st.sampled_from(["", " A"]))
-def test_chrf_equals_its_formula(pairs, beta, ignored):
-    expected = []
-    for pair in pairs:
-        output, reference = ([c for c in " ".join(side) if c not in ignored] for side in pair)
-        rows = [row for n in range(1, 7) if all((row := counts(output, reference, n))[1:])]
-        precision = sum(shared / produced / len(rows) for shared, produced, _ in rows)
-        recall = sum(shared / wanted / len(rows) for shared, _, wanted in rows)
-        expected.append(f_score(precision, recall, beta) if output or reference else 1)
-    chrf = ev.ChrFEvaluator(beta=beta, ignored_symbols=list(ignored))
-    assert score(chrf, pairs) == approx(sum(expected) / len(pairs))
+@given(ENGLISH)
+def test_chrf_is_that_of_sacrebleu(pairs):
+    outputs, references = sides(pairs)
+    expected = sacrebleu.corpus_chrf(outputs, [references], beta=3).score
+    assert ev.ChrF3(outputs, references) == approx(expected / 100)
+    bare = [[line.replace("o", "") for line in side] for side in (outputs, references)]
+    expected = sacrebleu.corpus_chrf(bare[0], [bare[1]], char_order=3, beta=0.5).score
+    assert score(ev.ChrFEvaluator(3, 0.5, ["o"]), pairs) == approx(expected / 100)
 
 
-@given(CORPUS)
-def test_rouge_equals_its_formula(pairs):
-    def subsequence(output, reference):
-        common = (len(output) + len(reference) - distance(output, reference, 2)) / 2
-        return common, len(output), len(reference)
-
-    for evaluator, rows in [
-        (ev.ROUGE_1, [counts(*pair, 1) for pair in pairs]),
-        (ev.ROUGE_2, [counts(*pair, 2) for pair in pairs]),
-        (ev.ROUGE_L, [subsequence(*pair) for pair in pairs]),
-    ]:
-        total = sum(f_score(shared / a, shared / b) for shared, a, b in rows if shared)
-        assert score(evaluator, pairs) == approx(total / len(pairs))
+@given(ENGLISH)
+def test_rouge_of_english_is_that_of_rouge_score(pairs):
+    for name, evaluator in ("rouge1", ev.ROUGE_1), ("rouge2", ev.ROUGE_2), ("rougeL", ev.ROUGE_L):
+        scores = [RougeScorer([name]).score(target, output)[name] for output, target in pairs]
+        assert score(evaluator, pairs) == approx(sum(each.fmeasure for each in scores) / len(pairs))
 
 
-@given(CORPUS)
-def test_wer_is_all_edits_over_all_reference_tokens(pairs):
-    edits = sum(distance(*pair, 1) for pair in pairs)
-    assert score(ev.WER, pairs) == approx(edits / (sum(len(pair[1]) for pair in pairs) or 1))
+@pytest.mark.parametrize(
+    ("output", "reference", "expected"),
+    [
+        ("Привет, мир!", "привет друг", 1 / 2),
+        ("žlutý kůň", "zlutý ku\u030an\u030c", 1 / 2),
+        ("किताब पानी", "किताब पान", 1 / 2),
+        ("我喜欢猫。", "我喜欢狗", 3 / 4),
+        ("GPUを使う", "gpu を 買う", 3 / 4),
+    ],
+)
+def test_rouge_keeps_other_scripts(output, reference, expected):
+    assert ev.ROUGE_1([output], [reference]) == ev.ROUGE_L([output], [reference]) == expected
 
 
-def test_ter_counts_a_shift_once_and_averages_over_examples():
+@given(ENGLISH)
+def test_wer_is_that_of_jiwer(pairs):
+    outputs, references = sides(pairs)
+    assert ev.WER(outputs, references) == approx(jiwer.wer(references, outputs))
+
+
+@given(ENGLISH, st.booleans())
+def test_ter_is_that_of_sacrebleu(pairs, cased):
+    outputs, references = sides(pairs)
+    expected = sacrebleu.TER(case_sensitive=cased).corpus_score(outputs, [references]).score
+    assert score(ev.TER if cased else ev.TEREvaluator("", False), pairs) == approx(expected / 100)
+
+
+def test_ter_counts_a_shift_once():
     # The example in Snover et al. (2006): a shift, two substitutions and an insertion.
     output = "this week the saudis denied information published in the new york times"
     target = "saudi arabia denied this week information published in the american new york times"
     assert ev.TER([output], [target]) == approx(4 / 13)
-    assert ev.TER(["c d a b", "A", "", "x y", ""], ["a b c d", "a", "a b", "", ""]) == 3.25 / 5
 
 
-def test_edit_distance_compares_characters():
-    assert ev.EditDistance([["ab", "c"], ["x"]], [["ab", "d"], ["x"]]) == approx(0.25 / 2)
+@given(ENGLISH)
+def test_edit_distance_counts_the_character_edits_that_nltk_does(pairs):
+    expected = [edit_distance(*pair) / max(map(len, pair)) for pair in pairs]
+    assert score(ev.EditDistance, pairs) == approx(sum(expected) / len(pairs))
+
+
+def test_edit_distance_holds_for_long_text():
+    reference = list("ACGT" * 100)
+    assert ev.EditDistance([reference[1:]], [reference]) == approx(2 / 799)
