@@ -19,7 +19,7 @@ _Line = tuple[int, str]
 def from_wordlist(
     path: InputFile,
     encoding: str = "utf-8",
-    contains_header: bool = True,
+    contains_header: bool | None = None,
     contains_frequencies: bool = True,
 ) -> Vocabulary:
     """A vocabulary from a file with one word on each line. Blank lines are skipped.
@@ -27,17 +27,21 @@ def from_wordlist(
     Args:
         path: The word list.
         encoding: The text encoding of the file.
-        contains_header: The first line is not a word.
+        contains_header: The first line is not a word. By default the file must show which it is.
         contains_frequencies: Each word is followed by a tab and a count, which is not used.
     """
     with blaming_path():
         numbered = enumerate(read_lines(path, encoding), 1)
         lines = [(number, line.rstrip()) for number, line in numbered if line.strip()]
-    entries = lines[1:] if contains_header else lines
+    has_header = _has_header(lines) if lines else False
+    skips_first = has_header if contains_header is None else contains_header
+    entries = lines[1:] if skips_first else lines
     problems = []
-    if entries:
-        has_header = _has_header(lines)
-        if has_header not in (None, contains_header):
+    if skips_first is None:
+        problems.append(_unclear_header_problem(path, lines[0]))
+        problems += _count_problems(path, lines[1:], contains_frequencies)
+    elif entries:
+        if has_header not in (None, skips_first):
             problems.append(_header_problem(path, lines[0], bool(has_header)))
         body = lines[1:] if has_header else entries
         problems += _count_problems(path, body, contains_frequencies)
@@ -69,6 +73,16 @@ def _has_header(lines: list[_Line]) -> bool | None:
     return None
 
 
+def _unclear_header_problem(path: str, line: _Line) -> Problem:
+    number, text = line
+    return Problem(
+        f"the first line of {path}, {excerpt(text)}, may be a word or a header",
+        Setting(argument="contains_header"),
+        "set contains_header=False if it is a word, or contains_header=True to leave it out",
+        location=Location(path, number),
+    )
+
+
 def _header_problem(path: str, line: _Line, has_header: bool) -> Problem:
     number, text = line
     return Problem(
@@ -94,7 +108,7 @@ def _count_problems(path: str, lines: list[_Line], contains_frequencies: bool) -
         hint = "set contains_frequencies=True"
     elif not any("\t" in text for _, text in lines):
         fault = "has no count after its word, but contains_frequencies is True"
-        hint = "set contains_frequencies=False, and contains_header=False if line 1 is a word"
+        hint = "set contains_frequencies=False"
     else:
         argument, fault = "path", "is not a word, a tab and a count"
         hint = "with contains_frequencies=True, every line has that form"

@@ -44,6 +44,9 @@ def test_ids_and_tokens():
         ("\ufeffWord\tCount\r\n a \t5\t\r\n\r\n7\t2", True, True),
         ("a\t-0.5\n7\t1E+03\n", False, True),
         ("words\na\n7\n", True, False),
+        ("word\tcount\na\t5\n7\t2\n", None, True),
+        ("a\t5\n7\t2\n", None, True),
+        ("<pad>\na\n7\n", None, False),
         ("\ufeff<pad>\r\n<s>\r\n</s>\r\n<unk>\r\na \r\n7\r\n\r\n", False, False),
     ],
 )
@@ -56,6 +59,9 @@ def test_word_lists(saved, content, header, counts):
     ("content", "header", "counts", "blamed"),
     [
         ("<pad>\n<s>\na\n", True, True, ["contains_header", "contains_frequencies"]),
+        ("the\ncat\n", None, False, ["contains_header"]),
+        ("the\ncat\n", None, True, ["contains_header", "contains_frequencies"]),
+        ("<blank>\n<pad>\ncat\n", None, False, ["contains_header"]),
         ("a\nb\n", True, True, ["contains_frequencies"]),
         ("a\t2\nb\t1\n", True, True, ["contains_header"]),
         ("w\tn\na\t2\n", False, True, ["contains_header"]),
