@@ -53,7 +53,8 @@ class _AudioFiles(ListedFiles):
             if self.audio_format not in (None, found):
                 message = f"{str(path)!r} is {found}, and audio_format is {self.audio_format!r}"
                 raise SettingError(message, hint="without audio_format, any format is read")
+            # A codec that cannot seek, such as GSM, is read only if it is told how many frames.
             if sound.subtype == "PCM_16":
-                return Audio(sound.samplerate, sound.read(dtype="int16"))
+                return Audio(sound.samplerate, sound.read(sound.frames, dtype="int16"))
             # One scale for all, so that features do not depend on how a file was saved.
-            return Audio(sound.samplerate, sound.read(dtype="float32") * 2**15)
+            return Audio(sound.samplerate, sound.read(sound.frames, dtype="float32") * 2**15)

@@ -13,6 +13,7 @@ from runner.readers._listed import ListedFiles
 from runner.readers._text import Reader
 
 _VGG_MEANS = np.array([123.68, 116.779, 103.939], np.float32)
+_TIFF_BITS_PER_SAMPLE = 258
 _MODES = ("RGB", "L", "F", "RGBA", "LA", "I", "1", "CMYK", "YCbCr", "HSV")
 
 
@@ -117,9 +118,66 @@ class _FittedImages(ListedFiles):
 
 
 def _open(path: Path, mode: str) -> Any:
-    """The image as a viewer shows it: upright, and with 16-bit grey on the usual scale."""
-    with require("PIL.Image", "images").open(path) as stored:
+    """The image as a viewer shows it: upright, on the scale of 0 to 255, and on a background."""
+    # Given a name, Pillow maps the file into memory, and then scrambles a TIFF that is rotated.
+    with path.open("rb") as file, require("PIL.Image", "images").open(file) as stored:
         image = require("PIL.ImageOps", "images").exif_transpose(stored)
-        if image.mode.startswith("I;16"):
-            image = image.convert("F").point(lambda value: value / 257)
-        return image.convert(mode)
+        alpha = _alpha(image)
+        if image.mode[0] in "IF":  # These are the modes of grey with more than 8 bits.
+            image = _deep_grey(image, _white_of(stored, mode), path, whole=mode != "F")
+        elif alpha is not None:
+            image = image.convert("RGBA").convert("RGB")
+        if alpha is None:
+            return image.convert(mode)
+        if mode in ("RGBA", "LA"):
+            image = image.convert(mode)
+            image.putalpha(alpha)
+            return image
+        return _on_background(image.convert("RGB"), alpha).convert(mode)
+
+
+def _alpha(image: Any) -> Any:
+    """How opaque each pixel is, or None if all are fully so."""
+    key = image.info.get("transparency")
+    if key is not None and image.mode.startswith("I"):
+        # Pillow would compare the transparent value with pixels that it has cut to 8 bits.
+        opaque = np.asarray(image) != key
+        alpha = require("PIL.Image", "images").fromarray(opaque).convert("L")
+    elif key is not None or image.mode in ("RGBA", "LA", "P", "PA"):
+        alpha = image.convert("RGBA").getchannel("A")
+    else:
+        return None
+    return None if alpha.getextrema()[0] == 255 else alpha
+
+
+def _on_background(image: Any, alpha: Any) -> Any:
+    """The background is white, except behind a drawing that is all white and would vanish."""
+    visible = np.asarray(image)[np.asarray(alpha) > 0]
+    colour = "black" if visible.size and visible.min() == 255 else "white"
+    background = require("PIL.Image", "images").new("RGB", image.size, colour)
+    background.paste(image, mask=alpha)
+    return background
+
+
+def _white_of(stored: Any, mode: str) -> float:
+    """The value that stands for white in a grey image of more than 8 bits."""
+    if stored.mode == "F":
+        # Floats from 0 to 1 would be nearly black as whole numbers. Mode "F" keeps them exactly.
+        return 1 if mode != "F" and stored.getextrema()[1] <= 1 else 255
+    if stored.format == "TIFF":
+        # Signed and 32-bit numbers, which have mode "I", do not say how far they go.
+        return 255 if stored.mode == "I" else 2 ** stored.tag_v2[_TIFF_BITS_PER_SAMPLE][0] - 1
+    return 65535
+
+
+def _deep_grey(image: Any, white: float, path: Path, whole: bool) -> Any:
+    values = np.asarray(image, np.float64)
+    if not 0 <= values.min() <= values.max() <= white:
+        raise SettingError(
+            f"{str(path)!r} holds values from {values.min():g} to {values.max():g}, "
+            "and its format does not say which of them are black and white",
+            hint="save it with 8 or 16 unsigned bits, or as an array for readers.from_file_list",
+        )
+    scaled = values * 255 / white
+    pixels = scaled.round().astype(np.uint8) if whole else scaled.astype(np.float32)
+    return require("PIL.Image", "images").fromarray(pixels)
