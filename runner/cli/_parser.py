@@ -1,29 +1,80 @@
 """The commands and their flags."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
 
 _Add = Callable[..., object]
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Flags may stand anywhere: before the command, and between its other arguments."""
+    parser, commands = _parsers()
+    arguments = _without_separator(list(arguments))
+    for place, name in enumerate(arguments):
+        if name in commands and not (place and _takes_value(commands[name], arguments[place - 1])):
+            command, others = commands[name], arguments[:place] + arguments[place + 1 :]
+            options = command.parse_intermixed_args(others)
+            if conflict := _conflict(options):
+                command.error(conflict)
+            return options
+        if not any(each.startswith("-") for each in arguments[: place + 1]):
+            break  # This word is neither a command nor the value of a flag.
+    return parser.parse_args(arguments)  # It shows the help or the version, or what is wrong.
+
+
+def _without_separator(arguments: list[str]) -> list[str]:
+    """What follows `--` is a path. The intermixed parser would take `-x.ini` for a flag."""
+    if "--" not in arguments:
+        return arguments
+    place = arguments.index("--")
+    paths = [f"./{each}" if each.startswith("-") else each for each in arguments[place + 1 :]]
+    return arguments[:place] + paths
+
+
+def _takes_value(parser: argparse.ArgumentParser, flag: str) -> bool:
+    return any(flag in action.option_strings and action.nargs != 0 for action in parser._actions)
+
+
+def _conflict(options: argparse.Namespace) -> str | None:
+    if options.command == "train":
+        if options.allow_changes and not options.resume:
+            return "--allow-changes goes with --resume"
+        if options.init and (options.resume or options.json):
+            return "--init does not train, so it takes neither --resume nor --json"
+    if options.command == "run":
+        piped = options.input or options.output or options.n_best is not None or options.score
+        if options.data and piped:
+            return "DATA_INI names the inputs and outputs; leave it out to use these flags"
+        if not options.data and (options.json or options.grid):
+            return "--json and --sge go with a DATA_INI"
+        if (options.n_best is not None or options.score) and len(options.output) > 1:
+            return "--n-best and --score give one output"
+    if options.command == "sweep" and options.check and options.resume:
+        return "--check does not train, so it takes no --resume"
+    if options.command == "describe" and options.markdown and options.subject:
+        return "--markdown gives all parts, so it takes no name"
+    return None
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole program, and that of each command by its name."""
     parser = argparse.ArgumentParser(
         "runner",
         description="Check, train and run experiments that INI files describe.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=metadata.version("runner"))
-    parser.set_defaults(strict=False)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for define in _check, _train, _run, _sweep, _compare, _describe, _serve, _export:
         name, summary = define.__name__.lstrip("_"), define.__doc__
         # An abbreviation would stop working once a later flag began the same way.
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(command=name, strict=False)
         define(added)
         _switch(added)("--traceback", help="show an error's full traceback")
-    return parser
+    return parser, commands.choices
 
 
 def _check(parser: argparse.ArgumentParser) -> None:

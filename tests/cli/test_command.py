@@ -8,6 +8,7 @@ import time
 import pytest
 
 from runner.cli import main
+from runner.cli._parser import parse
 
 RUNNER = [sys.executable, "-m", "runner"]
 
@@ -33,6 +34,31 @@ def test_wrong_usage_exits_2(arguments):
     with pytest.raises(SystemExit) as stop:
         main(arguments)
     assert stop.value.code == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "paths", "flags"),
+    [
+        ("run", ["out", "data.ini"], ["--json", "-"]),
+        ("check", ["a.ini", "b.ini", "c.ini"], ["--variant", "train"]),
+        ("train", ["run"], ["--variant", "check"]),
+        ("compare", ["a", "b"], ["--each"]),
+        ("export", ["out", "exported"], ["-s", "a=1", "-f"]),
+        ("describe", ["exp.ini"], ["--picture", "graph.svg"]),
+        ("sweep", ["exp.ini"], ["--grid", "a=1,2", "--output", "run"]),
+        ("serve", ["out"], ["--port", "0"]),
+    ],
+)
+def test_flags_may_stand_anywhere(command, paths, flags):
+    words = [command, *paths]
+    expected = parse([*words, *flags])
+    assert expected.command == command and expected != parse(words)
+    for place in range(len(words)):
+        assert parse([*words[:place], *flags, *words[place:]]) == expected
+
+
+def test_a_path_after_the_separator_is_no_flag():
+    assert parse(["check", "--strict", "--", "-f.ini", "b.ini"]).ini == ["./-f.ini", "b.ini"]
 
 
 def test_results_go_to_stdout_and_all_else_to_stderr(project, capsys):
