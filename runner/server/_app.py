@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from importlib import resources
@@ -16,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from runner.errors import RunnerError
 from runner.experiment._trained import Trained
 from runner.nn import fixed_weights
-from runner.server._answering import Answerer
+from runner.server._answering import Answer, Answerer
 from runner.server._inputs import Inputs
 from runner.server._limits import Limits, Refusal
 from runner.server._queue import Queue
@@ -33,8 +34,9 @@ def app_of(trained: Trained, limits: Limits, trust_code: bool) -> FastAPI:
     inputs, model = Inputs(trained, trust_code), trained.model
     outputs = [each.output_series for each in model.runners]
     outputs += [name for name, _ in model.main.postprocess or ()]
-    if "duration" in outputs:
-        raise RunnerError("an output series is called 'duration', which an answer needs for itself")
+    for name in "duration", "warnings":
+        if name in outputs:
+            raise RunnerError(f"an output series is called '{name}', which an answer needs itself")
     queue = Queue(Answerer(trained, inputs, limits.max_length), limits.max_queue)
     page = (resources.files(__package__) / "page.html").read_text("utf-8")
 
@@ -65,15 +67,30 @@ def app_of(trained: Trained, limits: Limits, trust_code: bool) -> FastAPI:
                 parsed = await asyncio.to_thread(parse_request, *given)
             else:
                 parsed = parse_request(*given)
-            answer = await asyncio.wrap_future(queue.submit(parsed))
+            with queue.holding(parsed) as future:
+                answer = await _unless_gone(request, future)
         except Refusal as refusal:
             answer = refusal
+        except asyncio.CancelledError:  # This is how uvicorn ends requests when it stops.
+            answer = Refusal("server", "it is stopping", 503)
         duration = {"duration": time.perf_counter() - started}
         if isinstance(answer, Refusal):
             return _json({"error": str(answer), "field": answer.field, **duration}, answer.status)
         return _json({**answer, **duration})
 
     return app
+
+
+async def _unless_gone(request: Request, future: Future[Answer]) -> Answer:
+    """Wait for the answer, but only for as long as the client does."""
+    answered = asyncio.wrap_future(future)
+    # Once the body has been read, the only message still to come is that the client has gone.
+    gone = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answered, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+    return answered.result() if answered.done() else Refusal("client", "it has gone")
 
 
 async def _body(request: Request, limit: int) -> bytes:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
 
 Model = Experiment | str | os.PathLike[str]
+# After a signal, the requests that are under way have this long to end.
+_GRACE_SECONDS = 3
 
 
 def create_app(
@@ -58,4 +60,5 @@ def serve(
         print(
             f"Serving at http://{address}:{listener.getsockname()[1]}/", file=sys.stderr, flush=True
         )
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
+        uvicorn.Server(config).run([listener])

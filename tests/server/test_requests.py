@@ -69,11 +69,11 @@ def test_a_bad_request_names_its_field(client):
 def test_those_that_wait_make_one_batch_and_the_queue_has_an_end(client, reverser, monkeypatch):
     busy, free, sizes, together = threading.Event(), threading.Event(), [], Answerer._together
 
-    def held(self, requests):
+    def held(self, requests, progress):
         sizes.append(len(requests))
         busy.set()
         free.wait(30)
-        return together(self, requests)
+        return together(self, requests, progress)
 
     def ask(example):
         return client.post("/run", json={"source": [example]})
@@ -120,6 +120,26 @@ def test_a_postprocessor_needs_trust_and_may_read_any_series(project):
         ]
 
 
+def test_input_that_is_cut_is_reported_to_its_own_request(reverser):
+    trained = Experiment.load(reverser, ["embedded.max_length=9"])._loaded()
+    answerer = Answerer(trained, Inputs(trained, trust_code=False), 100)
+    requests = [["a", "b c"], ["a", "a b c d e f " * 2], ["c"]]
+    first, second, third = answerer(
+        [Request({"source": each}, len(each), is_raw=True) for each in requests], lambda done: None
+    )
+    assert "warnings" not in first and "warnings" not in third
+    assert second["warnings"] == [
+        "source[1] is cut, being longer than the max_length of 'embedded' (9)"
+    ]
+
+
+def test_input_that_a_part_cannot_take_is_refused_by_its_number(reverser):
+    with TestClient(create_app(reverser, limits=Limits(max_length=10**6))) as client:
+        answer = client.post("/run", json={"source": ["a", "a " * 20_000]})
+    assert (answer.status_code, answer.json()["field"]) == (400, "source[1]")
+    assert "the limit of 'encoder'" in answer.json()["error"]
+
+
 def test_samples_differ_between_requests(reverser):
     changes = ["greedy.class=runners.SamplingRunner", "greedy.temperature=9.0"]
     with TestClient(create_app(Experiment.load(reverser, changes))) as client:
@@ -130,7 +150,7 @@ def test_samples_differ_between_requests(reverser):
 def answers_together(example, folder, *requests):
     trained = train_example(example, folder)._loaded()
     answerer = Answerer(trained, Inputs(trained, trust_code=True), 100)
-    return answerer([Request(each, 1, is_raw=False) for each in requests])
+    return answerer([Request(each, 1, is_raw=False) for each in requests], lambda done: None)
 
 
 def test_no_request_makes_a_bad_one_pass(project):

@@ -1,11 +1,17 @@
+import http.client
+import json
 import socket
 import threading
+import time
+from contextlib import contextmanager
 
 import pytest
 import uvicorn
 
+from runner import Experiment
 from runner.cli import main
-from runner.server import Limits, create_app
+from runner.experiment._inference import Inference
+from runner.server import Limits, _serving, create_app, serve
 
 MARKUP = "<svg/onload=alert(1)>"
 
@@ -42,3 +48,68 @@ def test_a_port_that_is_taken(reverser, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", str(reverser), "--port", str(taken.getsockname()[1])]) == 1
     assert "cannot listen at 127.0.0.1" in capsys.readouterr().err
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The batches that the model has computed. Each takes a twentieth of a second."""
+    seen, compute = [], Inference._compute
+
+    def slowly(self, batch):
+        seen.append(batch)
+        time.sleep(0.05)
+        return compute(self, batch)
+
+    monkeypatch.setattr(Inference, "_compute", slowly)
+    return seen
+
+
+@contextmanager
+def serving(run, monkeypatch):
+    """Gives the port of `serve`. Leaving tells it to stop, as a signal would."""
+    servers, make = [], uvicorn.Server
+    monkeypatch.setattr(uvicorn, "Server", lambda x: servers.append(make(x)) or servers[0])
+    monkeypatch.setattr(_serving, "_GRACE_SECONDS", 0.2)
+    model = Experiment.load(run, ["runners_batch_size=1"])
+    thread = threading.Thread(target=serve, args=(model,), kwargs={"port": 0}, daemon=True)
+    thread.start()
+    wait_until(lambda: servers and servers[0].started)
+    try:
+        yield servers[0].servers[0].sockets[0].getsockname()[1]
+    finally:
+        servers[0].should_exit = True
+        thread.join(10)
+    assert not thread.is_alive()
+
+
+def send(port, lines):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    connection.request("POST", "/run", json.dumps({"source": lines}))
+    return connection
+
+
+def test_the_work_of_a_client_that_has_gone_is_dropped(reverser, batches, monkeypatch):
+    with serving(reverser, monkeypatch) as port:
+        gone = send(port, ["a b"] * 2047)
+        wait_until(lambda: batches)
+        staying = send(port, ["a b c"])
+        gone.close()
+        assert json.load(staying.getresponse())["target"] == ["c b a"]
+        assert send(port, ["a", "b"]).getresponse().status == 200
+    assert len(batches) < 200
+
+
+def test_neither_a_stalled_client_nor_long_work_delays_the_end(reverser, batches, monkeypatch):
+    with serving(reverser, monkeypatch) as port:
+        stalled = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+        stalled.request("POST", "/run", '{"sou', {"Content-Length": "100"})
+        busy = send(port, ["a b"] * 2048)
+        wait_until(lambda: batches)
+    assert [each.getresponse().status for each in (stalled, busy)] == [503, 503]
