@@ -36,6 +36,8 @@ def execute(options: argparse.Namespace) -> int:
         print(printable(f"Paired bootstrap: {test}"), file=shown)
     for name, path in paths.items():
         write_result(path, writers[name]())
+    if all(row["state"] == "damaged" for row in comparison.rows):
+        raise RunnerError("none of the runs can be read")
     return 0
 
 

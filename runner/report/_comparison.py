@@ -7,14 +7,15 @@ from typing import Any
 
 from runner.errors import RunnerError
 from runner.report import _formats
+from runner.report._finding import Unscored, find_runs
 from runner.report._page import as_page
-from runner.report._run import Run, find_runs
+from runner.report._run import Run
 from runner.report._significance import Significance, paired_tests
 from runner.report._table import Table
 
 
 def compare(*folders: str | os.PathLike[str], group_seeds: bool = True) -> "Comparison":
-    """Read runs, finished or live.
+    """Read runs, finished or live. One that is damaged, waiting or failed gets a row that says so.
 
     Args:
         folders: Run folders, sweep folders, or folders of either.
@@ -22,26 +23,29 @@ def compare(*folders: str | os.PathLike[str], group_seeds: bool = True) -> "Comp
     """
     if not folders:
         raise RunnerError("name at least one folder")
-    return Comparison(find_runs(list(map(Path, folders))), group_seeds)
+    return Comparison(*find_runs(list(map(Path, folders))), group_seeds)
 
 
 class Comparison:
     """What `compare` gives. As a string, it is the table for a terminal."""
 
-    def __init__(self, runs: Sequence[Run], group_seeds: bool) -> None:
-        self._runs, self._table = runs, Table(runs, group_seeds)
+    def __init__(
+        self, runs: Sequence[Run], unscored: Sequence[Unscored], group_seeds: bool
+    ) -> None:
+        self._runs, self._unscored = runs, unscored
+        self._table = Table(runs, unscored, group_seeds)
 
     def __str__(self) -> str:
         return _formats.as_terminal(self._table)
 
     @property
     def folders(self) -> list[Path]:
-        """The runs that were found."""
-        return [run.folder.path for run in self._runs]
+        """The runs and trials that were found, healthy or not."""
+        return [run.folder.path for runs in (self._runs, self._unscored) for run in runs]
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """For each row: `runs`, `state`, `settings` as INI text, and `numbers`."""
+        """For each row: `runs`, `state`, `reason`, `settings` as INI text, and `numbers`."""
         return _formats.as_objects(self._table)
 
     def to_csv(self) -> str:
@@ -61,7 +65,8 @@ class Comparison:
     def significance(self, resamples: int = 1000) -> list[Significance]:
         """Paired bootstrap tests of the main metric. This runs the first run's evaluator."""
         if len(self._runs) != 2:
-            raise RunnerError(f"a paired test takes two runs, not {len(self._runs)}")
+            message = f"a paired test takes two runs, not {len(self._runs)}"
+            raise RunnerError("; ".join([message, *_formats.reasons(self._table)]))
         if resamples < 1:
             raise RunnerError(f"a paired test needs at least 1 resample, not {resamples}")
         return paired_tests(self._runs[0], self._runs[1], resamples)

@@ -26,11 +26,16 @@ _LATEX = {
 } | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
+def reasons(table: Table) -> list[str]:
+    """A line for each row that is not healthy. These are too long to be cells."""
+    return [printable(f"{row.name}: {row.reason}") for row in table.rows if row.reason]
+
+
 def cells(table: Table) -> list[list[str]]:
     """The heading and the rows, for people."""
     labels: dict[str, Callable[[Row], str]] = {"run": lambda row: row.name}
     if any(len(row.runs) > 1 for row in table.rows):
-        labels["seeds"] = lambda row: str(len(row.runs))
+        labels["seeds"] = lambda row: str(len(row.folders))
     if any(row.state != "finished" for row in table.rows):
         labels["state"] = lambda row: row.state
     decimals = {name: _decimals(table, name) for name in table.scores}
@@ -56,20 +61,22 @@ def cells(table: Table) -> list[list[str]]:
 
 
 def as_terminal(table: Table) -> str:
-    return "".join("  ".join(line).rstrip() + "\n" for line in _padded(cells(table), table))
+    lines = ["  ".join(line).rstrip() for line in _padded(cells(table), table)]
+    return "".join(f"{line}\n" for line in (*lines, *reasons(table)))
 
 
 def as_markdown(table: Table) -> str:
-    escaped = [
-        [re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", c) for c in line] for line in cells(table)
-    ]
-    heading, *rows = _padded(escaped, table)
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", text)
+
+    heading, *rows = _padded([list(map(escaped, line)) for line in cells(table)], table)
     kinds = _alignments(heading, table)
     rule = [
         "-" * max(len(cell) - 1, 1) + (":" if kind == "r" else "-")
         for cell, kind in zip(heading, kinds, strict=True)
     ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in (heading, rule, *rows))
+    text = "".join(f"| {' | '.join(line)} |\n" for line in (heading, rule, *rows))
+    return text + "".join(f"\n{escaped(reason)}\n" for reason in reasons(table))
 
 
 def as_latex(table: Table) -> str:
@@ -77,6 +84,8 @@ def as_latex(table: Table) -> str:
     heading, *rows = (" & ".join(line) + r" \\" for line in _padded(escaped, table))
     begin = rf"\begin{{tabular}}{{{''.join(_alignments(escaped[0], table))}}}"
     lines = [begin, r"\toprule", heading, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
+    # `%` makes each reason a comment, so that a paper's table holds only the table.
+    lines += [f"% {reason}" for reason in reasons(table)]
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -84,22 +93,26 @@ def as_csv(table: Table) -> str:
     """Numbers are whole, with each deviation in a column of its own."""
     heading = ["run", "seeds", "state", *table.settings]
     heading += [each for name in table.numbers for each in (name, f"{name} std")]
+    has_reasons = any(row.reason for row in table.rows)
+    heading += ["reason"] if has_reasons else []
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, heading))
     for row in table.rows:
         settings = [row.settings.get(name, "") for name in table.settings]
         numbers = [each for name in table.numbers for each in row.numbers.get(name, (None, None))]
-        labels = [row.name, str(len(row.runs)), row.state, *settings]
-        writer.writerow([*map(_inert, labels), *numbers])
+        labels = [row.name, str(len(row.folders)), row.state, *settings]
+        reason = [_inert(row.reason or "")] if has_reasons else []
+        writer.writerow([*map(_inert, labels), *numbers, *reason])
     return text.getvalue()
 
 
 def as_objects(table: Table) -> list[dict[str, Any]]:
     return [
         {
-            "runs": [str(run.folder.path) for run in row.runs],
+            "runs": list(map(str, row.folders)),
             "state": row.state,
+            "reason": row.reason,
             "settings": {name: row.settings.get(name) for name in table.settings},
             "numbers": {n: {"mean": x.mean, "std": x.deviation} for n, x in row.numbers.items()},
         }

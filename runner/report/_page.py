@@ -1,12 +1,14 @@
 """The comparison as one page: what goes into `page.html`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 from runner._extras import require
-from runner.report._formats import cells
+from runner.errors import RunnerError
+from runner.report._formats import cells, reasons
 from runner.report._run import Record, Run
 from runner.report._significance import Significance
 from runner.report._table import Table
@@ -21,24 +23,43 @@ def as_page(table: Table, significance: Sequence[Significance]) -> str:
     files = resources.files(__package__)
     template = jinja.Template((files / "page.html").read_text("utf-8"), autoescape=True)
     heading, *lines = cells(table)
+    first_number = len(heading) - len(table.numbers)
     rows = [
-        {"cells": line, "keys": [*line[: -len(table.numbers)], *_means(table, row.numbers)]}
+        {"cells": line, "keys": [*line[:first_number], *_means(table, row.numbers)]}
         for line, row in zip(lines, table.rows, strict=True)
     ]
     runs = [(number, run) for number, row in enumerate(table.rows) for run in row.runs]
     # Each row's first seed comes before any row's second.
     shown = sorted(runs, key=lambda each: table.rows[each[0]].runs.index(each[1]))
-    with_outputs = {run for _, run in shown[:_RUNS_WITH_OUTPUTS]}
+    datasets, remarks = {}, reasons(table)
+    for _, run in shown[:_RUNS_WITH_OUTPUTS]:
+        try:
+            datasets[run] = _datasets(run)
+        except RunnerError as error:
+            remarks.append(f"{run.name}: {error.diagnostics[0].message}")
     labels = [
         ", ".join(f"{name}={row.settings.get(name, '-')}" for name in table.settings)
         for row in table.rows
     ]
     page: str = template.render(
         heading=heading,
-        first_number=len(heading) - len(table.numbers),
+        first_number=first_number,
         rows=rows,
+        count=sum(len(row.folders) for row in table.rows),
+        remarks=remarks,
         tests=list(map(str, significance)),
-        runs=[_data(run, row, labels[row], run in with_outputs) for row, run in runs],
+        runs=[
+            {
+                "name": run.name,
+                "row": row,
+                "label": labels[row],
+                "metric": run.metric and table.score_name(run, run.metric),
+                "settings": list(run.settings.items()),
+                "curves": _curves(table, run),
+                "datasets": datasets.get(run, {}),
+            }
+            for row, run in runs
+        ],
         style=(files / "page.css").read_text("utf-8"),
         scripts=[plotly.get_plotlyjs(), (files / "page.js").read_text("utf-8")],
     )
@@ -49,37 +70,42 @@ def _means(table: Table, numbers: dict[str, Any]) -> list[float | str]:
     return [numbers[name].mean if name in numbers else "-" for name in table.numbers]
 
 
-def _data(run: Run, row: int, label: str, with_outputs: bool) -> dict[str, Any]:
-    kept = run.outputs().values() if with_outputs else ()
+def _datasets(run: Run) -> dict[str, Record]:
     return {
-        "name": run.name,
-        "row": row,
-        "label": label,
-        "metric": run.metric,
-        "settings": list(run.settings.items()),
-        "curves": _curves(run),
-        "datasets": {
-            f"{each['dataset']} ({each['kind']})": {
-                key: list(each[key].items()) for key in ("inputs", "outputs", "maps")
-            }
-            for each in kept
-        },
+        f"{dataset} ({kind})": {
+            "digests": list(run.input_digests(dataset, kept).items()),
+            **{key: list(kept[key].items()) for key in ("inputs", "outputs", "maps")},
+        }
+        for (kind, dataset), kept in run.outputs().items()
     }
 
 
-def _curves(run: Run) -> dict[str, Record]:
+def _curves(table: Table, run: Run) -> dict[str, Record]:
     points = defaultdict(list)
     for record in run.records():
         source = {"train": "train", "validation": record.get("dataset")}.get(record["kind"])
         for name, value in record.items() if source is not None else ():
-            if name not in _LABELS and value is not None:
-                points[f"{source}: {name}"].append((record["step"], record["seconds"], value))
+            if name not in _LABELS and isinstance(value, int | float):
+                curve = f"{source}: {table.score_name(run, name)}"
+                points[curve].append((record["step"], record["seconds"], value))
     curves = {}
     for name, each in points.items():
-        thinned = each[:: -max(1, len(each) // _POINTS)][::-1]
-        steps, seconds, values = zip(*thinned, strict=True)
+        steps, seconds, values = zip(*_thinned(each), strict=True)
         curves[name] = {"step": steps, "seconds": seconds, "value": [_short(x) for x in values]}
     return curves
+
+
+def _thinned(points: list[tuple[int, float, float]]) -> list[tuple[int, float, float]]:
+    """Both ends, and the lowest and highest point of each stretch, so that no spike is lost."""
+    if len(points) <= _POINTS:
+        return points
+    values = [value for _, _, value in points]
+    width = math.ceil(2 * len(points) / _POINTS)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), width):
+        stretch = range(start, min(start + width, len(points)))
+        kept |= {min(stretch, key=values.__getitem__), max(stretch, key=values.__getitem__)}
+    return [points[index] for index in sorted(kept)]
 
 
 def _short(value: float) -> float:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner._run_folder import MANIFEST, METRICS, OUTPUTS, RESOLVED_INI, RunFolder
-from runner._sweep_folder import Entry, SweepFolder
+from runner._storage import digest
+from runner._sweep_folder import Entry
 from runner.config._items import map_leaves, references
 from runner.config.printing import format_value
 from runner.config.reading import read
@@ -24,29 +25,61 @@ class Run:
     def __init__(self, path: Path, entry: Entry | None = None) -> None:
         self.folder, self.entry, self.name = RunFolder(path), entry, path.name
         with _reading(self.folder / MANIFEST):
-            scores, self.seed = self.folder.manifest["scores"], self.folder.manifest["seed"]
-        self.metric: str | None = scores["main"]
-        self.maximise: bool = scores["maximise"]
-        self.evaluations: list[str] = scores["evaluations"] or [scores["main"]]
-        self._validation_set: str | None = scores["validation"]
+            manifest = self.folder.manifest
+            scores, self.seed = manifest["scores"], manifest["seed"]
+            self.metric: str | None = scores["main"]
+            self.maximise: bool = scores["maximise"]
+            self.evaluations: list[str] = list(scores["evaluations"] or [scores["main"]])
+            self.data_hashes: dict[str, dict[str, str]] = dict(manifest["data"])
+            self.file_hashes: dict[str, str] = dict(manifest["hashes"])
+            self._validation_set: str | None = scores["validation"]
+            self._definitions: dict[str, int] = dict(scores.get("definitions", {}))
+            # Up to this step, the run was validated on other data or by another definition.
+            self._since: int = scores.get("since", -1)
+
+    def verify(self) -> None:
+        """Read all that a table shows, and raise `RunnerError` if a file is damaged."""
+        with _reading(self.folder / MANIFEST):
+            _ = self.tests
+            final_step = self.folder.manifest["finished"]["step"] if self.is_finished else 0
+        with _reading(self.folder / RESOLVED_INI):
+            _ = self.settings
+        with _reading(self.folder / METRICS):
+            _ = self.best, float(self.last["seconds"])
+            # A run validates at its last step, and a lost record may have held the best score.
+            if self._validation_set and self.last["step"] < final_step:
+                raise ValueError(f"it ends at step {self.last['step']} of {final_step}")
+
+    def definition(self, score: str | None) -> int:
+        """Scores of one name can be weighed against each other only if this number is equal."""
+        return self._definitions.get(score, 1) if score else 1
+
+    @property
+    def is_finished(self) -> bool:
+        return "finished" in self.folder.manifest
 
     @cached_property
     def state(self) -> str:
-        if "finished" in self.folder.manifest:
+        if self.is_finished:
             return "finished"
         if self.folder.is_locked:
             return "training"
-        return self.entry.state if self.entry and self.entry.state != "waiting" else "stopped"
+        if self.entry and (self.entry.state != "waiting" or self.entry.job):
+            return self.entry.state
+        return "stopped"
 
     @cached_property
     def settings(self) -> dict[str, str]:
         """The values that the run used, as INI text, by "section.key"."""
-        document = read(self.folder / RESOLVED_INI)
+        path = self.folder / RESOLVED_INI
+        if not path.is_file():
+            raise RunnerError(f"'{path}' is missing")
+        document = read(path)
         if errors := [each for each in document.diagnostics if each.severity == "error"]:
-            raise RunnerError(errors)
+            raise RunnerError(f"'{path}' is damaged: {errors[0].message}")
         sections, used, home = document.plain(), ["main"], document.output
         if "main" not in sections:
-            raise RunnerError(f"'{self.folder / RESOLVED_INI}' is damaged: it has no [main]")
+            raise RunnerError(f"'{path}' is damaged: it has no [main]")
         for name in used:
             mentioned = (each.name for _, each in references(list(sections[name].values())))
             used += [each for each in dict.fromkeys(mentioned) if each in sections.keys() - used]
@@ -62,7 +95,12 @@ class Run:
         }
 
     def records(self) -> Iterator[Record]:
-        return _parsed(self._lines)
+        """The lines of `metrics.jsonl`, without the scores that a resume made meaningless."""
+        for record in _parsed(self._lines):
+            if record["step"] > self._since:
+                yield record
+            elif record["kind"] == "train":
+                yield {name: x for name, x in record.items() if name not in self.evaluations}
 
     @cached_property
     def last(self) -> Record:
@@ -77,17 +115,17 @@ class Run:
     def best(self) -> tuple[int, float] | None:
         """The step and validation score of the weights that the run uses."""
         averages = self._scores("average")
-        candidates = averages[-1:] if averages and self.state == "finished" else self.validations
+        candidates = averages[-1:] if averages and self.is_finished else self.validations
         sign = 1 if self.maximise else -1
         known = [each for each in candidates if not math.isnan(each[1])]
         return max(known, key=lambda each: sign * each[1], default=None)
 
     @property
-    def tests(self) -> dict[str, float]:
-        """The evaluators' scores, by "dataset series/name"."""
+    def tests(self) -> dict[tuple[str, str], float]:
+        """The evaluators' scores, by the names of the dataset and of the score."""
         by_dataset = self.folder.manifest.get("finished", {}).get("tests", {})
         return {
-            f"{dataset} {name}": scores[name]
+            (dataset, name): scores[name]
             for dataset, scores in by_dataset.items()
             for name in self.evaluations
             if name in scores and math.isfinite(scores[name])
@@ -95,13 +133,21 @@ class Run:
 
     def outputs(self) -> dict[tuple[str, str], Record]:
         """What it kept of its outputs, by kind and dataset. Test sets come first."""
-        kept = []
+        kept = {}
         for path in (self.folder / OUTPUTS).glob("*.json"):
             with _reading(path):
-                kept.append(json.loads(path.read_bytes()))
-        # A run that was extended has not scored its test sets again yet.
-        kept = [each for each in kept if each["kind"] != "test" or self.state == "finished"]
-        return dict(sorted(((each["kind"], each["dataset"]), each) for each in kept))
+                stored = json.loads(path.read_bytes())
+                record = {key: dict(stored[key]) for key in ("inputs", "outputs", "maps")}
+                # A run that was extended has not scored its test sets again yet.
+                if stored["kind"] != "test" or self.is_finished:
+                    kept[stored["kind"], stored["dataset"]] = record | {"scored": stored["scored"]}
+        return dict(sorted(kept.items()))
+
+    def input_digests(self, dataset: str, kept: Record) -> dict[str, str]:
+        """For each input series of `outputs()`, a digest that only the same examples share."""
+        # The kept lines alone would not do, since they give only the shape of an array.
+        hashes = self.data_hashes.get(dataset, {})
+        return {name: digest(hashes.get(name), lines) for name, lines in kept["inputs"].items()}
 
     @cached_property
     def _lines(self) -> list[bytes]:
@@ -115,51 +161,29 @@ class Run:
             (each["step"], _number(each[self.metric]))
             for each in _parsed([line for line in self._lines if marker in line])
             if self.metric and each["dataset"] == self._validation_set and self.metric in each
+            if each["step"] > self._since
         ]
-
-
-def find_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each of these runs, the trials of these sweeps, and those in a folder of either."""
-    runs: dict[Path, Run] = {}
-    for folder in folders:
-        if not folder.is_dir():
-            raise RunnerError(f"there is no folder '{folder}'")
-        found = list(_runs_of(folder))
-        found = found or [run for each in sorted(folder.iterdir()) for run in _runs_of(each)]
-        if not found:
-            raise RunnerError(f"there is no run in '{folder}'")
-        for run in found:
-            runs.setdefault(run.folder.path.resolve(), run)
-    paths = [run.folder.path.absolute().parts for run in runs.values()]
-    depth = 1  # As few of a path's last names as tell the runs apart.
-    while len({each[-depth:] for each in paths}) < len(paths):
-        depth += 1
-    for run, parts in zip(runs.values(), paths, strict=True):
-        run.name = Path(*parts[-depth:]).as_posix()
-    return list(runs.values())
-
-
-def _runs_of(folder: Path) -> Iterator[Run]:
-    if RunFolder(folder).holds_run:
-        yield Run(folder)
-    for entry in SweepFolder(folder).read():
-        if RunFolder(folder / entry.name).holds_run:
-            yield Run(folder / entry.name, entry)
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError) as error:
-        raise RunnerError(f"'{path}' is damaged: {error!r}") from None
+    except OSError as error:
+        raise RunnerError(f"cannot read '{path}': {error.strerror}") from None
+    except KeyError as error:
+        raise RunnerError(f"'{path}' is damaged: it has no {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise RunnerError(f"'{path}' is damaged: {error}") from None
 
 
 def _parsed(lines: Sequence[bytes]) -> Iterator[Record]:
     for line in lines:
         with suppress(ValueError):  # A live run may be in the middle of its last line.
-            yield json.loads(line)
+            record = json.loads(line)
+            if isinstance(record, dict) and record.keys() >= {"step", "seconds", "kind"}:
+                yield record
 
 
 def _number(value: float | None) -> float:
-    return math.nan if value is None else value
+    return math.nan if value is None else float(value)

@@ -11,7 +11,7 @@ from runner.config.builder import Builder
 from runner.config.reading import read
 from runner.errors import RunnerError
 from runner.evaluators._corpus import subset_scorer
-from runner.report._run import Run
+from runner.report._run import Record, Run
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Significance:
         runs: Their names. `scores` are in the same order.
         interval: Holds 95% of the resampled differences, first less second.
         p_value: Two-sided: how often so great a difference arises if there is really none.
+        rescored: A run logged the metric by another definition than the one used for both here.
     """
 
     runs: tuple[str, str]
@@ -31,6 +32,7 @@ class Significance:
     scores: tuple[float, float]
     interval: tuple[float, float]
     p_value: float
+    rescored: bool = False
 
     def __str__(self) -> str:
         (first, second), (low, high) = self.scores, self.interval
@@ -38,6 +40,7 @@ class Significance:
             f"{self.metric} on {self.dataset} ({self.examples:,} examples): "
             f"{self.runs[0]} {first:.4g}, {self.runs[1]} {second:.4g}; the difference is "
             f"{first - second:+.3g} (95%: {low:+.3g} to {high:+.3g}), p = {self.p_value:.3g}"
+            + ("; both were scored again by the present definition" if self.rescored else "")
         )
 
 
@@ -46,14 +49,20 @@ def paired_tests(first: Run, second: Run, resamples: int) -> list[Significance]:
     if first.metric != second.metric:
         raise RunnerError(f"the main metrics differ: {first.metric} and {second.metric}")
     ours, theirs = first.outputs(), second.outputs()
-    pairs = {key: (ours[key]["scored"], theirs[key]["scored"]) for key in ours if key in theirs}
-    pairs = {key: (a, b) for key, (a, b) in pairs.items() if a and b and _are_paired(a, b)}
+    pairs = {
+        key: (ours[key]["scored"], theirs[key]["scored"])
+        for key in ours
+        if key in theirs and _are_paired(ours[key], theirs[key])
+    }
     if not pairs:
         raise RunnerError("the runs have no scored outputs for the same examples")
     builder = _builder(first)
     evaluation = builder.build_main(_evaluation, skip=_other_keys(builder))
     builder.raise_errors()
     evaluator, results = evaluation["evaluation"][-1][-1], []
+    # One evaluator scores the outputs of both runs, so the scores that they logged play no part.
+    definition = getattr(evaluator, "definition", 1)
+    rescored = any(run.definition(run.metric) != definition for run in (first, second))
     for key in [key for key in pairs if key[0] == "test"] or pairs:
         with builder.importing():
             try:
@@ -64,7 +73,7 @@ def paired_tests(first: Run, second: Run, resamples: int) -> list[Significance]:
                 doing = f"computing {first.metric}"
                 raise RunnerError(builder.explain_exception(error, evaluator, doing)) from error
         names = first.name, second.name
-        results.append(Significance(names, key[1], str(first.metric), count, *numbers))
+        results.append(Significance(names, key[1], str(first.metric), count, *numbers, rescored))
     return results
 
 
@@ -86,9 +95,14 @@ def bootstrap(
     return scores, (low, high), float(as_great.sum() + 1) / (resamples + 1)
 
 
-def _are_paired(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    same_count = len(one["outputs"]) == len(other["outputs"]) > 0
-    return same_count and one["references"] == other["references"]
+def _are_paired(one: Record, other: Record) -> bool:
+    """Whether two runs' kept outputs are for the same examples."""
+    ours, theirs = one["scored"], other["scored"]
+    if not ours or not theirs or not len(ours["outputs"]) == len(theirs["outputs"]) > 0:
+        return False
+    if ours["references"] is None:  # Then only the inputs tell one dataset from another.
+        return any(other["inputs"].get(name) == lines for name, lines in one["inputs"].items())
+    return bool(ours["references"] == theirs["references"])
 
 
 def _evaluation(evaluation: list[Any]) -> None:

@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from runner._storage import digest
+from runner._sweep_folder import Entry
+from runner.report._finding import Unscored
 from runner.report._run import Run
 
 SEED = "main.random_seed"
@@ -28,73 +31,129 @@ class Spread(NamedTuple):
 
 @dataclass
 class Row:
+    """`runs` holds those that could be read, and `reason` says why a row is not healthy."""
+
+    name: str
+    folders: list[Path]
     runs: list[Run]
+    state: str
+    reason: str | None
     settings: dict[str, str]
     numbers: dict[str, Spread]
 
-    @property
-    def name(self) -> str:
-        return self.runs[0].name + f" +{len(self.runs) - 1}" * (len(self.runs) > 1)
-
-    @property
-    def state(self) -> str:
-        return self.runs[0].state
-
 
 class Table:
-    """The best row comes first, if all runs have one main metric."""
+    """The best row comes first, if all runs have one main metric of one definition."""
 
-    def __init__(self, runs: Sequence[Run], group_seeds: bool) -> None:
+    def __init__(
+        self, runs: Sequence[Run], unscored: Sequence[Unscored], group_seeds: bool
+    ) -> None:
+        self._runs = runs
         settings = _settings(runs)
         groups: dict[object, list[Run]] = defaultdict(list)
         for run in runs:
-            same = frozenset(each for each in settings[run].items() if each[0] != SEED)
+            definitions = tuple(map(run.definition, run.evaluations))
+            same = frozenset(each for each in settings[run].items() if each[0] != SEED), definitions
             # A score from halfway through a run would pull its group's mean down.
             joins = group_seeds and run.state == "finished"
             joins = joins and all(run.seed != each.seed for each in groups.get(same, ()))
             groups[same if joins else run].append(run)
-        names = dict.fromkeys(name for each in settings.values() for name in each)
+        self._ambiguous = _names_with_several_definitions(runs)
+        scored = [self._row(members, settings[members[0]]) for members in groups.values()]
+        others = list(map(_unscored_row, unscored))
         self.settings = [
             name
-            for name in names
-            if len({each.get(name) for each in settings.values()}) > 1
+            for name in _differing(list(settings.values()), [row.settings for row in others])
             if name != SEED or len(groups) == len(runs)
         ]
-        self.rows = [_row(members, settings[members[0]]) for members in groups.values()]
-        found = dict.fromkeys(name for row in self.rows for name in row.numbers)
+        found = dict.fromkeys(name for row in scored for name in row.numbers)
         self.scores = [name for name in found if name not in (BEST_STEP, STEPS, SECONDS)]
         self.numbers = [*self.scores, *(n for n in (BEST_STEP, STEPS, SECONDS) if n in found)]
-        if len({(run.metric, run.maximise) for run in runs}) == 1:
-            best, sign = _best_column(runs[0]), -1 if runs[0].maximise else 1
-            ranked = [row for row in self.rows if best in row.numbers]
-            ranked.sort(key=lambda row: sign * row.numbers[best].mean)
-            self.rows = ranked + [row for row in self.rows if best not in row.numbers]
+        self.rows = self._ranked(scored) + others
+
+    def score_name(self, run: Run, name: str) -> str:
+        """Where runs define a score differently, each definition gets a column and a curve."""
+        return f"{name} (definition {run.definition(name)})" if name in self._ambiguous else name
+
+    def _best_column(self, run: Run) -> str:
+        return f"best {self.score_name(run, str(run.metric))}"
+
+    def _ranked(self, rows: list[Row]) -> list[Row]:
+        criteria = {(self._best_column(run), run.maximise) for run in self._runs}
+        if len(criteria) != 1:
+            return rows
+        ((best, maximise),) = criteria
+        ranked = [row for row in rows if best in row.numbers]
+        ranked.sort(key=lambda row: row.numbers[best].mean, reverse=maximise)
+        return ranked + [row for row in rows if best not in row.numbers]
+
+    def _row(self, runs: list[Run], settings: dict[str, str]) -> Row:
+        values = defaultdict(list)
+        for run in runs:
+            best = {self._best_column(run): run.best[1], BEST_STEP: run.best[0]} if run.best else {}
+            tests = {
+                f"{dataset} {self.score_name(run, name)}": score
+                for (dataset, name), score in run.tests.items()
+            }
+            length = {STEPS: run.last["step"], SECONDS: run.last["seconds"]}
+            for name, value in (best | tests | length).items():
+                values[name].append(value)
+        # A mean without the seed that diverged would flatter the rest.
+        whole = {name: Spread.of(each) for name, each in values.items() if len(each) == len(runs)}
+        first, entry = runs[0], runs[0].entry
+        return Row(
+            name=first.name + f" +{len(runs) - 1}" * (len(runs) > 1),
+            folders=[run.folder.path for run in runs],
+            runs=runs,
+            state=first.state,
+            reason=entry.error if entry else None,
+            # A sweep's point may name what no INI shows, such as a variable.
+            settings=_point(entry) | settings,
+            numbers=whole,
+        )
+
+
+def _unscored_row(trial: Unscored) -> Row:
+    settings = _point(trial.entry)
+    return Row(trial.name, [trial.folder.path], [], trial.state, trial.reason, settings, {})
+
+
+def _point(entry: Entry | None) -> dict[str, str]:
+    """The values that a sweep gave to a trial, named as `Run.settings` names them."""
+    point = {}
+    for target, text in entry.settings.items() if entry else ():
+        section, _, key = target.rpartition(".")
+        point[f"{section or 'main'}.{key.lower()}"] = text
+    return point
+
+
+def _names_with_several_definitions(runs: Sequence[Run]) -> set[str]:
+    definitions = defaultdict(set)
+    for run in runs:
+        for name in run.evaluations:
+            definitions[name].add(run.definition(name))
+    return {name for name, each in definitions.items() if len(each) > 1}
+
+
+def _differing(complete: list[dict[str, str]], points: list[dict[str, str]]) -> list[str]:
+    """The settings that tell rows apart. A point holds only those that its sweep varies."""
+
+    def values(name: str) -> set[str | None]:
+        return {each.get(name) for each in complete} | {x[name] for x in points if name in x}
+
+    names = dict.fromkeys(name for each in (*complete, *points) for name in each)
+    return [name for name in names if len(values(name)) > 1]
 
 
 def _settings(runs: Sequence[Run]) -> dict[Run, dict[str, str]]:
     settings = {run: {k: v for k, v in run.settings.items() if k not in _LABELS} for run in runs}
     # Runs of one INI can still differ in what its files held.
-    for name, key in ("data", "data"), ("code and files", "hashes"):
-        contents = {run: digest(run.folder.manifest[key])[:6] for run in runs}
+    data = {run: digest(run.data_hashes)[:6] for run in runs}
+    files = {run: digest(run.file_hashes)[:6] for run in runs}
+    for name, contents in ("data", data), ("code and files", files):
         alike = defaultdict(set)
         for run, each in settings.items():
             alike[frozenset(item for item in each.items() if item[0] != SEED)].add(contents[run])
         for run in runs if any(len(each) > 1 for each in alike.values()) else ():
             settings[run][name] = contents[run]
     return settings
-
-
-def _best_column(run: Run) -> str:
-    return f"best {run.metric}"
-
-
-def _row(runs: list[Run], settings: dict[str, str]) -> Row:
-    values = defaultdict(list)
-    for run in runs:
-        best = {_best_column(run): run.best[1], BEST_STEP: run.best[0]} if run.best else {}
-        length = {STEPS: run.last["step"], SECONDS: run.last["seconds"]}
-        for name, value in (best | run.tests | length).items():
-            values[name].append(value)
-    # A mean without the seed that diverged would flatter the rest.
-    whole = {name: Spread.of(each) for name, each in values.items() if len(each) == len(runs)}
-    return Row(runs, settings, whole)

@@ -3,7 +3,8 @@ const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("runs").textContent);
 const COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b"];
 const colourOf = (row) => COLOURS[row % COLOURS.length];
-const PLOT = { responsive: true, displaylogo: false };
+// By default Plotly offers a button that uploads the chart's data to its cloud.
+const PLOT = { responsive: true, displaylogo: false, showSendToCloud: false, plotlyServerURL: "" };
 const MARGIN = { l: 60, r: 10, t: 30, b: 45 };
 
 // Plotly reads tags in its labels.
@@ -64,13 +65,19 @@ function drawCurves() {
 
 const chosenPair = () => ["left", "right"].map((id) => runs[byId(id).selectedIndex]);
 
+// The names of the input series that hold the same examples in both. Equal names do not prove that.
+function sharedInputs(left, right) {
+  const digests = new Map(right?.digests);
+  return left.digests.filter(([series, digest]) => digests.get(series) === digest).map(([series]) => series);
+}
+
 function showPair() {
   const pair = chosenPair();
   const [left, right] = pair.map((run) => new Map(run.settings));
   const keys = [...new Set([...left.keys(), ...right.keys()])].filter((key) => left.get(key) !== right.get(key));
   const rows = keys.map((key) => [key, left.get(key) ?? "not set", right.get(key) ?? "not set"]);
   fillTable(byId("differences"), ["setting", ...pair.map((run) => run.name)], rows);
-  const datasets = Object.keys(pair[0].datasets).filter((name) => name in pair[1].datasets);
+  const datasets = Object.keys(pair[0].datasets).filter((name) => sharedInputs(pair[0].datasets[name], pair[1].datasets[name]).length);
   fillChoice(byId("dataset"), datasets);
   byId("no-outputs").hidden = datasets.length > 0;
   byId("with-outputs").hidden = datasets.length === 0;
@@ -90,16 +97,22 @@ function showOutputs() {
   const kept = pair.map((run) => run.datasets[byId("dataset").value]);
   const outputs = kept.map((each) => new Map(each.outputs));
   const columns = kept.flatMap((each, side) => each.outputs.map(([series, lines]) => ({ side, series, lines })));
+  // An input that differs between the runs is shown once for each, under that run's name.
+  const shared = sharedInputs(...kept);
+  const inputs = kept.flatMap((each, side) =>
+    each.inputs
+      .filter(([series]) => side === 0 || !shared.includes(series))
+      .map(([series, lines]) => ({ title: shared.includes(series) ? series : `${pair[side].name} read: ${series}`, lines })),
+  );
   const count = Math.min(...columns.map((column) => column.lines.length), 1000);
   const rows = [];
   for (let index = 0; columns.length && index < count; index++) {
     const rival = ({ side, series }) => outputs[1 - side].get(series)?.[index];
     if (byId("different").checked && columns.every((column) => column.lines[index] === rival(column))) continue;
-    const inputs = kept[0].inputs.map(([, lines]) => lines[index]);
-    rows.push([String(index + 1), ...inputs, ...columns.map((column) => marked(column.lines[index], rival(column)))]);
+    rows.push([String(index + 1), ...inputs.map(({ lines }) => lines[index]), ...columns.map((column) => marked(column.lines[index], rival(column)))]);
   }
   const names = columns.map(({ side, series }) => `${pair[side].name}: ${series}`);
-  fillTable(byId("outputs"), ["", ...kept[0].inputs.map(([series]) => series), ...names], rows);
+  fillTable(byId("outputs"), ["", ...inputs.map(({ title }) => title), ...names], rows);
   const maps = Math.max(0, ...kept.flatMap((each) => each.maps.map(([, list]) => list.length)));
   fillChoice(byId("example"), Array.from({ length: maps }, (_, index) => String(index + 1)));
   byId("attention").hidden = maps === 0;
@@ -140,4 +153,5 @@ const rival = runs.findIndex((run) => run.row !== runs[0].row);
 byId("right").selectedIndex = rival >= 0 ? rival : Math.min(1, runs.length - 1);
 byId("dataset").onchange = byId("different").onchange = showOutputs;
 byId("example").onchange = drawMaps;
-showPair();
+byId("pair").hidden = runs.length === 0;
+if (runs.length) showPair();

@@ -12,6 +12,7 @@ import scipy.stats
 
 from runner import Experiment
 from runner._run_folder import RunFolder
+from runner._sweep_folder import Entry, SweepFolder
 from runner.cli import main
 from runner.errors import RunnerError
 from runner.report import compare
@@ -47,6 +48,63 @@ def test_a_damaged_file_is_named(runs, tmp_path, pattern):
     file.write_text('{"format": 1}' if pattern == "run.json" else "")
     with pytest.raises(RunnerError, match=file.name):
         compare(tmp_path / "copy", runs[2]).significance()
+
+
+def rewritten(path, change):
+    stored = json.loads(path.read_text())
+    change(stored)
+    path.write_text(json.dumps(stored))
+
+
+@pytest.mark.parametrize("name", ["run.json", "experiment.ini", "metrics.jsonl"])
+@pytest.mark.parametrize("content", [None, b"", b"[1]\n", b'{"format": 1}\n', b"\xff\0" * 9])
+def test_a_damaged_run_is_shown_beside_a_healthy_one(runs, tmp_path, name, content):
+    shutil.copytree(runs[2], tmp_path / "healthy")
+    file = shutil.copytree(runs[0], tmp_path / "broken") / name
+    file.unlink() if content is None else file.write_bytes(content)
+    healthy, broken = compare(tmp_path).rows
+    assert healthy["numbers"] == compare(runs[2]).rows[0]["numbers"]
+    assert (broken["state"], broken["numbers"]) == ("damaged", {}) and name in broken["reason"]
+    assert main(["compare", str(tmp_path)]) == 0 and main(["compare", str(file.parent)]) == 1
+
+
+def test_every_trial_of_a_sweep_has_a_row_in_every_format(runs, tmp_path):
+    shutil.copytree(runs[2], tmp_path / "done")
+    entries = [
+        Entry("queued", {"adam.lr": "0.5", "random_seed": "1"}),
+        Entry("crashed", {"adam.lr": "9.0"}, "failed", "the loss is not finite"),
+        Entry("deleted", {"adam.lr": "0.1"}, "finished"),
+        Entry("done", {"adam.lr": "0.0001"}, "finished"),
+    ]
+    SweepFolder(tmp_path).write(entries)
+    comparison = compare(tmp_path)
+    assert [(row["state"], row["settings"]) for row in comparison.rows] == [
+        ("finished", {"adam.lr": "0.0001"}),
+        ("waiting", {"adam.lr": "0.5"}),
+        ("failed", {"adam.lr": "9.0"}),
+        ("damaged", {"adam.lr": "0.1"}),
+    ]
+    for form in "__str__", "to_csv", "to_markdown", "to_latex", "to_html":
+        text = getattr(comparison, form)()
+        assert "the loss is not finite" in text and "it has not started" in text
+    (tmp_path / "sweep.json").write_text("{")
+    assert [row["state"] for row in compare(tmp_path).rows] == ["finished", "damaged"]
+
+
+def test_scores_of_two_definitions_are_neither_averaged_nor_ranked(runs, tmp_path):
+    name, _ = best_score(runs[0])
+    worse, better, old = (shutil.copytree(runs[n], tmp_path / str(n)) for n in (2, 0, 1))
+    for run in worse, better:
+        rewritten(run / "run.json", lambda each: each["scores"].update(definitions={name: 2}))
+    rewritten(old / "run.json", lambda each: each["scores"].pop("definitions", None))
+    rows = compare(worse, better, old).rows
+    assert [row["runs"] for row in rows] == [[str(worse)], [str(better)], [str(old)]]
+    for row, number in zip(rows, (2, 2, 1), strict=True):
+        scores = {column for column in row["numbers"] if name in column}
+        assert scores == {f"{each} {name} (definition {number})" for each in ("best", "test")}
+
+    (mixed,), (alike,) = (compare(each, worse).significance(20) for each in (old, better))
+    assert "scored again" in str(mixed) and "scored again" not in str(alike)
 
 
 def test_a_live_run_has_a_row_of_its_own(runs, tmp_path):
