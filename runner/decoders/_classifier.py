@@ -7,12 +7,19 @@ from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.decoders._base import TextDecoder
-from runner.decoders._labels import Label, ensemble_logits, require_whole_labels, without_symbols
+from runner.decoders._labels import (
+    Label,
+    ensemble_logits,
+    only_labels,
+    require_whole_labels,
+    without_symbols,
+)
 from runner.errors import Setting
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
 from runner.nn import Activation, dense
 from runner.nn._layers import Perceptron
-from runner.vocabulary import Vocabulary
+from runner.vocabulary import PAD, Vocabulary
+from runner.vocabulary._labels import Labels
 
 
 class Classifier(TextDecoder):
@@ -20,8 +27,8 @@ class Classifier(TextDecoder):
 
     Args:
         encoders: What it reads.
-        vocabulary: The labels. It never predicts `<pad>`, `<s>` or `</s>`.
-        data_id: The series of labels; an example's label is its first token.
+        vocabulary: The labels. With `vocabulary.labels`, it predicts nothing else.
+        data_id: The series of labels; each whole example is one, and -100 is ignored.
         layers: The sizes of the hidden layers, if any.
         activation_fn: Follows each hidden layer.
         dropout: Follows each hidden layer.
@@ -43,6 +50,8 @@ class Classifier(TextDecoder):
     ) -> None:
         super().__init__(encoded=encoders)
         require_whole_labels(vocabulary)
+        if isinstance(vocabulary, Labels):
+            vocabulary = vocabulary.classes_of(data_id)
         self.vocabulary, self.data_id = vocabulary, data_id
         self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
         width = sum(encoder.output_size for encoder in encoders)
@@ -55,7 +64,8 @@ class Classifier(TextDecoder):
         self.targets = Label(data_id, vocabulary)
         self.cost = Fetch(self._cost, logits=self, targets=self.targets)
         self.train_loss = self.runtime_loss = self.cost
-        self.logits = Fetch.across_models(ensemble_logits, logits=self)
+        possible = Fetch(self._possible, logits=self)
+        self.logits = Fetch.across_models(ensemble_logits, logits=possible)
         self.decoded = Fetch(_likeliest, logits=self.logits)
 
     def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
@@ -63,7 +73,11 @@ class Classifier(TextDecoder):
         return without_symbols(self.output(self.hidden(vectors)).float())
 
     def _cost(self, logits: Tensor, targets: Tensor) -> Loss:
-        return Loss(nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets))
+        total = nn.functional.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
+        return Loss(total, (targets != PAD).sum())
+
+    def _possible(self, logits: Tensor) -> Tensor:
+        return only_labels(logits, self.targets)
 
 
 def _likeliest(logits: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from runner.arguments import PositiveInt
 from runner.decoders._base import TextDecoder
 from runner.decoders._ctc_search import prefix_beam_search
-from runner.decoders._labels import IMPOSSIBLE, ensemble_logits, without_symbols
+from runner.decoders._labels import IMPOSSIBLE, ensemble_logits, only_labels, without_symbols
 from runner.errors import Setting
 from runner.feeding import Tokens
 from runner.graph import Fetch, Loss, SequencePart, States
@@ -79,7 +79,7 @@ class CTCDecoder(TextDecoder):
         return Loss(total, len(targets))
 
     def _decoded(self, frames: list[States]) -> Tensor:
-        log_probs, mask = frames[0].values, frames[0].mask
+        log_probs, mask = only_labels(frames[0].values, self.targets), frames[0].mask
         merge = self.merge_repeated_outputs
         if self.beam_width == 1:
             best = log_probs.argmax(dim=2)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.decoders._base import TextDecoder
-from runner.decoders._labels import Tags, ensemble_logits, require_whole_labels, without_symbols
+from runner.decoders._labels import Tags, ensemble_logits, only_labels, require_whole_labels
 from runner.encoders import (
     AttentiveEncoder,
     CNNTemporalView,
@@ -52,7 +52,8 @@ class _Labeler(TextDecoder):
 
         inputs, per_token = inputs_of(encoders)
         text = inputs[0] if inputs and type(inputs[0]) is Tokens else None
-        self.targets = Tags(**vars(labels), text=text, per_token=per_token)
+        limit = getattr(inputs[0], "max_length", None) if inputs else None
+        self.targets = Tags(**vars(labels), text=text, per_token=per_token, input_limit=limit)
         self.aligned_fields = [*inputs, self.targets]
         self.cost = Fetch(self._cost, states=self, targets=self.targets)
         self.train_loss = self.runtime_loss = self.cost
@@ -89,12 +90,12 @@ class _Labeler(TextDecoder):
         return xents.view_as(targets), targets != PAD
 
     def _decoded(self, states: States, logits: Tensor, tokens: Tensor | None) -> Tensor:
-        labels = without_symbols(logits).argmax(dim=2)
+        labels = only_labels(logits, self.targets).argmax(dim=2)
         text, per_token = self.targets.text, self.targets.per_token
         if text is None or tokens is None:
             return labels.masked_fill(~states.mask, PAD)
         labels = labels[:, text.add_start * per_token :]
-        # Tokens that were cut from the input get `<unk>`, so that the output still aligns.
+        # Tokens that were cut off get a placeholder. Inference then tags the example in pieces.
         width = tokens.shape[1] * per_token
         labels = nn.functional.pad(labels, (0, width), value=UNKNOWN)[:, :width]
         lengths = lengths_of(tokens != PAD) * per_token
@@ -106,8 +107,9 @@ class _Labeler(TextDecoder):
 class SequenceLabeler(_Labeler):
     """Labels each token from the encoders' states, side by side.
 
-    A label `<pad>` is not trained on. The labels are cut where a text input is, and skip its
-    start and end symbols. In the output, tokens that were cut off are labelled `<unk>`.
+    The labels `<pad>` and -100 are not trained on. Labels skip the start and end symbols of a text
+    input. Training cuts them where the input is cut; for outputs, a longer example is tagged in
+    pieces.
 
     Args:
         vocabulary: The labels.

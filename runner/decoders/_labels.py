@@ -10,7 +10,12 @@ from torch import Tensor
 
 from runner.errors import SettingError
 from runner.feeding import ExampleError, Tokens
+from runner.feeding._fields import text_tokens
+from runner.readers._lines import excerpt
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from runner.vocabulary._labels import FirstTokenLabels, whole_label
+from runner.vocabulary._texts import IGNORED
+from runner.vocabulary._vocabulary import SPECIAL_TOKENS
 
 # Finite, so that it can be written and read as a number.
 IMPOSSIBLE = -1e9
@@ -18,23 +23,36 @@ IMPOSSIBLE = -1e9
 
 @dataclass(frozen=True)
 class Label(Tokens):
-    """The first token of each example, as ids [batch]. Training never hides one as `<unk>`.
+    """Each whole example as one id [batch], or PAD if it is to be ignored.
 
-    Until it is collated, an example has a PAD for each further token, so that a check can warn.
+    Training never hides a label as `<unk>`. Where a saved run knows a class only by its first
+    token, the example has a PAD after it until it is collated, so that a check can warn.
     """
 
     closed: bool = True
 
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
-        labels = super().encode(examples)
-        for index, label in enumerate(labels):
-            if not len(label):
-                raise ExampleError("there is no label", index)
-            if label[0] < UNKNOWN:
-                token = self.vocabulary.words[label[0]]
-                raise ExampleError(f"'{token}' is reserved, and cannot be a label", index)
-            label[1:] = PAD
-        return labels
+        labels = (whole_label(text_tokens(each, index)) for index, each in enumerate(examples))
+        return [np.array(self._ids(label, index)) for index, label in enumerate(labels)]
+
+    def _ids(self, label: str, index: int) -> list[int]:
+        vocabulary, words = self.vocabulary, label.split()
+        if not label:
+            raise ExampleError("there is no label", index, hint=f"write {IGNORED} to ignore it")
+        if label in SPECIAL_TOKENS[:UNKNOWN]:
+            raise ExampleError(f"'{label}' is reserved, and cannot be a label", index)
+        if label == IGNORED:
+            return [PAD]
+        if label not in vocabulary and len(words) > 1:
+            if isinstance(vocabulary, FirstTokenLabels):
+                return [*vocabulary.encode(words[:1]), PAD]
+            if not vocabulary.closed and words[0] in vocabulary:
+                raise ExampleError(
+                    f"the label is {excerpt(label)}, which the vocabulary has split at its spaces",
+                    index,
+                    hint="use vocabulary.labels, or a word list that has the whole label",
+                )
+        return vocabulary.encode([label])
 
     def collate(self, encoded: list[np.ndarray]) -> Tensor:
         return super().collate(encoded)[:, 0]
@@ -51,12 +69,17 @@ class Tags(Tokens):
         text: The input, if it is plain text. The labels make room for its start and end symbols,
             and are cut where it is.
         per_token: How many labels each token of the input has.
+        input_limit: The number of positions at which the input is cut.
     """
 
     text: Tokens | None = None
     per_token: int = 1
+    input_limit: int | None = None
 
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        if self.closed:
+            tags = (text_tokens(each, index) for index, each in enumerate(examples))
+            examples = [["<pad>" if tag == IGNORED else tag for tag in each] for each in tags]
         rows = Tokens(self.series, self.vocabulary).encode(examples)
         for index, row in enumerate(rows):
             if len(row) % self.per_token:
@@ -64,17 +87,33 @@ class Tags(Tokens):
                 raise ExampleError(message, index)
         return [self._lay_out(row) for row in rows]
 
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        return super().collate([self._learnt(row) for row in encoded])
+
     def length(self, encoded: np.ndarray) -> int:
-        return len(encoded) // self.per_token
+        return len(self._learnt(encoded)) // self.per_token
+
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        return self._end is not None and len(encoded) > self._end
+
+    @property
+    def _end(self) -> int | None:
+        """The place at which `max_length` ends the labels, after those of a start symbol."""
+        starts = self.add_start or bool(self.text and self.text.add_start)
+        return self.max_length and self.max_length + starts * self.per_token
+
+    def _learnt(self, row: np.ndarray) -> np.ndarray:
+        if not self.is_cut(row):
+            return row
+        kept = row[: self._end]
+        # Labels stay as long as an input whose length is known, so that a check can compare them.
+        follows_input = self.text is not None or self.input_limit is not None
+        return np.pad(kept, (0, len(row) - len(kept))) if follows_input else kept
 
     def _lay_out(self, row: np.ndarray) -> np.ndarray:
         text = self.text
         row = np.concatenate([row, self._symbol(END, self.add_end, bool(text and text.add_end))])
-        if text is None:
-            row = row[: self.max_length]
-        else:
-            row = row[: text.max_length and text.max_length * self.per_token]
-            row[self.max_length or len(row) :] = PAD
+        row = row[: self.input_limit and self.input_limit * self.per_token]
         return np.concatenate(
             [self._symbol(START, self.add_start, bool(text and text.add_start)), row]
         )
@@ -97,6 +136,18 @@ def without_symbols(logits: Tensor) -> Tensor:
     """Logits [..., vocabulary] that give `<pad>`, `<s>` and `</s>` no chance."""
     symbols = torch.arange(logits.shape[-1], device=logits.device) < UNKNOWN
     return logits.masked_fill(symbols, IMPOSSIBLE)
+
+
+def only_labels(logits: Tensor, field: Tokens) -> Tensor:
+    """Logits that give no chance to what the model must not predict.
+
+    Losses use the logits as they were, so that an unknown label in a reference has a finite cost.
+    """
+    vocabulary, ids = field.vocabulary, torch.arange(logits.shape[-1], device=logits.device)
+    banned = ids <= UNKNOWN if vocabulary.closed else ids < UNKNOWN
+    if field.closed and IGNORED in vocabulary:
+        banned = banned | (ids == vocabulary.encode([IGNORED])[0])
+    return logits.masked_fill(banned, IMPOSSIBLE)
 
 
 def ensemble_logits(logits: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Numbers for each example."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.decoders._base import BaseDecoder
 from runner.errors import Setting
-from runner.feeding import Array
+from runner.feeding import Array, ExampleError
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
 from runner.nn import Activation, dense
 from runner.nn._layers import Perceptron
@@ -25,7 +25,7 @@ class SequenceRegressor(BaseDecoder):
         layers: The sizes of the hidden layers, if any.
         activation_fn: Follows each hidden layer.
         dropout: Follows each hidden layer.
-        dimension: How many numbers an example has. If 1, any after the first are left out.
+        dimension: How many numbers an example has.
 
     Attributes:
         predictions: Gives [batch, dimension]; for an ensemble, the mean.
@@ -52,32 +52,32 @@ class SequenceRegressor(BaseDecoder):
             self.warn("this has no effect without layers", idle)
         self.output = dense(self.hidden.size, dimension)
 
-        self.targets = (_FirstNumber if dimension == 1 else Array)(data_id, (dimension,))
+        self.targets = _Targets(data_id, (dimension,))
         self.cost = Fetch(self._cost, predictions=self, targets=self.targets)
         self.predictions = Fetch.across_models(_mean, predictions=self)
 
     def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
-        hidden = self.hidden(torch.cat([vector_of(each) for each in encoded], dim=1))
-        # In bfloat16 a prediction would have under three digits.
-        with torch.autocast(hidden.device.type, enabled=False):
-            return self.output(hidden.to(self.output.weight.dtype))
+        vectors = [vector_of(each).to(self.output.weight.dtype) for each in encoded]
+        # In bfloat16 every number on the way to a prediction would have under three digits.
+        with torch.autocast(vectors[0].device.type, enabled=False):
+            return self.output(self.hidden(torch.cat(vectors, dim=1)))
 
     def _cost(self, predictions: Tensor, targets: Tensor) -> Loss:
         return Loss((predictions - targets).square().sum(), targets.numel())
 
 
 @dataclass(frozen=True)
-class _FirstNumber(Array):
-    def encode(self, examples: list[Any]) -> list[np.ndarray]:
-        return super().encode([_first(example) for example in examples])
-
-
-def _first(example: Any) -> Any:
-    if isinstance(example, str):
-        return example.split()[:1]
-    if isinstance(example, np.ndarray):
-        return example.ravel()[:1]
-    return example[:1] if isinstance(example, list | tuple) else example
+class _Targets(Array):
+    def _shaped(self, array: np.ndarray, index: int) -> np.ndarray:
+        (dimension,) = self.shape or ()
+        if array.size > dimension:
+            raise ExampleError(
+                f"it has {array.size} numbers, and the regressor's dimension is {dimension}",
+                index,
+                hint=f"set dimension={array.size} to learn them all, or read fewer columns; "
+                "one number must be written without spaces",
+            )
+        return super()._shaped(array, index)
 
 
 def _mean(predictions: list[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from runner._hardware import PROCESS_LOCK, isolated
+from runner._run_folder import RunFolder
 from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import Dataset
@@ -23,6 +24,7 @@ from runner.experiment._blessing import (
 )
 from runner.experiment._check_targets import target_problems
 from runner.experiment._inference import Inference
+from runner.experiment._labels import earlier_labels
 from runner.experiment._limits import find_cuts, overlong_problems
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
@@ -39,7 +41,8 @@ def assemble_for_training(
     document: Document, strict: bool, resuming: bool = False
 ) -> tuple[Plan, list[str]]:
     """A plan whose model has its first weights and is blessed, and a summary of it."""
-    builder = Builder(document)
+    kept = earlier_labels(document, RunFolder(document.output)) if resuming else {}
+    builder = Builder(document, existing=kept)
     model = _build(builder, skip=())
     tests = model.test_sets
     _report(builder, _check_series.input_problems(model, tests))
@@ -166,8 +169,10 @@ def _inspect(
             _report(
                 model.builder, _check_data.alignment_problems(model, corpus, corpus in training)
             )
-            _report(model.builder, overlong_problems(model.nodes, corpus, corpus in training))
+            for inference in (each for each in inferences if each.corpus is corpus):
+                _report(model.builder, inference.refusals())
             if corpus in training:
+                _report(model.builder, overlong_problems(model.nodes, corpus, training=True))
                 _report(model.builder, target_problems(model, corpus))
     return statistics
 

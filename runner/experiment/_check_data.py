@@ -48,7 +48,8 @@ def mostly_cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Probl
     for cut in cuts:
         if (share := len(cut.indices) / len(dataset)) > WORRYING_SHARE:
             where = f"series '{cut.field.series}' of '{dataset.name}'"
-            length = f" to {cut.field.max_length} tokens" if isinstance(cut.field, Tokens) else ""
+            tokens = cut.field.max_length if isinstance(cut.field, Tokens) else None
+            length = f" to {tokens} tokens" if tokens else ""
             message = f"{share:.0%} of the examples in {where} are cut{length}"
             yield warning(message, cut.setting, None, data)
 
@@ -58,7 +59,8 @@ def cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
     for cut in cuts:
         message = (
             f"{len(cut.indices):,} of the {len(dataset):,} examples in series "
-            f"'{cut.field.series}' of '{dataset.name}' are cut, being longer than {cut.limit}"
+            f"'{cut.field.series}' of '{dataset.name}' are {cut.outcome}, being longer than "
+            f"{cut.limit}"
         )
         location = dataset.locate(cut.field.series, cut.indices[0])
         yield replace(warning(message, cut.setting), location=location)

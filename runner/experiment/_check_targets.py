@@ -33,10 +33,10 @@ def _cut_labels(part: Classifier, corpus: Corpus) -> Iterator[Problem]:
         for row, index in zip(window.rows, window.indices.tolist(), strict=True):
             if len(labels[row]) > 1:
                 problem = warning(
-                    f"example {index + 1} of '{dataset.name}' has {len(labels[row])} tokens in "
-                    f"series '{series}', and '{part.name}' takes only the first as its label",
+                    f"example {index + 1} of '{dataset.name}' has several tokens in series "
+                    f"'{series}', and this run has learnt to take only the first as its label",
                     series_setting(part, series, f"'{part.name}' reads it here"),
-                    f'to keep labels whole, derive a series: (processors.as_label, "{series}")',
+                    "a new run with vocabulary.labels keeps each label whole",
                 )
                 yield replace(problem, location=dataset.locate(series, index))
                 return

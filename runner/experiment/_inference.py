@@ -1,8 +1,10 @@
 """Running a model over a dataset, and scoring and writing its outputs."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,9 +12,17 @@ import torch
 from runner._workers import Workers
 from runner.dataset import BatchingScheme, Dataset
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder
-from runner.errors import Setting, SettingError
+from runner.errors import Problem, Setting, SettingError
 from runner.experiment._faults import explain_out_of_memory, is_out_of_memory
-from runner.experiment._limits import Cut, find_cuts, overlong_problems
+from runner.experiment._labels import as_trained_on
+from runner.experiment._limits import (
+    Cut,
+    find_cuts,
+    halved,
+    overlong_problems,
+    tagged_fields,
+    unsplittable_problems,
+)
 from runner.experiment._model import Evaluation, Model
 from runner.feeding import Field, Tokens
 from runner.feeding._batch import Batch
@@ -72,8 +82,18 @@ class Inference:
 
     @cached_property
     def cuts(self) -> list[Cut]:
-        """The examples whose outputs come from only a part of their input."""
-        return find_cuts([runner.fetch for runner in self.runners], self.corpus)
+        """The examples whose input does not reach the model as a whole."""
+        cuts = {}
+        for runner in self.runners:
+            for cut in find_cuts([runner.fetch], self.corpus):
+                in_pieces = cut.field in tagged_fields(runner)
+                cuts[cut.field, in_pieces] = replace(cut, in_pieces=in_pieces)
+        return list(cuts.values())
+
+    def refusals(self) -> list[Problem]:
+        """An error for the examples that are too long to get a whole output."""
+        overlong = overlong_problems(self._nodes, self.corpus)
+        return [*overlong, *unsplittable_problems(self.cuts, self.dataset)]
 
     def run(
         self,
@@ -96,14 +116,36 @@ class Inference:
         own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
         reading = self.model.blaming(self.dataset, f"reading '{self.dataset.name}'")
         with reading, fixed_weights(int8), after_training(trained):
-            if problems := list(overlong_problems(self._nodes, self.corpus)):
+            if problems := self.refusals():
                 raise SettingError.gather(problems)
             tallies = self._tally(own, progress)
-        return self._results(workers.gather(tallies))
+        results = self._results(workers.gather(tallies))
+        for runner, result in zip(self.runners, results, strict=True):
+            cuts = [cut for cut in self.cuts if cut.field in tagged_fields(runner)]
+            if indices := sorted({index for cut in cuts for index in cut.indices}):
+                whole = self._tagged_in_pieces(runner, indices, int8, trained)
+                for index, output in zip(indices, whole, strict=True):
+                    result.outputs[index] = output
+        return results
 
     def run_on(self, indices: Sequence[int]) -> list[RunnerResult]:
         """The same for a few examples, given in rising order."""
         return self._results([self._tally([self.corpus.take(indices)], None)])
+
+    def _tagged_in_pieces(
+        self, runner: Runner, indices: list[int], int8: bool, trained: bool
+    ) -> list[Any]:
+        """Each example is halved. The inference on the halves halves those that are still cut."""
+        pieces, counts = halved(self.dataset.subset(indices), runner)
+        plain = copy.copy(runner)
+        plain.postprocess = None
+        inference = Inference(self.model, pieces, [plain], with_losses=False)
+        if len(pieces) == len(indices):
+            inference.cuts = []  # Only single tokens are left, and each of them gets its tag.
+        tags = iter(inference.run(int8=int8, trained=trained)[0].outputs)
+        joined = [list(chain.from_iterable(islice(tags, count))) for count in counts]
+        with self.model.blaming(runner, f"making series '{runner.output_series}'"):
+            return _postprocessed(runner, joined)
 
     def _enlarged(self, scheme: BatchingScheme) -> BatchingScheme:
         """A step of a search has a fixed cost, which more rows share."""
@@ -205,11 +247,17 @@ def metrics_of(
         for name, value in result.losses.items()
     }
     inputs = SeriesView(dataset)
+    runners = {runner.output_series: runner for runner in model.runners}
     for each in model.evaluations:
         if len(dataset) and can_evaluate(each, dataset, outputs):
             try:
                 references = inputs[each.reference] if each.needs_references else None
-                metrics[each.name] = float(each.evaluator(outputs[each.output], references))
+                hypotheses = outputs[each.output]
+                if references is not None and each.output in runners:
+                    hypotheses, references = as_trained_on(
+                        runners[each.output], hypotheses, references
+                    )
+                metrics[each.name] = float(each.evaluator(hypotheses, references))
             except Exception as error:
                 raise model.failure(
                     error,
@@ -247,10 +295,15 @@ def _batch_growth(runner: Runner) -> int:
 def _outputs(runner: Runner, value: Any, size: int) -> list[Any]:
     outputs = list(runner.outputs(value))
     _require_count(outputs, size, Setting(runner))
-    if runner.postprocess is not None:
-        outputs = list(runner.postprocess(outputs))
-        _require_count(outputs, size, Setting(runner, "postprocess"))
-    return outputs
+    return _postprocessed(runner, outputs)
+
+
+def _postprocessed(runner: Runner, outputs: list[Any]) -> list[Any]:
+    if runner.postprocess is None:
+        return outputs
+    processed = list(runner.postprocess(outputs))
+    _require_count(processed, len(outputs), Setting(runner, "postprocess"))
+    return processed
 
 
 def _require_count(outputs: list[Any], size: int, setting: Setting) -> None:

@@ -1,18 +1,22 @@
-"""Input that is longer than a part reads: it is either cut and counted, or refused."""
+"""Input that is longer than a part reads: it is cut and counted, split, or refused."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import nn
 
+from runner.dataset import Dataset
+from runner.decoders import EmbeddingsLabeler, SequenceLabeler
 from runner.decoders._labeler import positions_read_by
 from runner.errors import Problem, Setting
 from runner.feeding import Field, Tokens
 from runner.feeding._corpus import Corpus
 from runner.graph import Node, Part
-from runner.graph._walk import in_order, readers_of
+from runner.graph._walk import fields_of, in_order, readers_of
 from runner.nn import RecurrentLayer, TransformerAttention
+from runner.runners import Runner
 
 # One example that is much longer than this would take minutes. Self-attention has the lower limit
 # because its cost grows with the square of the length.
@@ -29,11 +33,17 @@ class Cut:
     Attributes:
         indices: Their places in the dataset, in rising order.
         part: The part that reads the field.
+        in_pieces: A labeler tags these examples piece by piece, so they lose only context.
     """
 
     field: Field
     indices: list[int]
     part: Part | None
+    in_pieces: bool = False
+
+    @property
+    def outcome(self) -> str:
+        return "tagged in pieces" if self.in_pieces else "cut"
 
     @property
     def setting(self) -> Setting:
@@ -121,3 +131,43 @@ def _refusal(
     if part.max_positions is None:
         hint += ", or give the part that reads the series a max_length, which replaces this limit"
     yield Problem(message, Setting(part), hint, location=dataset.locate(field.series, index))
+
+
+def tagged_fields(runner: Runner) -> list[Field]:
+    """The inputs for each of whose tokens the runner outputs a label, if it is a labeler's."""
+    decoder = runner.decoder
+    if isinstance(decoder, SequenceLabeler | EmbeddingsLabeler) and runner.fetch is decoder.decoded:
+        return [field for field in decoder.aligned_fields if field is not decoder.targets]
+    return []
+
+
+def unsplittable_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
+    """Labels of subwords or characters would not line up if their text were split between words."""
+    for cut in cuts:
+        if cut.in_pieces and isinstance(cut.field, Tokens) and cut.field.vocabulary.segments:
+            yield Problem(
+                f"{len(cut.indices):,} of the examples in series '{cut.field.series}' of "
+                f"'{dataset.name}' are longer than {cut.limit}, so they cannot be tagged in full",
+                cut.setting,
+                "split them, or raise the limit",
+                location=dataset.locate(cut.field.series, cut.indices[0]),
+            )
+
+
+def halved(dataset: Dataset, runner: Runner) -> tuple[Dataset, list[int]]:
+    """The examples with the tagged series split in the middle, and how many pieces each gave."""
+    tagged = [field.series for field in tagged_fields(runner)]
+    names = list(dict.fromkeys(field.series for field in fields_of([runner.fetch])))
+    pieces: dict[str, list[Any]] = {name: [] for name in names}
+    counts = []
+    for row in zip(*map(dataset.get_series, names), strict=True):
+        example = {
+            name: each.split() if name in tagged and isinstance(each, str) else each
+            for name, each in zip(names, row, strict=True)
+        }
+        middle = len(example[tagged[0]]) // 2
+        spans = [slice(middle), slice(middle, None)] if middle else [slice(None)]
+        counts.append(len(spans))
+        for name, each in example.items():
+            pieces[name] += [each[span] if name in tagged else each for span in spans]
+    return Dataset(dataset.name, pieces, dataset.batching), counts

@@ -13,6 +13,7 @@ from runner.config.printing import format_document, format_value
 from runner.config.reading import read
 from runner.dataset import Dataset
 from runner.errors import RunnerError
+from runner.experiment._labels import earlier_labels
 from runner.experiment._model import Model
 from runner.experiment._plan import Plan
 from runner.experiment._provenance import provenance
@@ -119,12 +120,13 @@ def adapt_document(document: Document, folder: RunFolder) -> None:
 
 def saved_vocabularies(document: Document, folder: RunFolder) -> dict[str, Any]:
     """The run's vocabularies, for the sections that the user has not just overridden."""
-    return {
+    saved = {
         name: vocabulary.load(str(folder / path))
         for name, path in folder.manifest["vocabularies"].items()
         if name in document.sections
         if not any(entry.from_override for entry in document.sections[name].entries.values())
     }
+    return saved | earlier_labels(document, folder)
 
 
 def require_python_values(document: Document, folder: RunFolder) -> None:

@@ -1,5 +1,6 @@
 """A model that is run, not trained: its weights, and predictions for new inputs."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment import _inputs
 from runner.experiment._assembly import assemble_for_running
+from runner.experiment._check_data import cut_problems
 from runner.experiment._inference import Inference, Outputs, RunnerResult, output_series
 from runner.experiment._inputs import Inputs
 from runner.experiment._model import Model
@@ -127,7 +129,9 @@ class Trained:
         with model.active("running"), model.blaming(None, "running the model"):
             if problems := list(missing_series([(dataset, inputs)])):
                 raise SettingError.gather(problems)
-            results = Inference(model, dataset).run(progress=progress, int8=self.int8, trained=True)
+            inference = Inference(model, dataset)
+            _warn_of_cuts(inference)
+            results = inference.run(progress=progress, int8=self.int8, trained=True)
             return results, output_series(model, dataset, results)
 
     def runners_for(self, series: Sequence[str]) -> list[Runner]:
@@ -153,8 +157,7 @@ class Trained:
         model = self.model
         with model.active("running"):
             inference = Inference(model, dataset, runners, with_losses=False)
-            if vet is not None:
-                vet(inference)
+            (vet or _warn_of_cuts)(inference)
             results = inference.run(int8=self.int8, trained=True)
             if runners is model.runners:
                 return output_series(model, dataset, results)
@@ -186,6 +189,11 @@ class Trained:
                 if isinstance(value, ObjectRef) and not value.attributes:
                     return value.name
         return None
+
+
+def _warn_of_cuts(inference: Inference) -> None:
+    for problem in cut_problems(inference.cuts, inference.dataset):
+        warnings.warn(problem.message, stacklevel=2)
 
 
 def as_text(output: Any) -> Any:

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import fields as attributes_of
+from functools import partial
 from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.decoders import Classifier, EmbeddingsLabeler, ModuleDecoder, SequenceLabeler
-from runner.decoders._labels import without_symbols
+from runner.decoders._labels import only_labels
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment._model import Model
 from runner.export._any_length import StandIns, put_back
@@ -67,7 +68,7 @@ class Program:
         if isinstance(decoder, Classifier):
             self._node = decoder.logits
         elif isinstance(decoder, SequenceLabeler | EmbeddingsLabeler):
-            self._node = Fetch(without_symbols, logits=decoder.logits)
+            self._node = Fetch(partial(only_labels, field=decoder.targets), logits=decoder.logits)
         elif isinstance(decoder, ModuleDecoder):
             self._node = Fetch(lambda output: output, output=decoder)
         else:

@@ -1,5 +1,6 @@
 """Fields for series of numbers."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -104,7 +105,7 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def _numbers(example: Any, dtype: np.dtype, index: int) -> np.ndarray:
-    given = _as_array(example, index)
+    given = _as_array(example, index, whole=dtype.kind in "iu")
     if given.dtype.kind == "f" and not (finite := np.isfinite(given)).all():
         raise ExampleError(f"expected finite numbers, found {given[~finite][0]}", index)
     if given.dtype == dtype:
@@ -117,12 +118,16 @@ def _numbers(example: Any, dtype: np.dtype, index: int) -> np.ndarray:
     return array
 
 
-def _as_array(example: Any, index: int) -> np.ndarray:
+def _as_array(example: Any, index: int, whole: bool) -> np.ndarray:
     try:
         array = np.asarray(example.split() if isinstance(example, str) else example)
     except ValueError:
         raise ExampleError("expected an array, found rows of different lengths", index) from None
     if array.dtype.kind == "U":
+        if whole:
+            # A float would lose the last digits of a long number.
+            with suppress(ValueError, OverflowError):
+                return array.astype(np.int64)
         numbers = [_number(token, index) for token in array.ravel().tolist()]
         return np.array(numbers).reshape(array.shape)
     if array.dtype.kind not in "biuf":

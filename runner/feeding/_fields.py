@@ -11,7 +11,7 @@ from runner.errors import SettingError
 from runner.feeding._columns import Ragged
 from runner.feeding._padding import padded
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from runner.vocabulary._texts import class_numbers
+from runner.vocabulary._texts import as_tokens
 
 Collated = Tensor | tuple[Tensor, ...]
 
@@ -95,7 +95,7 @@ def id_type(vocabulary: Vocabulary) -> np.dtype:
 
 
 def text_ids(vocabulary: Vocabulary, examples: Sequence[Any]) -> Ragged:
-    sentences = [_as_tokens(example, index) for index, example in enumerate(examples)]
+    sentences = [text_tokens(example, index) for index, example in enumerate(examples)]
     rows = vocabulary.encode_batch(sentences)
     ids = Ragged.from_lists(rows, id_type(vocabulary))
     # An `<unk>` that the data spells out says nothing about how well the vocabulary fits.
@@ -130,20 +130,13 @@ def frame(field: Tokens, ids: Ragged) -> list[np.ndarray]:
     return [values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _as_tokens(example: Any, index: int) -> list[str]:
-    if isinstance(example, str):
-        return example.split()
+def text_tokens(example: Any, index: int) -> list[str]:
+    if (tokens := as_tokens(example)) is not None:
+        return tokens
     kind = type(example).__name__
     if isinstance(example, list | tuple):
-        try:
-            "".join(example)  # Much quicker than a test of each token.
-        except TypeError:
-            stranger = next(token for token in example if not isinstance(token, str))
-            kind += f" of {type(stranger).__name__}"
-        else:
-            return example if isinstance(example, list) else list(example)
-    if numbers := class_numbers(example):
-        return numbers
+        stranger = next(token for token in example if not isinstance(token, str))
+        kind += f" of {type(stranger).__name__}"
     raise ExampleError(
         f"expected text, found {kind}",
         index,

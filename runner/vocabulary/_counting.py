@@ -11,6 +11,7 @@ from runner._storage import cached, digest
 from runner.arguments import Count, NonEmpty, Range
 from runner.errors import SettingError
 from runner.readers import read_lines
+from runner.vocabulary._labels import Labels, sorted_labels
 from runner.vocabulary._texts import Datasets, SeriesIds, Texts
 from runner.vocabulary._vocabulary import SPECIAL_TOKENS, Characters, Vocabulary
 from runner.vocabulary._wordlist import wordlist_lines
@@ -75,13 +76,19 @@ def characters(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
 
 
 def labels(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
-    """Every token of some series, sorted. Training never shows one of them as `<unk>`.
+    """The classes or tags of some series, sorted. A model predicts nothing but these.
+
+    For a classifier a label is a whole example, spaces included, and for a labeler a token.
+    -100 is no label: it marks what is neither learnt nor scored.
 
     Args:
         datasets: Where the series are read from.
         series_ids: The series to read, from each of `datasets` that has them.
     """
-    return Vocabulary(sorted(_word_counts(Texts(datasets, series_ids)).keys() - SPECIAL_TOKENS))
+    texts = Texts(datasets, series_ids)
+    if not (found := sorted_labels(_word_counts(texts))):
+        raise texts.empty_error()
+    return Labels(found, texts)
 
 
 def _word_counts(texts: Texts) -> dict[str, int]:

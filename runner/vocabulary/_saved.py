@@ -1,12 +1,16 @@
 """Vocabularies as a run folder keeps them."""
 
+import json
+
 from runner.arguments import InputFile
 from runner.errors import SettingError
+from runner.readers import read_text
+from runner.vocabulary._labels import FirstTokenLabels, Labels
 from runner.vocabulary._lists import read_json
 from runner.vocabulary._subwords import Subwords
 from runner.vocabulary._vocabulary import FORMAT_VERSION, Characters, Vocabulary
 
-_KINDS = {kind._kind: kind for kind in (Vocabulary, Characters, Subwords)}
+_KINDS = {kind._kind: kind for kind in (Vocabulary, Characters, Subwords, Labels, FirstTokenLabels)}
 
 
 def load(path: InputFile) -> Vocabulary:
@@ -22,7 +26,7 @@ def load(path: InputFile) -> Vocabulary:
     if document.get("format") not in range(1, FORMAT_VERSION + 1):
         raise SettingError(
             f"{path} has format {document.get('format')!r}, "
-            f"and this version of runner reads format {FORMAT_VERSION}",
+            f"and this version of runner reads formats up to {FORMAT_VERSION}",
             "path",
             hint="use the version of runner that wrote it, or a later one",
         )
@@ -30,3 +34,14 @@ def load(path: InputFile) -> Vocabulary:
         return _KINDS[document["kind"]]._restore(document)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise SettingError(f"the saved vocabulary {path} is damaged", "path") from error
+
+
+def load_earlier_labels(path: str, closed: bool) -> Vocabulary | None:
+    """The labels of a run that began in format 1. None for those of any later run."""
+    saved = load(path)
+    if isinstance(saved, FirstTokenLabels):
+        return saved
+    document = json.loads(read_text(path))
+    if document["format"] == 1 and type(saved) is Vocabulary:
+        return FirstTokenLabels._restore(document | {"closed": closed})
+    return None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
+import numpy as np
+
 from runner._storage import digest
 from runner.arguments import NonEmpty
 from runner.dataset import Dataset
@@ -10,6 +12,9 @@ from runner.errors import Problem, Setting, SettingError, did_you_mean
 
 Datasets = Annotated[list[Dataset], NonEmpty()]
 SeriesIds = Annotated[list[str], NonEmpty()]
+
+# PyTorch's data marks with this label what is neither to be learnt nor scored.
+IGNORED = "-100"
 
 
 class Texts:
@@ -38,12 +43,8 @@ class Texts:
     def __iter__(self) -> Iterator[Sequence[str]]:
         for dataset, series in self._sources:
             for index, example in enumerate(dataset.get_series(series)):
-                if isinstance(example, str):
-                    yield example.split()
-                elif _is_tokens(example):
-                    yield example
-                elif numbers := class_numbers(example):
-                    yield numbers
+                if (tokens := as_tokens(example)) is not None:
+                    yield tokens
                 else:
                     raise SettingError(
                         f"example {index + 1} of series '{series}' in dataset '{dataset.name}' "
@@ -51,6 +52,11 @@ class Texts:
                         "series_ids",
                         location=dataset.locate(series, index),
                     )
+
+    def preferring(self, series: str) -> "Texts":
+        """Only this series, if it is among them."""
+        datasets = [dataset for dataset, name in self._sources if name == series]
+        return Texts(datasets, [series]) if datasets else self
 
     def fingerprint(self) -> str | None:
         keys = [dataset.fingerprint(series) for dataset, series in self._sources]
@@ -61,15 +67,20 @@ class Texts:
         return SettingError(message, "datasets")
 
 
-def class_numbers(example: Any) -> list[str] | None:
-    """The tokens of a label that is a whole number, or of a list of such labels."""
-    numbers = example if isinstance(example, list) else [example]
-    return list(map(str, numbers)) if all(isinstance(each, int) for each in numbers) else None
-
-
-def _is_tokens(example: Any) -> bool:
+def as_tokens(example: Any) -> list[str] | None:
+    """The tokens of an example, or None if it is not text. A whole number counts as a token."""
+    if isinstance(example, str):
+        return example.split()
+    if isinstance(example, np.ndarray | np.generic) and example.dtype.kind in "iuU":
+        example = example.tolist()
+    tokens = example if isinstance(example, list | tuple) else [example]
     try:
-        "".join(example)  # Much quicker than a test of each token.
+        "".join(tokens)  # Much quicker than a test of each token.
     except TypeError:
-        return False
-    return isinstance(example, list | tuple)
+        numbers = [each for each in tokens if not isinstance(each, str)]
+        if not all(isinstance(each, int | np.integer) for each in numbers):
+            return None
+        # Among words, only the mark for "ignore" may be a number.
+        is_text = len(numbers) == len(tokens) or set(map(str, numbers)) == {IGNORED}
+        return list(map(str, tokens)) if is_text else None
+    return tokens if isinstance(tokens, list) else list(tokens)

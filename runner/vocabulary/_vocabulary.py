@@ -13,7 +13,7 @@ from runner.writers import text_writer
 
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Vocabulary:
@@ -28,10 +28,12 @@ class Vocabulary:
         words: The token of each id, special tokens included.
         singletons: The ids of the singletons.
         segments: Whether `encode` splits tokens further, so that ids and tokens do not align.
+        closed: Whether the words are all that there can be, so that no model predicts `<unk>`.
     """
 
     kind_description = "a vocabulary"
     segments = False
+    closed = False
     _kind = "words"
 
     def __init__(

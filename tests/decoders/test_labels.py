@@ -261,8 +261,8 @@ def test_train_embeddings_decides_the_gradient_of_words_that_are_not_read(trains
 
 
 def test_regression_targets():
-    assert compute([regressor().targets], {"target": ["1.5 2", [3]]})[0].tolist() == [[1.5], [3]]
+    assert compute([regressor().targets], {"target": ["1.5", [3]]})[0].tolist() == [[1.5], [3]]
     assert compute([regressor(dimension=2).targets], {"target": ["1 2"]})[0].tolist() == [[1, 2]]
-    for bad in "", "many", "nan":
+    for bad in "", "many", "nan", "1 234", "1,5", "12 kg", [1, 2]:
         with pytest.raises(SettingError, match="example 2"):
             compute([regressor().targets], {"target": ["1", bad]})

@@ -46,10 +46,12 @@ def prepare(project, decoder, targets):
 
 def test_a_label_with_spaces(project):
     prepare(project, "class=decoders.Classifier\nencoders=[<encoder>]", ["ok", "very good", "ok"])
-    (found,) = project.diagnostics()
-    assert found.severity == "warning" and "processors.as_label" in found.hint
-    assert (found.location.file, found.location.line) == ("y", 2)
+    assert project.diagnostics() == []
     assert project.diagnostics('decoder.data_id="whole"') == []
+    split = "words.class=vocabulary.from_dataset", 'words.series_ids=["source", "raw"]'
+    (found,) = project.diagnostics(*split)
+    assert found.severity == "error" and "vocabulary.labels" in found.hint
+    assert (found.location.file, found.location.line) == ("y", 2)
 
 
 @pytest.mark.parametrize(("overlong", "severities"), [(0, []), (1, ["warning"]), (3, ["error"])])
