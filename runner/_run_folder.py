@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from runner._storage import write_text
 from runner.errors import Diagnostic, RunnerError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESOLVED_INI, ORIGINAL_INI, MANIFEST = "experiment.ini", "original.ini", "run.json"
 LOG, METRICS, EVENTS = "experiment.log", "metrics.jsonl", "tensorboard"
 CHECKPOINTS, ASSETS, GIT_DIFF = "checkpoints", "assets", "git_diff"
@@ -28,6 +28,7 @@ _LOCK, _PREVIOUS = ".lock", "previous"
 _FIXED = {RESOLVED_INI, ORIGINAL_INI, MANIFEST, LOG, METRICS, GIT_DIFF, BEST}
 _FOLDERS = {EVENTS, CHECKPOINTS, ASSETS}
 _WEIGHTS = re.compile(r"variables\.data(\.\d+|\.final|\.avg)?\.safetensors")
+_LACKING_IN_FORMAT_1: dict[str, Any] = {"secrets": [], "ini_files": []}
 
 
 def weights_file(name: str | Path) -> Path:
@@ -82,10 +83,10 @@ class RunFolder:
             raise RunnerError(f"'{path}' is damaged: {error}") from None
         if too_new:
             raise RunnerError(f"the run in '{self.path}' needs a later version of runner")
-        return manifest
+        return _LACKING_IN_FORMAT_1 | manifest
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        self.manifest = {"format": FORMAT_VERSION, **manifest}
+        self.manifest = {**manifest, "format": FORMAT_VERSION}
         write_text(self / MANIFEST, json.dumps(self.manifest, indent=1) + "\n")
 
     def default_weights(self) -> Path:

@@ -87,7 +87,7 @@ class Checker:
         others: list[str] = []
 
         def enter(name: str) -> None:
-            plan = self.plans[name] = self._planner.plan(self._document.sections[name])
+            plan = self.plans[name] = self._plan(self._document.sections[name])
             others.extend(_mentions(plan.strays))
             positions[name] = len(path)
             path.append(_Visit(name, iter(plan.needs())))
@@ -106,6 +106,21 @@ class Checker:
             elif self._is_unknown(target):
                 others.append(target)
         return others
+
+    def _plan(self, section: Section) -> Plan:
+        """A run asks for a secret again only when a section that uses it is needed."""
+        missing = [
+            Diagnostic(
+                f"[{section.name}] needs the secret {each.name}, which a run folder does not keep",
+                entry.locate(),
+                f"set {each.name} in the environment",
+            )
+            for entry in section.entries.values()
+            for each in entry.outside_values
+            if each.name in self._document.missing_secrets
+        ]
+        self._log.extend(missing)
+        return Plan(sound=False) if missing else self._planner.plan(section)
 
     def _mentioned_by(self, name: str) -> list[str]:
         names = _mentions(self._document.sections[name].entries.values())

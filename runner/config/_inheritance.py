@@ -44,6 +44,7 @@ def _section(lineage: list[Block], parent: str | None, scope: Scope, report: Rep
                     inherited_default=block.name == DEFAULT,
                     from_override=assignment.from_override,
                     uses_time=found.uses_time,
+                    outside_values=found.outside_values,
                 )
     return section
 

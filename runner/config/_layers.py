@@ -24,6 +24,7 @@ class Layers:
         self, overrides: dict[str, Block], variants: Sequence[str], time: str, report: Report
     ) -> None:
         self.blocks: dict[str, Block] = {}
+        self.files: list[Path] = []
         self.folders: list[Path] = []
         self.environment: dict[str, str] = {}
         self._overrides = overrides
@@ -55,6 +56,7 @@ class Layers:
             self._report.lose_text()
             return None
         self._room -= len(source.text.encode())
+        self.files.append(Path(identity))
         if source.folder not in self.folders:
             self.folders.append(source.folder)
         self._including[identity] = path

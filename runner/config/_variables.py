@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from runner import secrets
 from runner.config._report import Mistake, Report, brief
 from runner.config._source import Source
 from runner.config._syntax import (
@@ -21,7 +22,7 @@ from runner.config._syntax import (
     Variable,
 )
 from runner.config._value_parser import parse_whole
-from runner.config.document import Place
+from runner.config.document import OutsideValue, Place
 from runner.config.limits import MAX_FORMAT_WIDTH, MAX_NESTING, MAX_VARIABLE_DEPTH
 from runner.config.values import INVALID, ClassSymbol, ObjectRef
 
@@ -39,6 +40,7 @@ class Expanded:
     size: int = _ITEM_SIZE
     nesting: int = 0
     spelling: str | None = None
+    outside_values: tuple[OutsideValue, ...] = ()
 
 
 class Scope:
@@ -47,12 +49,21 @@ class Scope:
     Args:
         definitions: The entries of `[vars]`; of two with one name, the later counts.
         complete: False if definitions were lost, so that an unknown name is no news.
+        withheld: Secrets that may be missing. Those that are get a stand-in for a value, and
+            are listed in `missing_secrets`.
     """
 
     def __init__(
-        self, definitions: Iterable[Assignment], time: str, report: Report, complete: bool = True
+        self,
+        definitions: Iterable[Assignment],
+        time: str,
+        report: Report,
+        complete: bool = True,
+        withheld: Container[str] = (),
     ) -> None:
         self.environment: dict[str, str] = {}
+        self.missing_secrets: set[str] = set()
+        self._withheld = withheld
         self._definitions = {definition.key.lower(): definition for definition in definitions}
         self._predefined = {"TIME": time, **CHARACTERS}
         self._report = report
@@ -77,8 +88,8 @@ class Scope:
                 case Variable():
                     return self._variable(node, depth)
                 case Template():
-                    text, uses_time = self._join(node.parts, depth)
-                    return Expanded(text, Place(node.location), uses_time, _size(text))
+                    text, used = self._join(node.parts, depth)
+                    return _made_of(used, text, Place(node.location), _size(text))
                 case Collection():
                     return self._collection(node, depth)
         except Mistake as mistake:
@@ -95,10 +106,10 @@ class Scope:
         if nesting > MAX_NESTING:
             raise Mistake(f"this value is nested more than {MAX_NESTING} deep", node.location)
         values = [item.value for item in items]
-        return Expanded(
+        return _made_of(
+            parts,
             _dictionary(keys, values) if node.kind is dict else node.kind(values),
             Place(node.location, tuple(item.place for item in items)),
-            any(part.uses_time for part in parts),
             _ITEM_SIZE + sum(part.size for part in parts),
             nesting,
         )
@@ -111,7 +122,18 @@ class Scope:
             found = Expanded(definition, Place(use.location), use.name == "TIME", _size(definition))
         else:
             found = self._follow(use, definition, depth)
+        if self._could_be_secret(use.name, definition):
+            text = found.spelling or str(found.value)
+            outside = OutsideValue(use.name, text, found.value)
+            # The innermost variable comes last, so its name is the one that a run asks for.
+            found = replace(found, outside_values=(outside, *found.outside_values))
         return found if self._report.may_copy(found.size, use.location) else _invalid(use)
+
+    def _could_be_secret(self, name: str, definition: Assignment | str) -> bool:
+        if isinstance(definition, str):
+            return name in self.missing_secrets
+        is_outside = definition.from_override or definition is self._environment_values.get(name)
+        return is_outside or secrets.is_certain_name(name)
 
     def _follow(self, use: Variable, definition: Assignment, depth: int) -> Expanded:
         if definition in self._active:
@@ -148,6 +170,9 @@ class Scope:
             return self._environment_values[name]
         if defined:
             return defined
+        if name in self._withheld:
+            self.missing_secrets.add(name)
+            return f"{secrets.HIDDEN}{name}{secrets.HIDDEN}"
         if not self._complete:
             return None
         known = (definition.key for definition in self._definitions.values())
@@ -158,21 +183,30 @@ class Scope:
         )
         raise Mistake(f"unknown variable '{brief(name)}'", use.location, hint)
 
-    def _join(self, parts: tuple[str | Variable, ...], depth: int) -> tuple[Any, bool]:
-        """The text of a string or of a format spec, or `INVALID`, and whether it uses the time."""
-        pieces, uses_time = [], False
+    def _join(self, parts: tuple[str | Variable, ...], depth: int) -> tuple[Any, list[Expanded]]:
+        """The text of a string or of a format spec, or `INVALID`, and the variables in it."""
+        pieces, used = [], []
         for part in parts:
             if isinstance(part, str):
                 pieces.append(part)
                 continue
             found = self._node(part, depth)
-            spec, spec_uses_time = self._join(part.spec, depth + 1)
-            uses_time = uses_time or found.uses_time or spec_uses_time
+            spec, used_in_spec = self._join(part.spec, depth + 1)
+            used += [found, *used_in_spec]
             valid = found.value is not INVALID and spec is not INVALID
             text = _format(found, part, spec) if valid else None
             if text is not None and self._report.may_copy(len(text) if spec else 0, part.location):
                 pieces.append(text)
-        return "".join(pieces) if len(pieces) == len(parts) else INVALID, uses_time
+        return "".join(pieces) if len(pieces) == len(parts) else INVALID, used
+
+
+def _made_of(
+    parts: list[Expanded], value: Any, place: Place, size: int, nesting: int = 0
+) -> Expanded:
+    """A value that depends on all that its parts depend on."""
+    outside = dict.fromkeys(each for part in parts for each in part.outside_values)
+    uses_time = any(part.uses_time for part in parts)
+    return Expanded(value, place, uses_time, size, nesting, outside_values=tuple(outside))
 
 
 def _format(found: Expanded, field: Variable, spec: str) -> str:
@@ -204,7 +238,9 @@ def _dictionary(keys: list[Expanded], values: list[Any]) -> dict[Any, Any]:
 def _from_environment(name: str, text: str, folder: Path) -> Assignment:
     source = Source("<environment>", f"{name}={text}", folder)
     node = parse_whole(source, len(name) + 1)
-    if isinstance(node, Unreadable):
+    # Some tokens have the form `a.b.c`, and would be taken for the name of a class.
+    is_name = isinstance(node, Constant) and isinstance(node.value, ClassSymbol)
+    if isinstance(node, Unreadable) or (is_name and secrets.is_secret(name, text)):
         node = Constant(text, source.locate(0, len(name) + 1, len(source.lines[0])))
     return Assignment(name, None, source.locate(0, 0, len(name)), node, folder)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from runner import secrets
 from runner.errors import Diagnostic, Location
 
 _WIDTH = 100  # characters of a source line that are shown
@@ -58,7 +59,7 @@ def _passage(kind: str, message: str, location: Location | None, color: bool) ->
 
 def _excerpt(location: Location) -> tuple[str, str, str]:
     """The text before, at and after the place, cropped around it."""
-    text = location.text
+    text = secrets.hide(location.text, keep_length=True)
     start = min(max(location.column - 1, 0), len(text))
     end = start + max(location.length, 0)
     fits = len(text) <= _WIDTH or end <= _WIDTH
@@ -72,7 +73,7 @@ def _excerpt(location: Location) -> tuple[str, str, str]:
 
 def _paragraph(text: str) -> str:
     """Later lines are indented, so that none can pass for a diagnostic of its own."""
-    return "\n    ".join(map(printable, text.split("\n")))
+    return "\n    ".join(map(printable, secrets.hide(text).split("\n")))
 
 
 def wants_color() -> bool:

@@ -23,6 +23,15 @@ class Place:
     use_site: Location | None = None
 
 
+@dataclass(frozen=True)
+class OutsideValue:
+    """A variable that could be a secret: it comes from outside the file, or is named like one."""
+
+    name: str
+    text: str
+    value: Any = field(compare=False)
+
+
 @dataclass
 class Entry:
     """One `key=value`, with its variables expanded."""
@@ -34,6 +43,7 @@ class Entry:
     inherited_default: bool = False
     from_override: bool = False
     uses_time: bool = False
+    outside_values: tuple[OutsideValue, ...] = ()
 
     def locate(self, index: tuple[int, ...] = ()) -> Location:
         """The place of the value, or of the deepest item that exists on the way to `index`."""
@@ -78,6 +88,8 @@ class Document:
 
     sections: dict[str, Section] = field(default_factory=dict)
     path: Path | None = None
+    # The absolute paths of the INI file and of those that it includes.
+    files: list[Path] = field(default_factory=list)
     folders: list[Path] = field(default_factory=list)
     text: str = ""
     diagnostics: list[Diagnostic] = field(default_factory=list)
@@ -87,6 +99,8 @@ class Document:
     time: str = field(default_factory=current_time)
     variables: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
+    # The secrets that a run's own INI names, and that were not given again.
+    missing_secrets: set[str] = field(default_factory=set)
     # A header or an included file could not be read, so sections may be missing.
     damaged: bool = False
 

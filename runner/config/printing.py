@@ -3,7 +3,7 @@
 import numbers
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import PurePath
 from typing import Any
@@ -18,7 +18,7 @@ from runner.config._syntax import (
     SPECIAL_SECTIONS,
 )
 from runner.config.limits import MAX_NESTING
-from runner.config.values import ClassSymbol, ObjectRef
+from runner.config.values import ClassSymbol, ObjectRef, WithSecrets
 
 _WIDTH = 100
 _NAMES = {character: name for name, character in CHARACTERS.items()}
@@ -73,7 +73,9 @@ def _format(value: Any, depth: int) -> str:
     if isinstance(value, numbers.Real):
         return repr(float(value))
     if isinstance(value, str | PurePath):
-        return _string(value if isinstance(value, str) else str(value))
+        return _string([value if isinstance(value, str) else str(value)])
+    if isinstance(value, WithSecrets):
+        return _string(value.parts) if value.is_text else f"${value.parts[1]}"
     if isinstance(value, ObjectRef | ClassSymbol):
         pattern = REFERENCE if isinstance(value, ObjectRef) else DOTTED_NAME
         if not pattern.fullmatch(str(value)):
@@ -97,7 +99,9 @@ def _items(value: list[Any] | tuple[Any, ...] | dict[Any, Any], depth: int) -> l
     return [f"{_format(key, 0)}: {_format(item, depth + 1)}" for key, item in value.items()]
 
 
-def _string(text: str) -> str:
+def _string(parts: Sequence[str]) -> str:
+    """A quoted string of texts and the names of variables, in turns."""
+    text = "".join(parts)
     quote = "'" if '"' in text and "'" not in text else '"'
 
     def spell(character: str) -> str:
@@ -107,9 +111,12 @@ def _string(text: str) -> str:
             return character
         return "{" + _NAMES.get(character, f"U+{ord(character):04X}") + "}"
 
-    # A lone % stands for itself, but %% reads as one.
-    doubled = re.sub(r"%{2,}", r"\g<0>\g<0>", text)
-    return quote + "".join(map(spell, doubled)) + quote
+    def escape(part: str) -> str:
+        # A lone % stands for itself, but %% reads as one.
+        return "".join(map(spell, re.sub(r"%{2,}", r"\g<0>\g<0>", part)))
+
+    written = (f"{{{part}}}" if index % 2 else escape(part) for index, part in enumerate(parts))
+    return quote + "".join(written) + quote
 
 
 def _dotted_name(value: Any) -> str:

@@ -1,6 +1,6 @@
 """From an INI file, or a dict of sections, to a `Document`. Nothing is imported or run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ def read(
     variables: Sequence[str] | Mapping[str, Any] = (),
     variants: Sequence[str] = (),
     time: str | None = None,
+    withheld: Container[str] = (),
 ) -> Document:
     """Read an experiment. Its mistakes are not raised: they are in the document's `diagnostics`.
 
@@ -34,6 +35,8 @@ def read(
         variables: Texts such as "size=64", or Python values by name.
         variants: Which `key[variant]=` lines apply. A later variant beats an earlier one.
         time: The value of `{TIME}`; by default, now.
+        withheld: Variables that stand for secrets. One that is not set is no mistake here, but
+            is listed in the document's `missing_secrets`.
     """
     report = Report()
     document = Document() if time is None else Document(time=time)
@@ -52,12 +55,14 @@ def read(
     blocks = layers.blocks
     definitions = assignments_of(blocks, VARS)
     complete = not report.incomplete and not (VARS in blocks and blocks[VARS].damaged)
-    scope = Scope([*assignments_of(blocks, DEFAULT), *definitions], document.time, report, complete)
+    all_definitions = [*assignments_of(blocks, DEFAULT), *definitions]
+    scope = Scope(all_definitions, document.time, report, complete, withheld)
     document.variables = {entry.key: scope.expand(entry).value for entry in definitions}
     document.sections = resolve_sections(blocks, scope, report)
     document.parents = {s.parent for s in document.sections.values() if s.parent is not None}
-    document.folders = layers.folders
+    document.files, document.folders = layers.files, layers.folders
     document.environment = layers.environment | scope.environment
+    document.missing_secrets = scope.missing_secrets
     document.diagnostics = report.diagnostics()
     document.damaged = report.damaged
     return document

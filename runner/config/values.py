@@ -33,6 +33,18 @@ class ClassSymbol:
         return self.name
 
 
+@dataclass(frozen=True)
+class WithSecrets:
+    """A value whose secrets are replaced by variables, as in `"db://me:{PASSWORD}@host"`.
+
+    `parts` has the texts and the variables' names in turns, with a text first and last.
+    A value that is not a text is one whole variable, as in `$PIN`.
+    """
+
+    parts: tuple[str, ...]
+    is_text: bool = True
+
+
 class _Invalid(enum.Enum):
     INVALID = enum.auto()
 

@@ -1,13 +1,21 @@
 """How an experiment differs from the run that it is to resume."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from runner._run_folder import RESOLVED_INI, RunFolder
+from runner._run_folder import RunFolder
+from runner.config._items import leaves
 from runner.config.printing import format_value
-from runner.config.reading import read
+from runner.config.values import WithSecrets
 from runner.errors import Problem, Setting
 from runner.experiment._plan import Plan
-from runner.experiment._record import adapt_document, data_hashes, file_hashes, writable_sections
+from runner.experiment._record import (
+    adapt_document,
+    data_hashes,
+    file_hashes,
+    read_recorded,
+    writable_sections,
+)
 from runner.experiment._written_paths import follow
 
 # Keys of [main] that may differ: they say where the run is and when it ends.
@@ -32,13 +40,14 @@ def changes_since_start(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
 
 def _changed_settings(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
     builder = plan.model.builder
-    recorded = read(folder / RESOLVED_INI)
+    recorded = read_recorded(folder)
     if builder.document.path == recorded.path:
         adapt_document(recorded, folder)
-    before, now = recorded.plain(), writable_sections(builder.document)[0]
+    before, now = writable_sections(recorded)[0], writable_sections(builder.document)[0]
     # A file in the run's folder may have moved with it.
     follow(recorded, recorded.output, builder.document.output)
-    followed = recorded.plain()
+    followed = writable_sections(recorded)[0]
+    secrets_are_named = bool(folder.manifest["secrets"])
     for name in {**before, **now}:
         if name != "main" and name not in builder.objects:
             continue  # Nothing uses it, or the change is in what did.
@@ -48,7 +57,14 @@ def _changed_settings(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
         )
         for key in {**old, **new}:
             is_free = name == "main" and key in _FREE_KEYS
+            # Format 1 stored the secret where its variable now stands.
+            is_free |= key in old and _uses_secret(now.get(name, {}), key) and not secrets_are_named
             if new.get(key) not in (old.get(key), moved.get(key)) and not is_free:
                 change = f"was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
                 setting = Setting(builder.objects.get(name), key)
                 yield Problem(f"{name}.{key} {change}", setting, _HINT)
+
+
+def _uses_secret(values: Mapping[str, Any], key: str) -> bool:
+    value = next((value for name, value in values.items() if name.lower() == key), None)
+    return any(isinstance(leaf, WithSecrets) for _, leaf in leaves(value))

@@ -3,11 +3,12 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from runner import secrets
 from runner.config.display import printable, render, wants_color
 from runner.errors import Diagnostic
 
@@ -19,6 +20,8 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 class Console:
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
+        # The experiment's own secrets, besides those that can be recognised.
+        self.known_secrets: Collection[str] = ()
         self._log: TextIO | None = None
         self._backlog: list[str] = []
         self._bar: Any = None
@@ -36,7 +39,7 @@ class Console:
 
     def say(self, text: str, routine: bool = False) -> None:
         """`routine` is what the progress bar already shows."""
-        line = printable(text)
+        line = printable(secrets.hide(text, self.known_secrets))
         self.note(line)
         if not self._quiet and not (routine and self._bar):
             print(line, file=sys.stderr, flush=True)
@@ -48,6 +51,7 @@ class Console:
 
     def note(self, text: str) -> None:
         """Write to the log alone."""
+        text = secrets.hide(text, self.known_secrets)
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n"
         if self._log is None:
             self._backlog = [*self._backlog[-200:], line]

@@ -9,6 +9,7 @@ from typing import Any
 
 from runner._run_folder import RunFolder
 from runner._workers import Workers
+from runner.config.withholding import withhold_secrets
 from runner.dataset import Dataset
 from runner.errors import Diagnostic, RunnerError, is_strict
 from runner.experiment import _starting
@@ -146,6 +147,7 @@ class Experiment:
         self._source.fix_time(workers, resume)
         plan = self._plan(resuming=resume and self._source.is_resumable())
         model, folder = plan.model, RunFolder(plan.model.main.output)
+        console.known_secrets = withhold_secrets(model.builder.document).secrets.values()
         console.say(model.main.name or f"Training in {folder.path}")
         for diagnostic in model.builder.diagnostics:
             console.show(diagnostic)

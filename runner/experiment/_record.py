@@ -4,13 +4,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from runner import vocabulary
+from runner import secrets, vocabulary
 from runner._run_folder import ASSETS, CODE, ORIGINAL_INI, RESOLVED_INI, RunFolder
 from runner._storage import atomic, file_digest, write_text
 from runner.config._items import references
 from runner.config.document import Document
 from runner.config.printing import format_document, format_value
 from runner.config.reading import read
+from runner.config.withholding import withhold_secrets
 from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._labels import earlier_labels
@@ -23,13 +24,15 @@ from runner.vocabulary import Vocabulary
 
 
 def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The values that an INI file can hold, and the `section.key` of each that it cannot."""
-    sections, others = document.plain(), []
+    """The values that an INI file can hold, and the `section.key` of each that it cannot.
+
+    Secrets are replaced by variables.
+    """
+    sections, others = withhold_secrets(document).sections, []
     for name, values in sections.items():
         for key in list(values):
-            entry = document.sections[name].entries[key]
             try:
-                format_value(entry.value)
+                format_value(values[key])
             except ValueError:
                 del values[key]
                 others.append(f"{name}.{key}")
@@ -56,8 +59,9 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
     builder, document = model.builder, model.builder.document
     sections, python_values = writable_sections(document)
     text = format_document(sections)
+    withheld = withhold_secrets(document).secrets
     if earlier is None:  # First, since it marks what follows as a run's.
-        write_text(folder / ORIGINAL_INI, document.text or text)
+        write_text(folder / ORIGINAL_INI, secrets.hide(document.text or text, withheld.values()))
     starts = (earlier or {}).get("starts", [])
     defaults = {
         name: [key for key, entry in section.entries.items() if entry.inherited_default]
@@ -90,13 +94,22 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
             "files": copies,
             "pipeline": _pipeline(model, [*reversed(model.validation_sets), *plan.corpora]),
             "python_values": python_values,
+            "secrets": sorted(withheld),
+            "ini_files": list(
+                dict.fromkeys([*(earlier or {}).get("ini_files", []), *map(str, document.files)])
+            ),
             "defaults": {name: keys for name, keys in defaults.items() if keys},
             "outputs": _outputs_inside(folder, model),
             "data": data_hashes(plan),
             "hashes": file_hashes(model),
-            "starts": [*starts, provenance(model, folder, len(starts))],
+            "starts": [*starts, provenance(model, folder, len(starts), withheld)],
         }
     )
+
+
+def read_recorded(folder: RunFolder) -> Document:
+    """The INI that a run was trained with. Its secrets may be missing."""
+    return read(folder / RESOLVED_INI, withheld=folder.manifest["secrets"])
 
 
 def adapt_document(document: Document, folder: RunFolder) -> None:
@@ -112,7 +125,7 @@ def adapt_document(document: Document, folder: RunFolder) -> None:
         if entry := _own_entry(document, copy["section"], copy["key"]):
             entry.value = _replaced(entry.value, copy["index"], str(folder / copy["path"]))
     entry = _own_entry(document, "main", "output")
-    recorded = entry.value if entry else read(folder / RESOLVED_INI).output
+    recorded = entry.value if entry else read_recorded(folder).output
     if entry:
         entry.value = str(folder.path)
     follow(document, recorded, document.output)
@@ -199,6 +212,9 @@ def _scores(model: Model) -> dict[str, Any]:
         "maximise": model.maximise,
         "validation": model.validation_sets[-1].name if model.validation_sets else None,
         "evaluations": [each.name for each in model.evaluations],
+        "definitions": {
+            each.name: getattr(each.evaluator, "definition", 1) for each in model.evaluations
+        },
     }
 
 

@@ -46,6 +46,7 @@ class Source:
             variables=self._variables,
             variants=self._variants,
             time=time,
+            withheld=() if self.run is None else self.run.manifest["secrets"],
         )
         if must_be_sound and any(each.severity == "error" for each in document.diagnostics):
             raise ConfigBuildException(document.diagnostics)
