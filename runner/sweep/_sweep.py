@@ -208,13 +208,15 @@ class Sweep:
 
     def _link_best(self, entries: list[Entry]) -> None:
         """The point whose seeds have the best mean, and the best of those."""
-        points = defaultdict(list)
+        by_definition: dict[int, Any] = defaultdict(lambda: defaultdict(list))
         for entry in entries:
             path = self.folder / entry.name
             if entry.state == "finished" and RunFolder(path).holds_run and (run := Run(path)).best:
                 merit = run.best[1] if run.maximise else -run.best[1]
-                points[_point(entry)].append((merit, entry))
-        if points:
+                by_definition[run.definition(run.metric)][_point(entry)].append((merit, entry))
+        if by_definition:
+            # Scores of an earlier definition cannot be weighed against those of the latest.
+            points = by_definition[max(by_definition)]
             seeds = max(points.values(), key=lambda each: fmean(merit for merit, _ in each))
             _, best = max(seeds, key=lambda each: each[0])
             link, winner = self.folder / BEST, f"{best.name}: {label(best.settings)}"

@@ -9,6 +9,8 @@ import submitit
 import torch
 
 from runner import Experiment
+from runner._run_folder import RunFolder
+from runner._sweep_folder import SweepFolder
 from runner.cli import main
 from runner.errors import RunnerError
 from runner.sweep import Sweep
@@ -38,6 +40,13 @@ def test_each_trial_is_the_run_that_it_would_be_alone(project, started):
     assert fmean(losses[1::2]) < fmean(losses[::2])
     winner = min(trials[1::2], key=lambda each: each.score)
     assert Path("out-sweep/best").resolve() == winner.folder.resolve()
+
+    # A trial that scored worse wins if it alone has the score's latest definition.
+    loser = RunFolder(trials[0].folder)
+    scores = loser.manifest["scores"]
+    loser.write_manifest(loser.manifest | {"scores": scores | {"definitions": {scores["main"]: 2}}})
+    sweep(seeds=1)._link_best(SweepFolder("out-sweep").read())
+    assert Path("out-sweep/best").resolve() == loser.path.resolve()
 
 
 def test_resuming_does_only_new_work(project, started):
