@@ -1,10 +1,13 @@
 """`runner run`."""
 
 import argparse
+import glob
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from runner.cli._reporting import (
@@ -15,16 +18,19 @@ from runner.cli._reporting import (
     show_scores,
 )
 from runner.config.display import printable
+from runner.dataset import Dataset
+from runner.dataset._files import NumberedLines
 from runner.errors import RunnerError
 from runner.experiment import _inputs
 from runner.experiment._assembly import check_data
+from runner.experiment._check_data import cut_problems
 from runner.experiment._check_paths import why_forbidden
 from runner.experiment._console import Console
 from runner.experiment._data_file import Slice, run_data_file
 from runner.experiment._inference import Inference
 from runner.experiment._source import Source
 from runner.experiment._trained import Trained
-from runner.readers._lines import lines_of
+from runner.readers._lines import MAX_LINE_LENGTH, lines_of, read_lines
 from runner.runners import Runner
 from runner.writers import AutoWriter
 from runner.writers._text import as_line
@@ -50,8 +56,8 @@ def execute(options: argparse.Namespace) -> int:
 
 def _run_on_series(source: Source, options: argparse.Namespace) -> None:
     files, outputs = dict(options.input), options.output
-    for path in outputs.values():
-        require_writable(path, [options.model, *files.values(), *filter(None, [options.score])])
+    inputs = [options.model, *files.values(), *filter(None, [options.score])]
+    _require_free(list(outputs.values()), inputs)
     trained = Trained.from_source(source, options.checkpoint, options.strict)
     for path in outputs.values():
         if not is_stdout(path) and (cause := why_forbidden(trained.model, path)):
@@ -61,8 +67,9 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
         trained.use_int8()
     outputs = outputs or {trained.model.runners[0].output_series: "-"}
     runners = _runners(trained, list(outputs), options)
-    if options.score:
-        files[_inputs.target_series(trained.pipeline, runners)] = options.score
+    target = _inputs.target_series(trained.pipeline, runners) if options.score else None
+    if target is not None:
+        files[target] = options.score
     missing = [each for each in _inputs.root_series(trained.pipeline, runners) if each not in files]
     if not options.input and len(missing) == 1:
         files[missing[0]] = "-"
@@ -77,17 +84,81 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
     files = {series: path for series, path in files.items() if path != "-"}
     streams = piped and not files and all(map(is_stdout, outputs.values()))
 
-    def vet(inference: Inference) -> None:
-        check_data(inference, options.strict)
-        show_diagnostics(trained.model.builder.diagnostics)
+    builder, done = trained.model.builder, 0
 
-    done = 0
+    def vet(inference: Inference) -> None:
+        shown = len(builder.diagnostics) if done else 0
+        if not done:
+            check_data(inference, options.strict)
+        else:
+            for problem in cut_problems(inference.cuts, inference.dataset):
+                builder.report(problem)
+            builder.raise_errors(options.strict)
+        show_diagnostics(builder.diagnostics[shown:])
+
     for lines in _chunks(_CHUNK if streams else None) if piped else [[]]:
-        dataset = trained.dataset(runners, dict.fromkeys(piped, lines), files)
-        results = trained.outputs(runners, dataset, None if done else vet)
+        given = {series: NumberedLines(lines, done + 1) for series in piped}
+        if target in files:
+            dataset = _with_targets(trained, runners, given, files, target)
+        else:
+            dataset = trained.dataset(runners, given, files)
+        results = trained.outputs(runners, dataset, vet)
         for series, path in outputs.items():
             _write(path, _formatted(results[series], done, options))
         done += len(dataset)
+
+
+def _require_free(outputs: list[str], inputs: list[str]) -> None:
+    """Refuse to write over an input or another output, even under a suffix that a writer adds."""
+    paths = [path for path in outputs if not is_stdout(path)]
+    matches = [match for each in inputs for match in [each, *glob.glob(each)]]  # noqa: PTH207
+    read = [Path(each).stat() for each in matches if Path(each).is_file()]
+    # Standard input may be closed, or an object with no descriptor.
+    with suppress(OSError, AttributeError):
+        read.append(os.fstat(sys.stdin.fileno()))
+    for number, path in enumerate(paths):
+        require_writable(path)
+        for name in (Path(path + suffix) for suffix in ("", ".npy", ".npz")):
+            if name.is_file() and any(os.path.samestat(name.stat(), each) for each in read):
+                raise RunnerError(f"writing '{name}' would overwrite an input")
+        earlier = [Path(each).resolve() for each in paths[:number]]
+        if Path(path).resolve() in earlier and not Path(path).is_char_device():
+            raise RunnerError(f"two outputs would be written to '{path}'")
+
+
+def _with_targets(
+    trained: Trained,
+    runners: list[Runner],
+    piped: Mapping[str, Sequence[str]],
+    files: dict[str, str],
+    target: str,
+) -> Dataset:
+    """The file of `--score` has plain lines as a pipe does, or else the training data's format."""
+    path = files[target]
+
+    def in_format() -> Dataset:
+        return trained.dataset(runners, piped, files)
+
+    def as_lines() -> Dataset:
+        others = {series: each for series, each in files.items() if series != target}
+        lines = NumberedLines(read_lines(path), name=path)
+        return trained.dataset(runners, {**piped, target: lines}, others)
+
+    if not Path(path).is_file():  # A glob, or a pipe that can be read only once.
+        return as_lines() if piped and Path(path).exists() else in_format()
+    with Path(path).open("rb") as file:
+        has_tabs = b"\t" in file.readline(MAX_LINE_LENGTH) and not path.lower().endswith(".gz")
+    if has_tabs:
+        return in_format()
+    first, second = (as_lines, in_format) if piped else (in_format, as_lines)
+    try:
+        return first()
+    except RunnerError as error:
+        # A fault further down is a damaged line, and no sign of the other form.
+        if not any(each.location and each.location.line > 1 for each in error.diagnostics):
+            with suppress(RunnerError):
+                return second()
+        raise
 
 
 def _runners(trained: Trained, series: list[str], options: argparse.Namespace) -> list[Runner]:

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,17 +29,40 @@ def read_files(patterns: Sequence[str], reader: Reader) -> Series:
     return InMemory(list(reader(paths)), paths[0] if by_line else None)
 
 
+class NumberedLines(list[str]):
+    """Lines that know where they came from, so that messages can name the right file and line."""
+
+    def __init__(self, lines: Iterable[str], first: int = 1, name: str | None = None) -> None:
+        super().__init__(lines)
+        self.first, self.name = first, name
+
+
 def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series:
     if isinstance(lines, str) or not all(isinstance(line, str) for line in lines):
         raise SettingError(f"{label} must be a list of strings, one for each example")
+    first = 1
+    if isinstance(lines, NumberedLines):
+        first, label = lines.first, lines.name or label
     if isinstance(reader, LineReader | RecordReader):
         parse = reader.parse if isinstance(reader, LineReader) else reader.from_line
-        numbered = enumerate(lines, 1)
-        return InMemory([at_line(parse, line, label, number) for number, line in numbered], label)
+        parsed = [at_line(parse, line, label, number) for number, line in enumerate(lines, first)]
+        return InMemory(parsed, label, first)
+    # A reader of blocks of lines makes one example of one line too, so a lone line goes in twice.
+    given = [*lines, *lines] if len(lines) == 1 else lines
+    hint = "name a file in the reader's format with --input SERIES=PATH, or give lists of tokens"
     with TemporaryDirectory() as folder:
         path = str(Path(folder, "input"))
-        text_writer()(path, lines)
-        return InMemory(list(reader([path])))
+        text_writer()(path, given)
+        try:
+            examples = list(reader([path])) if given else []
+        except Exception as error:  # A user's code can raise anything.
+            cause = error.diagnostics[0].message if isinstance(error, RunnerError) else repr(error)
+            message = f"the reader of {label} cannot read plain lines: {cause.replace(path, label)}"
+            raise SettingError(message, hint=hint) from error
+    if len(examples) != len(given):
+        message = f"the reader of {label} does not make one example of each plain line"
+        raise SettingError(message, hint=hint)
+    return InMemory(examples[: len(lines)], label, first)
 
 
 class _InFiles(Series):

@@ -34,11 +34,14 @@ class Series:
 
 
 class InMemory(Series):
-    """`label` names the lines that the examples were read from, if there is one for each."""
+    """`label` names the lines that the examples were read from, if there is one for each.
 
-    def __init__(self, examples: Sequence[Any], label: str | None = None) -> None:
+    `first` is the number of the first of those lines.
+    """
+
+    def __init__(self, examples: Sequence[Any], label: str | None = None, first: int = 1) -> None:
         self._examples = examples
-        self._label = label
+        self._label, self._first = label, first
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -50,7 +53,7 @@ class InMemory(Series):
         return [self._examples[index] for index in indices]
 
     def locate(self, index: int) -> Location | None:
-        return Location(self._label, index + 1) if self._label else None
+        return Location(self._label, index + self._first) if self._label else None
 
 
 class Subset(InMemory):

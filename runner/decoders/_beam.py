@@ -14,7 +14,8 @@ class BeamSearchDecoder(Part):
         parent_decoder: The model.
         beam_size: How many hypotheses are kept.
         max_steps: The most tokens written; by default the parent's `max_output_len`.
-        length_normalization: The exponent of the length penalty, (5 + length) / 6.
+        length_normalization: The exponent of the length penalty, (5 + length) / 6. If it is not
+            given, hypotheses are ranked with 1, and n-best lists have plain log-probabilities.
     """
 
     kind_description = "a beam search decoder"
@@ -24,11 +25,12 @@ class BeamSearchDecoder(Part):
         parent_decoder: AutoregressiveDecoder,
         beam_size: PositiveInt,
         max_steps: PositiveInt | None = None,
-        length_normalization: NonNegativeFloat = 1.0,
+        length_normalization: NonNegativeFloat | None = None,
     ) -> None:
         super().__init__()
         self.parent_decoder, self.vocabulary = parent_decoder, parent_decoder.vocabulary
-        self.beam_size, self.length_normalization = beam_size, length_normalization
+        self.beam_size, self.asked_normalization = beam_size, length_normalization
+        self.length_normalization = 1.0 if length_normalization is None else length_normalization
         self.max_steps = max_steps or parent_decoder.max_output_len
         self.hypotheses = Fetch.across_models(self._search, decodings=parent_decoder)
 

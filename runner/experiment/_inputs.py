@@ -57,7 +57,7 @@ def dataset_of_inputs(
             raise RunnerError(f"the model knows no series '{series}'", hint)
     if strings := [series for series, examples in given.items() if isinstance(examples, str)]:
         raise RunnerError(f"series '{strings[0]}' must be a list of inputs, not one string")
-    given = {series: list(examples) for series, examples in given.items()}
+    given = {key: each if isinstance(each, list) else list(each) for key, each in given.items()}
     lines = {key: each for key, each in given.items() if all(isinstance(x, str) for x in each)}
     examples_given = {key: each for key, each in given.items() if key not in lines}
     dataset = pipeline.with_inputs(files, lines, examples_given)
@@ -88,10 +88,10 @@ def n_best_runner(runner: Runner, size: int) -> NBestRunner:
     if isinstance(runner, BeamSearchRunner) and isinstance(decoder, BeamSearchDecoder):
         width = max(size, decoder.beam_size)
         search = BeamSearchDecoder(
-            decoder.parent_decoder, width, decoder.max_steps, decoder.length_normalization
+            decoder.parent_decoder, width, decoder.max_steps, decoder.asked_normalization
         )
     elif isinstance(decoder, AutoregressiveDecoder):
-        search = BeamSearchDecoder(decoder, size)
+        search = BeamSearchDecoder(decoder, size, length_normalization=0.0)
     else:
         raise RunnerError(f"'{decoder.name}' does not search, so it has no n-best lists")
     return NBestRunner(runner.output_series, search, size, runner.postprocess)

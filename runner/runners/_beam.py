@@ -4,13 +4,16 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from runner.arguments import PositiveInt
 from runner.decoders import BeamSearchDecoder
 from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Loss
 from runner.runners._base import Postprocess, Runner
 from runner.runners._text import decode
-from runner.search import Hypotheses
+from runner.search import Decoding, Hypotheses, ensemble
+from runner.search._decoding import token_log_probs
 
 
 class BeamSearchRunner(Runner):
@@ -71,6 +74,8 @@ class Hypothesis(NamedTuple):
 class NBestRunner(Runner):
     """For each example, a list of its best hypotheses with their scores.
 
+    A score is the log-probability of the output, unless the search has a `length_normalization`.
+
     Args:
         output_series: The name of the series that it makes.
         decoder: The search.
@@ -86,7 +91,11 @@ class NBestRunner(Runner):
         postprocess: Postprocess | None = None,
     ) -> None:
         _require_within_beam(max_rank or 1, decoder, "max_rank")
-        super().__init__(output_series, decoder, decoder.hypotheses)
+        fetch = decoder.hypotheses
+        if not decoder.asked_normalization:
+            rescored = partial(_with_log_probabilities, decoder, max_rank)
+            fetch = Fetch.across_models(rescored, found=fetch, decodings=decoder.parent_decoder)
+        super().__init__(output_series, decoder, fetch)
         self.vocabulary, self.max_rank = decoder.vocabulary, max_rank
         self._finish = postprocess or list
 
@@ -97,6 +106,30 @@ class NBestRunner(Runner):
             found = map(Hypothesis, outputs, scores)
             lists.append([each for each in found if each.score != -math.inf])
         return lists
+
+
+def _with_log_probabilities(
+    search: BeamSearchDecoder,
+    max_rank: int | None,
+    found: list[Hypotheses],
+    decodings: list[Decoding],
+) -> Hypotheses:
+    """Score each output as a given target would be.
+
+    The search's own sum is not enough, since it may have stopped before the end of the output or
+    spelled it in other subwords than the vocabulary would.
+    """
+    field, decoding = search.parent_decoder.targets, ensemble(decodings)
+    tokens, scores = found[0].tokens[:, :max_rank], found[0].scores[:, :max_rank]
+    columns = []
+    for rank in tokens.unbind(dim=1):
+        targets = field.collate(field.encode(decode(search.vocabulary, rank)))
+        columns.append(token_log_probs(decoding, targets.to(tokens.device)).sum(dim=1))
+    scores = torch.stack(columns, dim=1).masked_fill(scores == -math.inf, -math.inf)
+    if search.length_normalization:
+        return Hypotheses(tokens, scores)  # The first stays the one that the search would output.
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    return Hypotheses(tokens.take_along_dim(order[..., None], dim=1), scores)
 
 
 def _score(index: int, hypotheses: Hypotheses) -> Loss:

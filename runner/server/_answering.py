@@ -113,7 +113,7 @@ class Answerer:
 def _warnings(cuts: list[Cut], part: slice) -> list[str]:
     """One for each example of a request that the model has not read to its end."""
     return [
-        f"{cut.field.series}[{index - part.start}] is cut, being longer than {cut.limit}"
+        f"{cut.field.series}[{index - part.start}] is {cut.outcome}, being longer than {cut.limit}"
         for cut in cuts
         for index in cut.indices
         if part.start <= index < part.stop

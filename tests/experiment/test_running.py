@@ -71,9 +71,7 @@ def test_n_best_scores_are_the_scores_of_those_targets(run):
     outputs = [each.output for each in found]
     assert outputs[0] == "c b a" and len(set(outputs)) == 3
     scores = experiment.score(["A B C"] * 3, outputs)
-    penalties = [(6 + len(each.split())) / 6 for each in outputs]
-    expected = [score / penalty for score, penalty in zip(scores, penalties, strict=True)]
-    assert [each.score for each in found] == pytest.approx(expected, abs=1e-4)
+    assert [each.score for each in found] == pytest.approx(scores, abs=1e-4)
 
 
 def test_an_ensemble_averages_probabilities(run):
