@@ -10,6 +10,8 @@ from runner.errors import RunnerError
 
 FORMAT_VERSION = 1
 RECORD, LOGS, BEST, STUDY = "sweep.json", "logs", "best", "optuna.log"
+# The exit status of a trial that was told to stop, and so has not failed. It is `EX_TEMPFAIL`.
+STOPPED = 75
 
 State = Literal["waiting", "finished", "failed", "pruned"]
 

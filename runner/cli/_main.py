@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from runner._sweep_folder import STOPPED
 from runner.cli._parser import parse
 from runner.cli._process import follow_sweep, tune_process
 from runner.cli._reporting import show_error
@@ -17,13 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.strict = is_strict(options.strict)
     if arguments is None:
         tune_process()
-        follow_sweep()
+    is_trial = arguments is None and follow_sweep()
     try:
         return import_module(f"runner.cli._{options.command}").execute(options)
     except RunnerError as error:
         show_error(error, options.traceback)
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "Interrupted by user.", file=sys.stderr)
+        return STOPPED if is_trial else 1
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,15 +13,19 @@ import threading
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
-def follow_sweep() -> None:
-    """A sweep holds its trials' standard input open. However it ends, they save and stop."""
+def follow_sweep() -> bool:
+    """A sweep holds its trials' standard input open. However it ends, they save and stop.
+
+    Returns whether this process is a trial.
+    """
 
     def wait() -> None:
         os.read(0, 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    if os.environ.pop("RUNNER_TRIAL", None):
+    if is_trial := bool(os.environ.pop("RUNNER_TRIAL", None)):
         threading.Thread(target=wait, daemon=True).start()
+    return is_trial
 
 
 def tune_process() -> None:

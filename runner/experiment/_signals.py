@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
+# Schedulers warn of a time limit with either of the user's signals. submitit asks for the second.
+_NAMES = "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Interrupted(KeyboardInterrupt):

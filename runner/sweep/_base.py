@@ -1,5 +1,6 @@
 """The experiment that a sweep varies: each trial's overrides, its check and its command."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,11 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
+import torch
+
 from runner._run_folder import RunFolder
 from runner._storage import digest
 from runner._workers import Workers
 from runner.config.builder import Builder
-from runner.config.document import Document
+from runner.config.document import Document, Entry, Place
 from runner.config.printing import format_value
 from runner.config.reading import read
 from runner.errors import Diagnostic, Location, Note, Problem, RunnerError, Setting
@@ -60,7 +63,8 @@ class Base:
         source, run = self._source(settings, folder), RunFolder(folder)
         with self._blaming(settings):
             source.fix_time(Workers(), resume=True)
-            plan, _ = assemble_for_training(source.read(), self.strict, run.is_resumable)
+            with self._on_the_cpu(document := source.read()):
+                plan, _ = assemble_for_training(document, self.strict, run.is_resumable)
             model = plan.model
             changes = chain(changes_since_start(run, plan), _shortenings(run, model.main))
             if run.is_resumable and (found := list(changes)):
@@ -70,6 +74,33 @@ class Base:
                 message = "a search needs a val_dataset, whose main metric it optimises"
                 raise RunnerError([Diagnostic(message, self.declared.place("search"))])
         return model.maximise, [self._placed(each, settings) for each in model.builder.diagnostics]
+
+    @contextmanager
+    def _on_the_cpu(self, document: Document) -> Iterator[None]:
+        """Keep a check off the GPU, which is the trials' to use and may be on another node."""
+        main = document.sections.get("main")
+        if main is None or not self._gets_a_gpu(given := main.entry("device")):
+            yield
+            return
+        entries = main.entries
+        entry = given or Entry("device", "auto", main.location, Place(main.location))
+        main.entries = entries | {entry.key: replace(entry, value="cpu")}
+        try:
+            yield
+        finally:
+            main.entries = entries
+
+    def _gets_a_gpu(self, device: Entry | None) -> bool:
+        """Whether a trial may run on one. Any other device is left for the check to judge."""
+        if device is None or device.value == "auto":
+            return True
+        if not (gpu := re.fullmatch(r"cuda(?::(\d+))?", str(device.value))):
+            return False
+        if self.declared.cluster is None and int(gpu[1] or 0) > 0:
+            message = f"each trial sees only its own GPU, so it has no {device.value}"
+            hint = 'write "cuda", and choose the sweep\'s GPUs with CUDA_VISIBLE_DEVICES'
+            raise RunnerError([Diagnostic(message, device.locate(), hint)])
+        return self.declared.cluster == "slurm" or torch.cuda.device_count() > 0
 
     def _source(self, settings: Settings, folder: Path) -> Source:
         return Source(self.ini, self._changes(settings, folder), variants=self.variants)

@@ -1,10 +1,13 @@
 """Trials as jobs of a cluster, through submitit."""
 
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from runner._extras import require
+from runner._sweep_folder import STOPPED
 from runner.errors import Diagnostic, RunnerError
 from runner.sweep._declaration import Declaration
 from runner.sweep._local import Job, Process
@@ -14,6 +17,8 @@ _SEARCH_JOBS = 4
 # submitit would end a job after 5 minutes, or 2 on this machine.
 _DEFAULT_OPTIONS = {"timeout_min": 24 * 60}
 _MOST_REQUEUES = 1000
+# The longest time between two questions to Slurm about its jobs.
+_ASKING_SECONDS = 60
 _ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "PREEMPTED", "COMPLETING")
 
 
@@ -58,7 +63,7 @@ def _slurm_watcher() -> Any:
         def is_done(self, job_id: str, mode: str = "standard") -> bool:
             return super().is_done(job_id, mode) and self.get_state(job_id, "cache") not in _ALIVE
 
-    return Watcher(delay_s=60)
+    return Watcher(delay_s=_ASKING_SECONDS)
 
 
 class _ClusterJob:
@@ -66,13 +71,25 @@ class _ClusterJob:
         self._job, self._stopped = job, False
         self.name: str | None = str(job.job_id)
         self.error: str | None = None
+        self.is_preempted = False
+        # The number of the answer from Slurm that first showed the job as pre-empted.
+        self._preempted_at: int | None = None
 
     def status(self) -> int | None:
         # Slurm is asked only now and then, so a cancelled job is not waited for.
         if self._stopped:
             return 1
-        if not (job := self._job).done():
-            return None
+        job = self._job
+        if not job.done():
+            if not self._stays_preempted():
+                return None
+            # Should Slurm queue it again after all, two jobs would compete for one trial.
+            job.cancel(check=False)
+            self.is_preempted = True
+            return STOPPED
+        if _stop_mark(job.paths).exists() and not job.paths.result_pickle.exists():
+            self.is_preempted = not job.state.startswith("CANCELLED")
+            return STOPPED
         if job.exception():
             self.error = f"job {self.name} ended as {job.state}; see {job.paths.stderr}"
             return 1
@@ -82,6 +99,20 @@ class _ClusterJob:
         self._job.cancel(check=False)
         self._stopped = True
 
+    def _stays_preempted(self) -> bool:
+        """A job that Slurm queues again passes through this state, and any other ends in it."""
+        if self._job.state != "PREEMPTED":
+            self._preempted_at = None
+            return False
+        if self._preempted_at is None:
+            self._preempted_at = self._job.watcher.num_calls
+        return self._job.watcher.num_calls > self._preempted_at
+
+
+def _stop_mark(paths: Any) -> Path:
+    """The file by which a job says that it has left no result because it was told to stop."""
+    return paths.result_pickle.with_suffix(".stopped")
+
 
 class _Training:
     """What a job runs."""
@@ -90,11 +121,19 @@ class _Training:
         self._command, self._log = command, log
 
     def __call__(self) -> int:
+        mark = _stop_mark(require("submitit", "slurm").JobEnvironment().paths)
+        mark.unlink(missing_ok=True)
         self._process = Process(self._command, self._log, {})
-        return self._process.wait()
+        # Slurm announces a pre-emption with SIGTERM, which submitit's own handler ignores.
+        signal.signal(signal.SIGTERM, lambda *_: self._process.stop())
+        if (status := self._process.wait()) == STOPPED:
+            # Slurm may queue this job again, and a result would tell the sweep that it is over.
+            mark.touch()
+            sys.exit(STOPPED)
+        return status
 
     def checkpoint(self) -> Any:
-        """submitit calls this before a time limit or a pre-emption, and queues what it returns."""
+        """submitit calls this before a time limit, and queues what it returns."""
         self._process.stop()
         self._process.wait()
         again = _Training(self._command, self._log)

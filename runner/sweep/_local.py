@@ -1,6 +1,7 @@
 """Trials as processes of this machine, which share out its cores and GPUs."""
 
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Protocol
 
 import torch
 
+from runner._sweep_folder import STOPPED
+
 
 class Job(Protocol):
     """A trial at work. `name` lets a later sweep find it again, if it can outlive this one."""
@@ -16,9 +19,11 @@ class Job(Protocol):
     name: str | None
     # Why it failed, where its log cannot say.
     error: str | None
+    # Whether it was a cluster that stopped it, and not a person who wants it to stay stopped.
+    is_preempted: bool
 
     def status(self) -> int | None:
-        """The exit status, once there is one."""
+        """The exit status, once there is one. It is `STOPPED` if the trial was told to stop."""
 
     def stop(self) -> None:
         """Ask it to save and end."""
@@ -27,6 +32,7 @@ class Job(Protocol):
 class Process:
     name: str | None = None
     error: str | None = None
+    is_preempted = False
 
     def __init__(self, command: Sequence[str], log: Path, variables: Mapping[str, str]) -> None:
         with log.open("ab") as file:
@@ -42,7 +48,8 @@ class Process:
     def status(self) -> int | None:
         if (status := self._process.poll()) is not None:
             self.stop()
-        return status
+        # Before and after its training loop, a trial has nothing to save and lets SIGTERM end it.
+        return STOPPED if status == -signal.SIGTERM else status
 
     def stop(self) -> None:
         assert self._process.stdin is not None

@@ -2,11 +2,11 @@
 
 import signal
 import time
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
 
-from runner._run_folder import METRICS, RunFolder
-from runner._sweep_folder import LOGS, Entry, SweepFolder
+from runner._run_folder import CHECKPOINTS, METRICS, RunFolder
+from runner._sweep_folder import LOGS, STOPPED, Entry, SweepFolder
 from runner.errors import RunnerError
 from runner.experiment._console import Console
 from runner.experiment._signals import Interrupted, stop_requests
@@ -17,6 +17,8 @@ from runner.sweep._local import Job, Machine
 from runner.sweep._search import Search
 
 _POLL_SECONDS = 0.1
+# A trial is left waiting once so many of its jobs in a row were pre-empted before they could save.
+_FRUITLESS_JOBS = 3
 
 
 def new_entry(entries: list[Entry], settings: dict[str, str]) -> Entry:
@@ -43,14 +45,17 @@ class Scheduler:
         self._log_starts: dict[str, int] = {}
         self._pruning: set[str] = set()
         self._metrics_sizes: dict[str, int] = {}
+        self._waiting: deque[Entry] = deque()
+        self._checkpoints_at_start: dict[str, set[Path]] = {}
+        self._fruitless: Counter[str] = Counter()
 
     def run(self, pending: list[Entry]) -> None:
-        waiting = deque(pending)
+        self._waiting.extend(pending)
         (self._folder.path / LOGS).mkdir(exist_ok=True)
         self._folder.write(self._entries)
         with stop_requests() as request:
             try:
-                while request.signal is None and (self._fill(waiting) or self._running):
+                while request.signal is None and (self._fill() or self._running):
                     time.sleep(_POLL_SECONDS)
                     for entry, job in list(self._running.values()):
                         self._watch(entry, job)
@@ -59,9 +64,9 @@ class Scheduler:
         if request.signal is not None:
             raise Interrupted("The sweep was stopped; --resume goes on from there.")
 
-    def _fill(self, waiting: deque[Entry]) -> bool:
+    def _fill(self) -> bool:
         """Start a trial if there is room. Returns whether any is still to be started."""
-        has_room = len(self._running) < self._room
+        waiting, has_room = self._waiting, len(self._running) < self._room
         samples = self._has_points and len(self._entries) < self._base.declared.trials
         if has_room and not waiting and samples:
             waiting.extend(self._sample())
@@ -96,6 +101,7 @@ class Scheduler:
         entry.state, entry.error = "waiting", None
         entry.experiment = self._base.fingerprint(entry.settings)
         command = self._base.command(entry.settings, self._path(entry))
+        self._checkpoints_at_start[entry.name] = self._checkpoints(entry)
         log = self._log(entry)
         self._log_starts[entry.name] = log.stat().st_size if log.exists() and not job else 0
         try:
@@ -127,10 +133,30 @@ class Scheduler:
             entry.state = "finished"
         elif entry.name in self._pruning:
             entry.state = "pruned"
+        elif status == STOPPED:
+            self._put_off(entry, job)
+            return
         else:
             cause = job.error or _cause(self._log(entry), self._log_starts[entry.name], status)
             entry.state, entry.error = "failed", cause
         self._ended(entry)
+
+    def _put_off(self, entry: Entry, job: Job) -> None:
+        """A trial that was stopped has not failed. It goes on in a new job, or after `--resume`."""
+        has_saved = self._checkpoints(entry) != self._checkpoints_at_start[entry.name]
+        self._fruitless[entry.name] = 0 if has_saved else self._fruitless[entry.name] + 1
+        if not job.is_preempted:
+            entry.error = "it was told to stop"
+        elif self._fruitless[entry.name] >= _FRUITLESS_JOBS:
+            entry.error = f"it was pre-empted {_FRUITLESS_JOBS} times in a row before it could save"
+        else:
+            self._waiting.append(entry)
+        entry.job = None
+        self._folder.write(self._entries)
+        self._console.say(f"{entry.name} waits: {entry.error or 'it was pre-empted'}")
+
+    def _checkpoints(self, entry: Entry) -> set[Path]:
+        return set((self._path(entry) / CHECKPOINTS).glob("step-*"))
 
     def _is_hopeless(self, entry: Entry) -> bool:
         metrics = self._path(entry) / METRICS

@@ -21,6 +21,7 @@ from runner.config.reading import parse_value, read
 from runner.config.values import ObjectRef
 from runner.errors import Diagnostic, RunnerError, is_strict
 from runner.experiment._console import Console
+from runner.experiment._signals import Interrupted
 from runner.experiment._source import SWEEP, Changes, sweep_section
 from runner.report._run import Run
 from runner.sweep._base import Base, label
@@ -111,7 +112,7 @@ class Sweep:
             resume: Go on with the folder's sweep, if it has one.
 
         Raises:
-            Interrupted: Ctrl-C or a signal stopped the sweep, which can be resumed.
+            Interrupted: Ctrl-C or a signal stopped the sweep or a trial, which can be resumed.
         """
         self._admit(resume)
         declared, entries = self._declared, self._folder.read()
@@ -138,7 +139,9 @@ class Sweep:
             search = Search(declared, self.folder, maximise, entries) if declared.search else None
             Scheduler(self._base, self._folder, entries, place, search, self._console).run(pending)
             self._link_best(entries)
-        return [self._trial(each) for each in wanted if each.state != "waiting"]
+        if left := ", ".join(each.name for each in wanted if each.state == "waiting"):
+            raise Interrupted(f"The sweep has not finished {left}; --resume goes on from there.")
+        return list(map(self._trial, wanted))
 
     def _admit(self, resume: bool) -> None:
         folder = self.folder

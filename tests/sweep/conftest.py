@@ -12,6 +12,7 @@ class Forked:
     """A trial's process without the seconds of importing torch."""
 
     name = error = None
+    is_preempted = False
 
     def __init__(self, command, log, variables):
         def train():

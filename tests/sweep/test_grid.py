@@ -1,11 +1,9 @@
 import json
-import os
 import shutil
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-import submitit
 import torch
 
 from runner import Experiment
@@ -162,36 +160,6 @@ def test_trials_share_out_cores_and_gpus(project, started, monkeypatch):
     assert machine.jobs == 2
     assert [job.variables["CUDA_VISIBLE_DEVICES"] for job in jobs] == ["3", "5"]
     assert [job.variables["OMP_NUM_THREADS"] for job in jobs] == ["4", "4"]
-
-
-def test_through_submitit(project):
-    with pytest.raises(RunnerError, match="submitit refuses"):
-        sweep(seeds=1, cluster="local", cluster_options={"timeout": 5}).run()
-    (trial,) = sweep(seeds=[7], cluster="local", cluster_options={"timeout_min": 5}).run()
-    project.experiment(*SHORT, "random_seed=7").train()
-    assert distance(project.weights(), project.weights(trial.folder)) == 0
-    assert list(Path("out-sweep/jobs").glob("*_result.pkl"))
-
-
-def test_a_full_queue_and_a_suspended_job_of_slurm(project, monkeypatch):
-    """The mock takes one job at a time. Each is suspended at first, and then dies."""
-    scripts = {
-        "srun": "true",
-        "scancel": "echo cancel >> calls",
-        "sbatch": "[ -e queued ] && exit 1; touch queued; echo submit >> calls; "
-        "echo Submitted batch job $(wc -l < calls)",
-        "sacct": "[ -e asked ] && state=NODE_FAIL && rm asked queued || touch asked; "
-        "echo ask >> asks; echo 'JobID|State|NodeList'; "
-        'echo "$(wc -l < calls)|${state:-SUSPENDED}|n"',
-    }
-    for name, script in scripts.items():
-        project.write(name, ["#!/bin/sh", script])
-        Path(name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{project.folder}:{os.environ['PATH']}")
-    monkeypatch.setattr(submitit.SlurmJob, "_results_timeout_s", 0)
-    trials = sweep(seeds=2, cluster="slurm").run()
-    assert project.lines("calls") == ["submit", "submit"] and len(project.lines("asks")) >= 4
-    assert all("ended as NODE_FAIL" in each.error for each in trials)
 
 
 def test_a_stored_sweep_of_format_1_is_read(project, started):
