@@ -27,7 +27,7 @@ def column_separated_reader(
     encoding: str = "utf-8",
     tokenize: bool = True,
 ) -> Reader:
-    """One column of a table. Empty rows are skipped.
+    """One column of a table. An empty cell is an empty example.
 
     Args:
         column: A name in the header row, or the number, from 1, in a file with no header.
@@ -113,20 +113,36 @@ class _ColumnReader(RecordReader):
             yield number, cells[place]
 
     def _rows(self, path: str) -> Iterator[_Row]:
+        last_line = ""
+
+        def lines() -> Iterator[str]:
+            nonlocal last_line
+            for last_line in read_lines(path, self.encoding):
+                yield f"{last_line}\n"
+
         rows = csv.reader(
-            (f"{line}\n" for line in read_lines(path, self.encoding)),
+            lines(),
             delimiter=self.delimiter,
             quotechar=self.quotechar,
             quoting=csv.QUOTE_MINIMAL if self.quotechar else csv.QUOTE_NONE,
             skipinitialspace=True,
             strict=True,
         )
-        number = 1
+        number, width = 1, 0
+        blank_lines: list[int] = []
         try:
             for cells in rows:
                 names_delimiter = number == 1 and re.fullmatch("sep=.?", "".join(cells))  # Excel's.
-                if "".join(cells).strip() and not names_delimiter:
+                is_quoted = self.quotechar is not None and self.quotechar in last_line
+                is_empty_example = is_quoted and len(cells) == (width or 1)
+                if ("".join(cells).strip() or is_empty_example) and not names_delimiter:
+                    width = width or len(cells)
+                    # In a table of one column, a blank line is how an empty cell is saved.
+                    yield from ((line, [""]) for line in blank_lines if width == 1)
+                    blank_lines = []
                     yield number, cells
+                elif width or (isinstance(self.column, int) and not names_delimiter):
+                    blank_lines.append(number)
                 number = rows.line_num + 1
         except csv.Error as error:
             line = next(islice(read_lines(path, self.encoding), number - 1, None))
