@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Any
 
 from runner._extras import require
+from runner.config._items import map_leaves
 from runner.errors import RunnerError
 from runner.report._formats import cells, reasons
 from runner.report._run import Record, Run
@@ -34,7 +35,7 @@ def as_page(table: Table, significance: Sequence[Significance]) -> str:
     datasets, remarks = {}, reasons(table)
     for _, run in shown[:_RUNS_WITH_OUTPUTS]:
         try:
-            datasets[run] = _datasets(run)
+            datasets[run] = _datasets(table, run)
         except RunnerError as error:
             remarks.append(f"{run.name}: {error.diagnostics[0].message}")
     labels = [
@@ -70,11 +71,17 @@ def _means(table: Table, numbers: dict[str, Any]) -> list[float | str]:
     return [numbers[name].mean if name in numbers else "-" for name in table.numbers]
 
 
-def _datasets(run: Run) -> dict[str, Record]:
+def _datasets(table: Table, run: Run) -> dict[str, Record]:
+    def hidden(_: object, leaf: Any) -> Any:
+        return table.hide(leaf) if isinstance(leaf, str) else leaf
+
     return {
         f"{dataset} ({kind})": {
             "digests": list(run.input_digests(dataset, kept).items()),
-            **{key: list(kept[key].items()) for key in ("inputs", "outputs", "maps")},
+            **{
+                key: map_leaves(list(kept[key].items()), hidden)
+                for key in ("inputs", "outputs", "maps")
+            },
         }
         for (kind, dataset), kept in run.outputs().items()
     }

@@ -8,12 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner import secrets
 from runner._run_folder import MANIFEST, METRICS, OUTPUTS, RESOLVED_INI, RunFolder
 from runner._storage import digest
 from runner._sweep_folder import Entry
-from runner.config._items import map_leaves, references
+from runner.config._items import leaves, map_leaves, references
+from runner.config.document import Document
 from runner.config.printing import format_value
 from runner.config.reading import read
+from runner.config.values import WithSecrets
+from runner.config.withholding import withhold_secrets
 from runner.errors import RunnerError
 
 Record = dict[str, Any]
@@ -32,6 +36,12 @@ class Run:
             self.evaluations: list[str] = list(scores["evaluations"] or [scores["main"]])
             self.data_hashes: dict[str, dict[str, str]] = dict(manifest["data"])
             self.file_hashes: dict[str, str] = dict(manifest["hashes"])
+            # Runs of format 1 recorded the environment that they used, secrets included.
+            self._environment = [
+                (name, text.strip("\"'"))
+                for start in manifest["starts"]
+                for name, text in start["environment"].items()
+            ]
             self._validation_set: str | None = scores["validation"]
             self._definitions: dict[str, int] = dict(scores.get("definitions", {}))
             # Up to this step, the run was validated on other data or by another definition.
@@ -69,27 +79,60 @@ class Run:
         return "stopped"
 
     @cached_property
-    def settings(self) -> dict[str, str]:
-        """The values that the run used, as INI text, by "section.key"."""
+    def document(self) -> Document:
+        """The INI that it was trained with. Its secrets need not be in the environment."""
         path = self.folder / RESOLVED_INI
         if not path.is_file():
             raise RunnerError(f"'{path}' is missing")
-        document = read(path)
+        document = read(path, withheld=self.folder.manifest["secrets"])
         if errors := [each for each in document.diagnostics if each.severity == "error"]:
-            raise RunnerError(f"'{path}' is damaged: {errors[0].message}")
-        sections, used, home = document.plain(), ["main"], document.output
-        if "main" not in sections:
+            message = secrets.hide(errors[0].message, (text for _, text in self._environment))
+            raise RunnerError(f"'{path}' is damaged: {message}")
+        if "main" not in document.sections:
             raise RunnerError(f"'{path}' is damaged: it has no [main]")
+        return document
+
+    @cached_property
+    def known_secrets(self) -> set[str]:
+        """The texts that are secrets of this run, wherever they appear."""
+        found = set(withhold_secrets(self.document).secrets.values())
+        under_secret_keys = {
+            str(leaf)
+            for values in self.document.plain().values()
+            for key, value in values.items()
+            if secrets.is_secret_name(key)
+            for _, leaf in leaves(value)
+        }
+        for name, text in self._environment:
+            is_possible = secrets.is_secret_name(name) or text in under_secret_keys
+            is_setting = len(text) < 8 and text.isdecimal()  # Such as `MAX_TOKEN=512`.
+            if secrets.is_certain_name(name) or (is_possible and not is_setting):
+                found.add(text)
+        return found - {""}
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """The values that the run used, as INI text without its secrets, by "section.key"."""
+        sections, used = withhold_secrets(self.document).sections, ["main"]
         for name in used:
             mentioned = (each.name for _, each in references(list(sections[name].values())))
             used += [each for each in dict.fromkeys(mentioned) if each in sections.keys() - used]
+        home = self.document.output
 
-        def portable(_: object, leaf: Any) -> Any:
-            is_own = isinstance(leaf, str) and leaf.startswith(f"{home}/")
-            return f"OUTPUT/{leaf.removeprefix(f'{home}/')}" if is_own else leaf
+        def shown(_: object, leaf: Any) -> Any:
+            if isinstance(leaf, WithSecrets):
+                # The texts stand at the even places, and the names of secrets between them.
+                leaf = secrets.HIDDEN.join(leaf.parts[::2])
+            if isinstance(leaf, str | int) and str(leaf) in self.known_secrets:
+                return secrets.HIDDEN
+            if not isinstance(leaf, str):
+                return leaf
+            if leaf.startswith(f"{home}/"):
+                leaf = f"OUTPUT/{leaf.removeprefix(f'{home}/')}"
+            return secrets.hide(leaf, self.known_secrets)
 
         return {
-            f"{name}.{key.lower()}": format_value(map_leaves(value, portable))
+            f"{name}.{key.lower()}": format_value(map_leaves(value, shown))
             for name in sections
             for key, value in (sections[name].items() if name in used else ())
         }

@@ -1,14 +1,14 @@
 """A paired bootstrap test of two runs' outputs (Koehn, 2004)."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from runner._run_folder import CODE, RESOLVED_INI
+from runner._run_folder import CODE
 from runner.config.builder import Builder
-from runner.config.reading import read
 from runner.errors import RunnerError
 from runner.evaluators._corpus import subset_scorer
 from runner.report._run import Record, Run
@@ -114,6 +114,6 @@ def _other_keys(builder: Builder) -> Sequence[str]:
 
 
 def _builder(run: Run) -> Builder:
-    document = read(run.folder / RESOLVED_INI)
+    document = copy(run.document)
     document.folders = [run.folder / CODE]
     return Builder(document, data_files=False)

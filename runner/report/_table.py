@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from runner import secrets
 from runner._storage import digest
 from runner._sweep_folder import Entry
 from runner.report._finding import Unscored
@@ -49,6 +50,7 @@ class Table:
         self, runs: Sequence[Run], unscored: Sequence[Unscored], group_seeds: bool
     ) -> None:
         self._runs = runs
+        self._secrets = {secret for run in runs for secret in run.known_secrets}
         settings = _settings(runs)
         groups: dict[object, list[Run]] = defaultdict(list)
         for run in runs:
@@ -60,7 +62,7 @@ class Table:
             groups[same if joins else run].append(run)
         self._ambiguous = _names_with_several_definitions(runs)
         scored = [self._row(members, settings[members[0]]) for members in groups.values()]
-        others = list(map(_unscored_row, unscored))
+        others = list(map(self._unscored_row, unscored))
         self.settings = [
             name
             for name in _differing(list(settings.values()), [row.settings for row in others])
@@ -74,6 +76,10 @@ class Table:
     def score_name(self, run: Run, name: str) -> str:
         """Where runs define a score differently, each definition gets a column and a curve."""
         return f"{name} (definition {run.definition(name)})" if name in self._ambiguous else name
+
+    def hide(self, text: str) -> str:
+        """The text without the secrets of any run. One trial's error may quote another's."""
+        return secrets.hide(text, self._secrets)
 
     def _best_column(self, run: Run) -> str:
         return f"best {self.score_name(run, str(run.metric))}"
@@ -106,25 +112,25 @@ class Table:
             folders=[run.folder.path for run in runs],
             runs=runs,
             state=first.state,
-            reason=entry.error if entry else None,
+            reason=self.hide(entry.error) if entry and entry.error else None,
             # A sweep's point may name what no INI shows, such as a variable.
-            settings=_point(entry) | settings,
+            settings=self._point(entry) | settings,
             numbers=whole,
         )
 
+    def _unscored_row(self, trial: Unscored) -> Row:
+        reason, settings = self.hide(trial.reason), self._point(trial.entry)
+        return Row(trial.name, [trial.folder.path], [], trial.state, reason, settings, {})
 
-def _unscored_row(trial: Unscored) -> Row:
-    settings = _point(trial.entry)
-    return Row(trial.name, [trial.folder.path], [], trial.state, trial.reason, settings, {})
-
-
-def _point(entry: Entry | None) -> dict[str, str]:
-    """The values that a sweep gave to a trial, named as `Run.settings` names them."""
-    point = {}
-    for target, text in entry.settings.items() if entry else ():
-        section, _, key = target.rpartition(".")
-        point[f"{section or 'main'}.{key.lower()}"] = text
-    return point
+    def _point(self, entry: Entry | None) -> dict[str, str]:
+        """The values that a sweep gave to a trial, named as `Run.settings` names them."""
+        point = {}
+        for target, text in entry.settings.items() if entry else ():
+            section, _, key = target.rpartition(".")
+            is_secret = secrets.is_secret(key, text.strip("\"'"))
+            shown = f'"{secrets.HIDDEN}"' if is_secret else self.hide(text)
+            point[f"{section or 'main'}.{key.lower()}"] = shown
+        return point
 
 
 def _names_with_several_definitions(runs: Sequence[Run]) -> set[str]:

@@ -107,6 +107,58 @@ def test_scores_of_two_definitions_are_neither_averaged_nor_ranked(runs, tmp_pat
     assert "scored again" in str(mixed) and "scored again" not in str(alike)
 
 
+def with_client(run, copy, lines, **manifest):
+    """A copy of a run whose INI has these lines in a section that it uses."""
+    ini = shutil.copytree(run, copy) / "experiment.ini"
+    text = ini.read_text().replace("[greedy]\n", "[greedy]\npostprocess=<client>\n")
+    ini.write_text("\n".join([text, "[client]", "class=mine.client", *lines]))
+    rewritten(copy / "run.json", lambda each: each.update(manifest))
+    return copy
+
+
+def every_format(comparison):
+    forms = "__str__", "to_csv", "to_markdown", "to_latex", "to_html"
+    return json.dumps(comparison.rows) + "".join(getattr(comparison, form)() for form in forms)
+
+
+def test_no_secret_of_a_format_1_run_reaches_a_report(runs, tmp_path):
+    lines = [
+        'token="LEAK{{1"',
+        'login="me:LEAKED2"',
+        'url="postgresql://me:LEAK3@db.invalid/x"',
+        'link="https://files.invalid/x?access_token=LEAK4"',
+        'headers={"Authorization": "Bearer LEAK5"}',
+        'password="LEAK6"',
+        "pin=77123477",
+        'sort_key="length"',
+    ]
+    environment = {"T": "LEAK{1", "MY_TOKEN": "LEAKED2", "DB_PASSWORD": "77123477"}
+    old = with_client(
+        runs[0], tmp_path / "old", lines, format=1, starts=[{"environment": environment}]
+    )
+    for path in old.glob("assets/outputs/*.json"):
+        rewritten(path, lambda each: each["outputs"].update(target=["I saw LEAKED2"]))
+    shutil.copytree(runs[2], tmp_path / "plain")
+    point = {"client.api_key": '"LEAK7"', "client.url": '"https://me:LEAK8@x.invalid"'}
+    failed = Entry("failed", point, "failed", "LEAKED2 was refused by https://me:LEAK9@x.invalid")
+    SweepFolder(tmp_path).write([Entry("old", {}), Entry("plain", {}), failed])
+    text = every_format(compare(tmp_path))
+    assert "LEAK" not in text and "77123477" not in text
+    assert "me:***@db.invalid" in text and '"length"' in text
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_comparison_neither_needs_nor_shows_a_withheld_secret(
+    runs, tmp_path, monkeypatch, is_set
+):
+    if is_set:
+        monkeypatch.setenv("MY_TOKEN", "LEAK")
+    new = with_client(runs[0], tmp_path / "new", ["token=$MY_TOKEN"], secrets=["MY_TOKEN"])
+    comparison = compare(new, runs[2])
+    assert comparison.rows[0]["settings"]["client.token"] == '"***"'
+    assert "LEAK" not in every_format(comparison) and len(comparison.significance(10)) == 1
+
+
 def test_a_live_run_has_a_row_of_its_own(runs, tmp_path):
     live = RunFolder(shutil.copytree(runs[1], tmp_path / "live"))
     live.write_manifest({key: x for key, x in live.manifest.items() if key != "finished"})
