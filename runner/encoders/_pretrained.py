@@ -1,11 +1,13 @@
 """A Hugging Face encoder with its tokenizer."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from runner._extras import require
 from runner._storage import write_text
@@ -18,11 +20,20 @@ from runner.nn import Dropout
 
 # Marks a run folder's copy, which has the tokenizer and the architecture but no weights.
 _WITHOUT_WEIGHTS = "weights-are-in-the-run"
+# These download compiled code as they are built beside a GPU, whatever `use_kernels` says.
+_MODELS_WITH_OWN_KERNELS = ("mra", "rwkv", "yoso")
+_TOKENIZER_HINT = "save the tokenizer into the same folder, with tokenizer.save_pretrained"
+# A tokenizer that knows no limit states a huge one, such as 1e30.
+_NO_LIMIT = 10**9
+# For a model without a limit of its own: the cost of attention grows with the square of this.
+_MOST_PIECES = 10_000
+# The places of the two numbers that lead an encoded example.
+_WORD_COUNT, _WAS_CUT, _HEADER = 0, 1, 2
 
 
 @dataclass(frozen=True)
 class _Pieces(Field):
-    """An example is its number of words, each word's first piece or -1, and the pieces' ids."""
+    """An example is a header, each word's first piece or -1, and the pieces' ids."""
 
     tokenizer: Any
     limit: int
@@ -33,31 +44,41 @@ class _Pieces(Field):
         for index, words in enumerate(sentences):
             if not isinstance(words, list | tuple) or not all(isinstance(w, str) for w in words):
                 raise ExampleError(f"expected text, found {type(words).__name__}", index)
-        options = {"truncation": True, "max_length": self.limit} if self.cuts else {}
-        found = self.tokenizer(
-            [list(each) or [""] for each in sentences],
-            is_split_into_words=True,
-            verbose=False,
-            **options,
-        )
+        found = self._tokenize(sentences)
         arrays = []
         for index, (words, ids) in enumerate(zip(sentences, found["input_ids"], strict=True)):
-            if len(ids) > self.limit:
+            is_long = len(ids) > self.limit
+            if is_long and not self.cuts:
                 message = f"it has {len(ids)} pieces, and the model reads at most {self.limit}"
                 raise ExampleError(message, index, hint=f"set max_length={self.limit} to cut it")
-            first = {word: at for at, word in reversed(list(enumerate(found.word_ids(index))))}
+            word_ids = found.word_ids(index)
+            if is_long:
+                cut = self._tokenize([words], truncation=True, max_length=self.limit)
+                ids, word_ids = cut["input_ids"][0], cut.word_ids(0)
+            first = {word: at for at, word in reversed(list(enumerate(word_ids)))}
             starts = [first.get(word, -1) for word in range(len(words))]
-            arrays.append(np.array([len(words), *starts, *ids], np.int32))
+            arrays.append(np.array([len(words), is_long, *starts, *ids], np.int32))
         return arrays
 
     def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, ...]:
         """The pieces and their mask, and the words' first pieces and their mask."""
-        pieces = [each[1 + each[0] :] for each in encoded]
-        starts = [each[1 : 1 + each[0]] for each in encoded]
+        pieces = [each[_HEADER + each[_WORD_COUNT] :] for each in encoded]
+        starts = [each[_HEADER : _HEADER + each[_WORD_COUNT]] for each in encoded]
         return (*padded(pieces, self.tokenizer.pad_token_id or 0), *padded(starts, -1))
 
     def length(self, encoded: np.ndarray) -> int:
-        return int(encoded[0])
+        return int(encoded[_WORD_COUNT])
+
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        return bool(encoded[_WAS_CUT])
+
+    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
+        # The example with the most pieces need not be the one with the most words.
+        return (len(encoded) - _HEADER - self.length(encoded),)
+
+    def _tokenize(self, sentences: list[Any], **options: Any) -> Any:
+        texts = [list(words) or [""] for words in sentences]
+        return self.tokenizer(texts, is_split_into_words=True, verbose=False, **options)
 
 
 class PretrainedEncoder(SequencePart, VectorPart):
@@ -84,20 +105,15 @@ class PretrainedEncoder(SequencePart, VectorPart):
     ) -> None:
         is_copy = Path(model, _WITHOUT_WEIGHTS).exists()
         tokenizer, network = _load(model, is_copy)
-        positions = getattr(network.config, "max_position_embeddings", tokenizer.model_max_length)
-        limit = min(tokenizer.model_max_length, positions)
-        if (
-            max_length is not None
-            and not tokenizer.num_special_tokens_to_add() < max_length <= limit
-        ):
-            least = tokenizer.num_special_tokens_to_add() + 1
+        limit = _position_limit(tokenizer, network) or max(_MOST_PIECES, max_length or 0)
+        least = tokenizer.num_special_tokens_to_add() + 1
+        if max_length is not None and not least <= max_length <= limit:
             raise SettingError(f"this model reads from {least} to {limit} pieces", "max_length")
         super().__init__(pieces=_Pieces(data_id, tokenizer, max_length or limit, bool(max_length)))
-        if getattr(network, "pooler", None) is not None:
-            network.pooler = None  # Nothing reads it.
+        _remove_pooler(network)
         self.model, self._tokenizer = network.requires_grad_(trainable), tokenizer
         self.data_id, self.trainable, self.pooling = data_id, trainable, pooling
-        self.needs_weights = is_copy
+        self.max_length, self.needs_weights = max_length, is_copy
         self.size, self.size_source = network.config.hidden_size, Setting(self, "model")
         self.dropout = Dropout(dropout)
 
@@ -105,6 +121,9 @@ class PretrainedEncoder(SequencePart, VectorPart):
         super().train(mode)
         self.model.train(mode and self.trainable)
         return self
+
+    def tolerates_rounding(self, field: Field) -> bool:
+        return True  # The pieces are tokens.
 
     def forward(self, pieces: tuple[Tensor, ...]) -> Encoded:
         ids, real, starts, words = pieces
@@ -130,17 +149,78 @@ def _load(model: str, is_copy: bool) -> tuple[Any, Any]:
     options = {"trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(model, **options)
-        if config.is_encoder_decoder:
-            raise SettingError(f"'{model}' is an encoder with a decoder, not an encoder", "model")
-        # Byte-level tokenizers need the space before a word, which splitting took away.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            model, add_prefix_space=True, **options
-        )
+        _require_plain_encoder(model, config)
+        tokenizer = _load_tokenizer(transformers, model)
+        if not is_copy:
+            _require_usable_tokenizer(model, tokenizer)
+        # The model's own files could name kernels on the hub. None means torch's own code.
+        config._attn_implementation = config._experts_implementation = None
         if is_copy:
-            return tokenizer, transformers.AutoModel.from_config(config, **options).float()
-        return tokenizer, transformers.AutoModel.from_pretrained(model, **options).float()
+            network = transformers.AutoModel.from_config(config, **options)
+        else:
+            network = transformers.AutoModel.from_pretrained(
+                model, config=config, use_kernels=False, **options
+            )
+        return tokenizer, network.float()
     except SettingError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SettingError(f"cannot load '{model}': {cause}", "model") from error
+
+
+def _load_tokenizer(transformers: Any, model: str) -> Any:
+    try:
+        # Byte-level tokenizers need the space before a word, which splitting took away.
+        return transformers.AutoTokenizer.from_pretrained(
+            model, add_prefix_space=True, trust_remote_code=False
+        )
+    except Exception as error:  # Each class of tokenizer fails in its own way without its files.
+        cause = str(error).strip().partition("\n")[0]
+        message = f"'{model}' has no tokenizer that can be loaded: {cause}"
+        raise SettingError(message, "model", hint=_TOKENIZER_HINT) from error
+
+
+def _require_plain_encoder(model: str, config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise SettingError(f"'{model}' is an encoder with a decoder, not an encoder", "model")
+    if getattr(config, "quantization_config", None):
+        hint = "such a model needs kernels from the hub; use its unquantized original"
+        raise SettingError(f"'{model}' is quantized", "model", hint=hint)
+    if config.model_type in _MODELS_WITH_OWN_KERNELS and torch.cuda.is_available():
+        message = f"beside a GPU, a model of type '{config.model_type}' downloads and runs code"
+        raise SettingError(message, "model")
+
+
+def _require_usable_tokenizer(model: str, tokenizer: Any) -> None:
+    if not tokenizer.is_fast:
+        raise SettingError(
+            f"the {type(tokenizer).__name__} of '{model}' cannot tell which word a piece is from",
+            "model",
+            hint="use a model with a fast tokenizer, which has word_ids and a tokenizer.json",
+        )
+    # Without its files, transformers makes up a tokenizer of little more than special tokens.
+    pieces = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
+    if not any(character.isalnum() for piece in pieces for character in piece):
+        message = f"'{model}' has no tokenizer files, so every word would be unknown"
+        raise SettingError(message, "model", hint=_TOKENIZER_HINT)
+
+
+def _position_limit(tokenizer: Any, network: Any) -> int | None:
+    """The most pieces that the model can read, or None if it has no limit."""
+    # A model with relative positions, such as XLNet, states -1 or nothing.
+    positions = getattr(network.config, "max_position_embeddings", None) or -1
+    table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1  # RoBERTa and its kin count positions from after the padding's.
+    stated = positions, tokenizer.model_max_length
+    return min((int(each) for each in stated if 0 < each < _NO_LIMIT), default=None)
+
+
+def _remove_pooler(network: Any) -> None:
+    """Nothing reads the pooler, so its weights would get no gradient."""
+    if getattr(network, "pooler", None) is None:
+        return
+    # A class that can be built without a pooler tests for None. Others, such as LayoutLM, call it.
+    is_optional = "add_pooling_layer" in inspect.signature(type(network).__init__).parameters
+    network.pooler = None if is_optional else nn.Identity()

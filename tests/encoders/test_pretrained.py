@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -75,3 +76,56 @@ def test_the_run_folder_needs_no_model_folder(project, bert, trainable):
     assert Experiment.load("moved").score(["a b"], ["b"]) == experiment.score(["a b"], ["b"])
     with pytest.raises(RunnerError, match="does not keep"):
         Experiment("moved").check()
+
+
+def other_architecture(kind, bert, folder, **options):
+    """A tiny model of another type, with the tokenizer of `bert`."""
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=60, **sizes, **options)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("roberta", 18), ("mpnet", 18), ("layoutlm", 20)])
+def test_a_model_reads_up_to_its_true_limit(bert, tmp_path, kind, limit):
+    model = other_architecture(kind, bert, tmp_path, max_position_embeddings=20)
+    encoder = PretrainedEncoder(model, "words")
+    (encoded,) = compute([encoder], {"words": [["a"] * (limit - 2)]})
+    assert encoded.values.any(dim=2).all()
+    with pytest.raises(SettingError, match=f"reads at most {limit}"):
+        compute([encoder], {"words": [["a"] * (limit - 1)]})
+
+
+def test_a_model_with_relative_positions_reads_long_input(bert, tmp_path):
+    model = other_architecture("xlnet", bert, tmp_path, d_head=4, d_inner=8)
+    (encoded,) = compute([PretrainedEncoder(model, "words")], {"words": [["a"] * 600]})
+    assert encoded.values.any(dim=2).tolist() == [[True] * 600]
+
+
+def test_cut_examples_are_counted(bert):
+    field = PretrainedEncoder(bert, "words", max_length=5).edges["pieces"]
+    encoded = field.encode([["abc"], ["abcd"], ["a"] * 4])
+    assert [field.is_cut(each) for each in encoded] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("bert", "no tokenizer"), ("roberta", "no tokenizer"), ("canine", "which word a piece")],
+)
+def test_a_folder_without_a_usable_tokenizer_is_refused(tmp_path, kind, cause):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(SettingError, match=cause):
+        PretrainedEncoder(str(tmp_path), "words")
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_no_kernel_is_fetched_even_if_the_model_names_one(bert, tmp_path, monkeypatch, key):
+    def fetch(name, *_, **__):
+        pytest.fail(f"the kernel {name} was asked for")
+
+    monkeypatch.setattr("transformers.modeling_utils.lazy_import_flash_attention", fetch)
+    path = shutil.copytree(bert, tmp_path / "copy") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: "someone/attention"}))
+    network = PretrainedEncoder(str(path.parent), "words").model
+    assert not network.use_kernels and network.config._attn_implementation == "sdpa"
