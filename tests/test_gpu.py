@@ -9,8 +9,12 @@ import torch
 from benchmarks.mutants import Mutant, outcome
 from benchmarks.slivers import EXAMPLES
 from runner import Experiment
+from runner.decoders import ModuleDecoder
+from runner.errors import RunnerError
 from runner.experiment._state import TrainingState
-from tests.support import distance
+from runner.runners import ModuleRunner
+from runner.trainers import CrossEntropyTrainer
+from tests.support import distance, fit
 
 pytestmark = pytest.mark.gpu
 EXACT = "encoder.dropout=0.0", "adam.class=torch.optim.SGD", "adam.lr=0.1"
@@ -82,3 +86,10 @@ def test_two_gpus_match_one(project):
     train = ["--nproc-per-node=2", "-m", "runner", "train", "exp.ini", *flags]
     subprocess.run([sys.executable, *launch, *train], check=True, timeout=300)
     assert distance(project.weights(), project.weights("one")) < 1e-3
+
+
+def test_fractional_class_numbers_are_refused():
+    decoder = ModuleDecoder(torch.nn.Linear(1, 3), ["x"], "y", torch.nn.CrossEntropyLoss)
+    data = {"x": [[0.0], [1.0]], "y": [0.5, 1.5]}
+    with pytest.raises(RunnerError, match="not class numbers"):
+        fit(CrossEntropyTrainer([decoder]), [ModuleRunner("y", decoder)], data, data, 1)

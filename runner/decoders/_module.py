@@ -16,11 +16,24 @@ from runner.graph import Fetch, Loss
 
 # These take class numbers even in the shape of the output.
 _CLASS_LOSSES = (nn.MultiLabelMarginLoss,)
+# The targets of these are classes or their probabilities, and never quantities.
+_CLASSIFYING_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss)
+_CLASSIFYING_FUNCTIONS = (
+    nn.functional.cross_entropy,
+    nn.functional.nll_loss,
+    nn.functional.binary_cross_entropy_with_logits,
+)
 
 
 @dataclass(frozen=True)
 class _Targets(Array):
-    """Whether they are class numbers shows only beside the output, so they travel as floats."""
+    """Quantities or class numbers. Which they are shows only beside the module's output."""
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        """Whole numbers become integers, so the loss can tell them without waiting for a GPU."""
+        values = super().collate(encoded)
+        integers = values.long()
+        return integers if torch.equal(integers.float(), values) else values
 
     def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
         fraction = np.abs(encoded - encoded.round())
@@ -56,6 +69,11 @@ class ModuleDecoder(BaseDecoder):
         self._targets = _Targets(data_id) if isinstance(data_id, str) else data_id
         self.cost = Fetch(self._cost, output=self, targets=self._targets)
 
+    def tolerates_rounding(self, field: Field) -> bool:
+        loss = self.loss
+        classifies = isinstance(loss, _CLASSIFYING_MODULES) or loss in _CLASSIFYING_FUNCTIONS
+        return classifies and field is self._targets
+
     def forward(self, inputs: list[Any]) -> Any:
         return call(self.module, inputs)
 
@@ -74,9 +92,8 @@ class ModuleDecoder(BaseDecoder):
 
     def _shaped(self, targets: Tensor, output: Tensor) -> Tensor:
         if targets.numel() == output.numel() and not isinstance(self.loss, _CLASS_LOSSES):
-            return targets.reshape(output.shape)
-        classes = targets.long()
-        if targets.is_cpu and not torch.equal(classes.float(), targets):
+            return targets.float().reshape(output.shape)
+        if targets.is_floating_point():
             shapes = f"{list(output.shape[1:])}, and targets of shape {list(targets.shape[1:])}"
             raise SettingError(f"outputs have shape {shapes} are not class numbers", "data_id")
-        return classes[:, 0] if classes.shape[1:] == (1,) else classes
+        return targets[:, 0] if targets.shape[1:] == (1,) else targets

@@ -103,7 +103,8 @@ class SequenceModule(SequencePart):
 def _packed_call(layer: nn.RNNBase, sequence: States) -> Tensor:
     lengths = lengths_of(sequence.mask).clamp(min=1).cpu()
     packed = pack_padded_sequence(sequence.values.float(), lengths, True, enforce_sorted=False)
-    return pad_packed_sequence(layer(packed)[0], True, total_length=sequence.mask.shape[1])[0]
+    states = run_layer(layer, packed)[0]
+    return pad_packed_sequence(states, True, total_length=sequence.mask.shape[1])[0]
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Torch's fused recurrent layers, on padded batches."""
 
+from types import MethodType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from runner.nn._tensors import compute_dtype, lengths_of, map_tensors
 
@@ -26,16 +28,37 @@ def recurrent_cell(cell: Cell, input_size: int, size: int) -> nn.GRU | nn.LSTM:
     return layer
 
 
-def run_layer(layer: nn.RNNBase, inputs: Tensor, *state: Any) -> Any:
+def run_layer(layer: nn.RNNBase, inputs: Tensor | PackedSequence, *state: Any) -> Any:
     """Call torch's layer in a way that is safe under autocast."""
-    if inputs.is_cuda and compute_dtype(inputs) == torch.bfloat16:
+    values = inputs.data if isinstance(inputs, PackedSequence) else inputs
+    if values.is_cuda and compute_dtype(values) == torch.bfloat16:
         # Autocast would give cuDNN float16, where unscaled gradients vanish.
         with torch.autocast("cuda", enabled=False):
             return layer(inputs.float(), *map_tensors(Tensor.float, state))
-    if inputs.is_cpu and isinstance(layer, nn.LSTM):
+    if values.is_cpu and isinstance(layer, nn.LSTM):
         # Torch asks whether oneDNN has a kernel for the input's type, not for autocast's.
-        inputs = inputs.to(compute_dtype(inputs))
+        inputs = inputs.to(compute_dtype(values))
     return layer(inputs, *state)
+
+
+def guard_recurrent_layers(model: nn.Module) -> None:
+    """Keep cuDNN from float16 in the layers that a user's module calls without `run_layer`."""
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            vars(layer)["forward"] = MethodType(_guarded_forward, layer)
+
+
+def _guarded_forward(layer: nn.RNNBase, *arguments: Any, **options: Any) -> Any:
+    forward = type(layer).forward
+    if not torch.is_autocast_enabled("cuda") or torch.get_autocast_dtype("cuda") != torch.bfloat16:
+        return forward(layer, *arguments, **options)
+    arguments, options = map_tensors(_widened, (arguments, options))
+    with torch.autocast("cuda", enabled=False):
+        return forward(layer, *arguments, **options)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 class RecurrentLayer(nn.Module):
