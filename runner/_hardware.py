@@ -4,7 +4,7 @@ import os
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +25,13 @@ class Hardware:
     threads: int
 
     @classmethod
-    def choose(cls, device: str, precision: str, threads: int | None) -> "Hardware":
+    def choose(
+        cls, device: str, precision: str, threads: int | None, needs_precision: bool = False
+    ) -> "Hardware":
+        """`needs_precision` says that the model has numbers which a 16-bit type would round."""
         chosen = _device(device)
         if precision == "auto":
-            precision = _fastest_precision(chosen)
+            precision = "float32" if needs_precision else _fastest_precision(chosen)
         return cls(chosen, getattr(torch, precision), threads or torch.get_num_threads())
 
     def __str__(self) -> str:
@@ -60,7 +63,9 @@ def isolated(*place: int | str, hardware: Hardware | None = None) -> Iterator[No
     python_state, numpy_state = random.getstate(), np.random.get_state()
     threads = torch.get_num_threads()
     devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
+    own_generators = torch.random.fork_rng(devices, device_type=device.type if devices else "cpu")
+    is_exact_gpu = hardware and device.type == "cuda" and hardware.dtype == torch.float32
+    with own_generators, _without_tf32() if is_exact_gpu else nullcontext():
         try:
             if hardware and hardware.threads != threads:
                 torch.set_num_threads(hardware.threads)
@@ -73,6 +78,16 @@ def isolated(*place: int | str, hardware: Hardware | None = None) -> Iterator[No
                 torch.set_num_threads(threads)
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds the inputs of float32 convolutions and RNNs to three digits."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
+
+
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -80,6 +95,10 @@ def _device(name: str) -> torch.device:
         device = torch.device(name)
         if device.type == "meta":
             raise RuntimeError("it holds no data")
+        if device.type == "cuda" and device.index is not None and _workers_on_this_machine() > 1:
+            message = f"every worker that torchrun starts on a machine would use '{name}'"
+            hint = 'use "cuda", which gives each its own GPU; CUDA_VISIBLE_DEVICES chooses them'
+            raise SettingError(message, "device", hint=hint)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.zeros(1, device=device)
@@ -90,6 +109,12 @@ def _device(name: str) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def _workers_on_this_machine() -> int:
+    if "RANK" not in os.environ:
+        return 1
+    return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1)))
 
 
 def _fastest_precision(device: torch.device) -> str:

@@ -73,6 +73,9 @@ class WordAlignmentDecoder(BaseDecoder):
         self._skipped = int(next((each.add_start for each in tokens), False))
         self.cost = Fetch(self._cost, trace=decoder.train_trace, links=_Alignments(data_id))
 
+    def tolerates_rounding(self, field: Field) -> bool:
+        return True  # The links only weigh the terms of a loss that is computed in float32.
+
     def forward(self) -> None:
         """Nothing: it has only a cost."""
 

@@ -131,7 +131,8 @@ class AutoregressiveDecoder(TextDecoder):
 
     def forward(self, batch: Batch, **inputs: Any) -> Decoding:
         memory, state = self.start(len(batch), **inputs)
-        return Decoding(self, memory, state, self._without_input(batch), self._banned)
+        empty = self._without_input(batch)
+        return Decoding(self, memory, state, empty, self._banned, self.allows_empty)
 
     def cross_entropy(
         self, hidden: Tensor, targets: Tensor, scales: Tensor, label_smoothing: float = 0.0

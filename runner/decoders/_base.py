@@ -27,6 +27,8 @@ class TextDecoder(BaseDecoder):
         train_loss: Gives the `Loss` of the reference, without smoothing.
         runtime_loss: The same when the decoder reads its own output; may be `train_loss`.
         xents: Gives the cross-entropy [batch, time] of each reference token, and their mask.
+        allows_empty: Whether a beam may answer an input with no token. Training turns it off if
+            no training target is empty, and it is stored with the weights.
     """
 
     kind_description = "a decoder that outputs tokens"
@@ -35,3 +37,4 @@ class TextDecoder(BaseDecoder):
     train_loss: Fetch
     runtime_loss: Fetch
     xents: Fetch | None = None
+    allows_empty: bool = True

@@ -86,7 +86,10 @@ class CTCDecoder(TextDecoder):
             kept = mask & (best != self.blank)
             return _left_aligned(best, kept & (best != shift_right(best, PAD)) if merge else kept)
         examples = zip(log_probs.numpy(force=True), mask.numpy(force=True), strict=True)
-        found = (prefix_beam_search(rows[real], self.beam_width, merge) for rows, real in examples)
+        found = (
+            prefix_beam_search(rows[real], self.beam_width, merge, self.allows_empty)
+            for rows, real in examples
+        )
         padded = [[*ids, *[PAD] * (mask.shape[1] - len(ids))] for ids in found]
         return torch.tensor(padded, device=mask.device)
 

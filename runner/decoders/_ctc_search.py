@@ -5,7 +5,9 @@ import numpy as np
 from runner.vocabulary import PAD
 
 
-def prefix_beam_search(log_probs: np.ndarray, width: int, merge: bool) -> tuple[int, ...]:
+def prefix_beam_search(
+    log_probs: np.ndarray, width: int, merge: bool, allows_empty: bool = True
+) -> tuple[int, ...]:
     """The best ids for `log_probs` [time, classes], whose last class is the blank."""
     prefixes: list[tuple[int, ...]] = [()]
     # Each prefix's log-probability by paths that end in a blank, and in its last token.
@@ -36,4 +38,7 @@ def prefix_beam_search(log_probs: np.ndarray, width: int, merge: bool) -> tuple[
             prefixes[index] if index < count else (*prefixes[parent], int(token))
             for index, parent, token in zip(best, parents, tokens, strict=True)
         ]
-    return prefixes[np.logaddexp(in_blank, in_token).argmax()]
+    scores = np.logaddexp(in_blank, in_token)
+    if not allows_empty and () in prefixes:
+        scores[prefixes.index(())] = -np.inf
+    return prefixes[scores.argmax()]

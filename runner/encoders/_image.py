@@ -16,7 +16,7 @@ from runner.encoders._image_layers import (
     activation,
 )
 from runner.errors import Setting, SettingError
-from runner.feeding import Array
+from runner.feeding import Array, Field
 from runner.graph import Encoded, Grid, SequencePart, SpatialPart, VectorPart
 from runner.nn import lengths_of
 from runner.nn._layers import Perceptron
@@ -101,6 +101,9 @@ class CNNEncoder(SpatialPart, VectorPart):
         self.map_shape = windows.shape
         self._windows.append(windows)
         return windows
+
+    def tolerates_rounding(self, field: Field) -> bool:
+        return True  # Pixels have 8 bits, which a 16-bit type keeps.
 
     def forward(self, images: Tensor) -> Grid:
         values = self.layers(images.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1)

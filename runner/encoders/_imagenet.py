@@ -14,7 +14,7 @@ from runner.encoders._backbones import Backbone
 from runner.encoders._fillers import whole_grid
 from runner.encoders._slim import SLIM_NETWORKS, Pixels, SlimNetwork
 from runner.errors import Setting, SettingError, did_you_mean
-from runner.feeding import Array, ExampleError
+from runner.feeding import Array, ExampleError, Field
 from runner.graph import Grid, Initializer, Part, SpatialPart, VectorPart
 
 # In a run folder, the network's name. Its weights are in the checkpoints.
@@ -141,6 +141,9 @@ class ImageNet(SpatialPart, VectorPart):
             hint = "name a convolutional layer, or leave out spatial_layer and encoded_layer"
             raise SettingError(message, "spatial_layer", hint=hint)
         return values[0].shape[-1], values[-1].shape[-1]
+
+    def tolerates_rounding(self, field: Field) -> bool:
+        return True  # Pixels have 8 bits, which a 16-bit type keeps.
 
     def forward(self, images: Tensor) -> Grid:
         # Batch normalisation may find a single value in a lone image.

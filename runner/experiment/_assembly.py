@@ -69,6 +69,8 @@ def assemble_for_training(
             for dataset in dict.fromkeys(tests):
                 _report(builder, _check_data.leak_problems(train, plan.inferences[dataset].corpus))
     builder.raise_errors()
+    with model.active("preparing"), model.blaming(None, "reading the training data"):
+        model.note_empty_targets(plan.corpora.values())
     with _collecting(builder), leaving_no_trace(model):
         _report(builder, bless_trainers(plan))
     with leaving_no_trace(model):

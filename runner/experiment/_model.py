@@ -1,20 +1,26 @@
 """A built experiment: its settings, graph and hardware."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from runner._hardware import PROCESS_LOCK, Hardware, isolated
 from runner.checking import nodes_of
 from runner.config.builder import Builder
 from runner.dataset import BatchingScheme, Dataset
+from runner.decoders import AutoregressiveDecoder, CTCDecoder
 from runner.errors import Problem, RunnerError, Setting, SettingError, did_you_mean
 from runner.experiment._settings import DEFAULT_SEED, Main, listed
-from runner.graph import Graph
+from runner.feeding import Field, Tokens
+from runner.feeding._corpus import Corpus
+from runner.graph import Graph, Node
 from runner.graph._graph import PartError
+from runner.graph._walk import fields_of, in_order, inputs_of, owner_of
+from runner.nn._recurrent import guard_recurrent_layers
 from runner.runners import Runner
 from runner.trainers import GenericTrainer, Trainer
 
@@ -55,12 +61,14 @@ class Model:
             Evaluation(index, entry[0], entry[-2], entry[-1])
             for index, entry in enumerate(main.evaluation)
         ]
-        self.hardware = _hardware(main)
         # Runners come first, so that a shared weight has one name with and without trainers.
         coders: list[Runner | Trainer] = [*self.runners, *self.trainers]
         self.nodes = [node for coder in coders for node in nodes_of(coder)]
         self.graph = Graph(self.nodes)
+        self.hardware = _hardware(main, _needs_precision(self.graph, self.nodes))
         self.graph.to(self.hardware.device)
+        if self.hardware.device.type == "cuda" and self.hardware.dtype == torch.bfloat16:
+            guard_recurrent_layers(self.graph)
         self.replicas: list[Graph] = []
 
     @property
@@ -136,6 +144,20 @@ class Model:
             return BatchingScheme(batch_size=size)
         return BatchingScheme(batch_tokens=main.batch_tokens or _DEFAULT_BATCH_TOKENS)
 
+    def note_empty_targets(self, corpora: Collection[Corpus]) -> None:
+        """Allow each trained decoder's beam an empty output only if a training target is empty."""
+        for part in self.graph.parts:
+            if isinstance(part, AutoregressiveDecoder | CTCDecoder):
+                inputs = fields_of([part])
+                found = [
+                    _has_empty_target(corpus, field, inputs)
+                    for corpus in corpora
+                    for field in corpus.fields
+                    if field.series == part.data_id
+                ]
+                if found:
+                    part.allows_empty = any(found)
+
     @contextmanager
     def active(self, purpose: str) -> Iterator[None]:
         """Work with this experiment's seed, threads and modules, and leave the caller's alone."""
@@ -171,7 +193,35 @@ class Model:
         return RunnerError(diagnostics)
 
 
-def _hardware(main: Main) -> Hardware:
+def _has_empty_target(corpus: Corpus, target: Field, inputs: list[Field]) -> bool:
+    """An example whose inputs are empty too does not count, since it is only a blank line."""
+    for window in corpus.kept():
+        if (lengths := window.data_lengths(target)) is None:
+            return True
+        is_blank = np.full(len(window), bool(inputs))
+        for field in inputs:
+            own = window.data_lengths(field) if field in corpus.fields else None
+            is_blank &= False if own is None else own == 0
+        if ((lengths == 0) & ~is_blank).any():
+            return True
+    return False
+
+
+def _needs_precision(graph: Graph, nodes: list[Node]) -> bool:
+    """Whether some input or target holds numbers that a 16-bit type would round."""
+    # A decoder that predicts numbers counts even where no runner reads its targets.
+    costs = [node for part in graph.parts for node in nodes_of(part)]
+    for node in in_order([*nodes, *costs]):
+        reader = owner_of(node)
+        for field in inputs_of(node):
+            if isinstance(field, Field) and not (
+                isinstance(field, Tokens) or (reader and reader.tolerates_rounding(field))
+            ):
+                return True
+    return False
+
+
+def _hardware(main: Main, needs_precision: bool) -> Hardware:
     if main.batch_size is not None and main.batch_tokens is not None:
         raise SettingError(
             "give batch_size or batch_tokens, not both",
@@ -181,7 +231,7 @@ def _hardware(main: Main) -> Hardware:
     manager, threads = main.tf_manager, main.threads
     if threads is None and manager is not None and manager.num_threads:
         threads = min(manager.num_threads, torch.get_num_threads())
-    hardware = Hardware.choose(main.device, main.precision, threads)
+    hardware = Hardware.choose(main.device, main.precision, threads, needs_precision)
     if manager is not None and hardware.device.type == "cuda":
         fraction = float(manager.per_process_gpu_memory_fraction)
         torch.cuda.set_per_process_memory_fraction(fraction, hardware.device)

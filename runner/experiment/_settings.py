@@ -36,7 +36,8 @@ class Main:
         random_seed: One seed gives one model, on one CPU and thread count.
         device: "cpu", "cuda" or the like of "cuda:1". "auto" is a GPU if there is one.
         precision: What it computes in; weights are always float32. "auto" is bfloat16 where the
-            hardware has it, else float16 on a GPU and float32 on a CPU.
+            hardware has it, else float16 on a GPU and float32 on a CPU. For a model that reads or
+            predicts numbers other than pixels, it is float32.
         threads: How many CPU threads torch uses; by default its own choice.
         compile: Train blocks through `torch.compile`. It needs a C++ compiler, and is for GPUs.
         recompute_activations: Run each block again in the backward pass: less memory, more time.

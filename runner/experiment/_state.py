@@ -135,6 +135,7 @@ class TrainingState:
             "validation_is_due": self.validation_is_due,
             "selection": self._selection(),
             "weights": weights.tensors,
+            "weights_format": weights.format,
             "vocabularies": weights.vocabularies,
             "feeds": [feed.state_dict() for feed in self.feeds.values()],
             "updaters": [updater.state_dict() for updater in self.updaters.values()],
@@ -154,7 +155,9 @@ class TrainingState:
                 hint="start a new run, with its weights as initial_variables",
             )
         self.validation_is_due = state["validation_is_due"]
-        Weights(state["weights"], state["vocabularies"]).load_into(self._model.graph)
+        version = state.get("weights_format", 1)
+        weights = Weights(state["weights"], state["vocabularies"], format=version)
+        weights.load_into(self._model.graph)
         self.step, self.validated_at = state["step"], state["validated_at"]
         for feed, saved in zip(self.feeds.values(), state["feeds"], strict=True):
             feed.load_state_dict(saved)

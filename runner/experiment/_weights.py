@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,25 +12,36 @@ from torch import Tensor
 
 from runner._run_folder import SUFFIX, weights_file
 from runner._storage import atomic
+from runner.decoders import TextDecoder
 from runner.errors import Problem, Setting, SettingError, did_you_mean
 from runner.graph import Graph, Part
 from runner.vocabulary import Vocabulary
 
-_FORMAT_VERSION = 1
+# Format 2 added the projections of attention with one head, and `allows_empty`.
+_FORMAT_VERSION = 2
 
 
 @dataclass
 class Weights:
-    """Tensors by name, and a fingerprint of the vocabularies of each part that has any."""
+    """Tensors by name, and a fingerprint of the vocabularies of each part that has any.
+
+    Attributes:
+        allows_empty: For each decoder of text, whether its beam may give an empty output.
+        format: The version of the format in which they were stored.
+    """
 
     tensors: dict[str, Tensor]
     vocabularies: dict[str, str]
     origin: str = "the checkpoint"
+    allows_empty: dict[str, bool] = field(default_factory=dict)
+    format: int = _FORMAT_VERSION
 
     @classmethod
     def of(cls, graph: Graph, parts: Sequence[Part] | None = None) -> "Weights":
         tensors = {name: tensor.detach() for name, tensor in graph.weights(parts).items()}
-        return cls(tensors, _fingerprints(graph.parts if parts is None else parts))
+        chosen = graph.parts if parts is None else parts
+        empty = {part.name: part.allows_empty for part in chosen if isinstance(part, TextDecoder)}
+        return cls(tensors, _fingerprints(chosen), allows_empty=empty)
 
     @classmethod
     def read(cls, name: str | Path, setting: Setting | None = None) -> "Weights":
@@ -47,28 +58,34 @@ class Weights:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             version = int(metadata.get("runner_format", _FORMAT_VERSION))
             vocabularies = json.loads(metadata.get("vocabularies", "{}"))
+            allows_empty = json.loads(metadata.get("allows_empty", "{}"))
         except (SafetensorError, OSError, ValueError) as error:
             raise SettingError(f"the weights at '{path}' are damaged: {error}", setting) from None
         if version > _FORMAT_VERSION:
             raise SettingError(f"'{path}' needs a later version of runner", setting)
-        return cls(tensors, vocabularies, f"'{path}'")
+        return cls(tensors, vocabularies, f"'{path}'", allows_empty, version)
 
     @classmethod
     def mean(cls, files: Sequence[Path]) -> "Weights":
         """The mean of each floating-point tensor. Counters are the first file's."""
-        first = cls.read(files[0])
-        sums = {k: v.double() for k, v in first.tensors.items() if v.is_floating_point()}
-        for file in files[1:]:
-            tensors = cls.read(file).tensors
-            sums = {name: total + tensors[name] for name, total in sums.items()}
-        means = {k: (v / len(files)).to(first.tensors[k].dtype) for k, v in sums.items()}
-        return cls(first.tensors | means, first.vocabularies)
+        # A resumed run can hold files of two formats, and the older ones may lack some layers.
+        newest = max(map(cls.read, files), key=lambda weights: weights.format)
+        sums: dict[str, Tensor] = {}
+        for weights in map(cls.read, files):
+            for name, example in newest.tensors.items():
+                if example.is_floating_point():
+                    is_added = name not in weights.tensors and weights.format < newest.format
+                    tensor = _identity_like(example) if is_added else weights.tensors[name]
+                    sums[name] = sums.get(name, 0) + tensor.double()
+        means = {k: (v / len(files)).to(newest.tensors[k].dtype) for k, v in sums.items()}
+        return replace(newest, tensors=newest.tensors | means)
 
     def write(self, name: str | Path) -> None:
         path = weights_file(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         metadata = {
-            "runner_format": str(_FORMAT_VERSION),
+            "runner_format": str(self.format),
+            "allows_empty": json.dumps(self.allows_empty),
             "vocabularies": json.dumps(self.vocabularies),
         }
         tensors = {key: tensor.contiguous().cpu() for key, tensor in self.tensors.items()}
@@ -93,7 +110,11 @@ class Weights:
             if name in self.tensors
         }
         wanted = graph.weights(chosen)
-        absent = [name for name, tensor in wanted.items() if id(tensor) not in found]
+        stored_parts = [part for part, _ in found.values()]
+        added = _added_since(self.format, dict.fromkeys(stored_parts))
+        added = {key: tensor for key, tensor in added.items() if key not in found}
+        known = found.keys() | added.keys()
+        absent = [name for name, tensor in wanted.items() if id(tensor) not in known]
         pairs = [(*found[id(tensor)], tensor) for tensor in wanted.values() if id(tensor) in found]
         problems = list(self._mismatches(pairs, setting or Setting()))
         if absent and (not partial or not found):
@@ -106,6 +127,11 @@ class Weights:
         with torch.no_grad():
             for _, name, tensor in pairs:
                 tensor.copy_(self.tensors[name])
+            for tensor in added.values():
+                tensor.copy_(_identity_like(tensor))
+        for part in chosen:
+            if isinstance(part, TextDecoder) and part.name in self.allows_empty:
+                part.allows_empty = self.allows_empty[part.name]
         return absent
 
     def _mismatches(
@@ -135,6 +161,22 @@ class Weights:
 def summarised(names: Sequence[str]) -> str:
     shown = ", ".join(f"'{name}'" for name in names[:3])
     return shown + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _added_since(version: int, parts: Iterable[Part]) -> dict[int, Tensor]:
+    """The parameters, by their `id`, that a file of this format version may lack."""
+    return {
+        id(parameter): parameter
+        for part in parts
+        for module in part.modules()
+        if getattr(module, "added_in_format", 0) > version
+        for parameter in module.parameters()
+    }
+
+
+def _identity_like(tensor: Tensor) -> Tensor:
+    """The weight or bias with which a linear layer leaves its input as it is."""
+    return torch.eye(len(tensor)) if tensor.ndim == 2 else torch.zeros_like(tensor)
 
 
 def _fingerprints(parts: Iterable[Part]) -> dict[str, str]:

@@ -35,7 +35,6 @@ def standard_parts(
     across, heads = own.encoder_attention, first.self_attention.heads
     same = f"all attentions must have the encoder's {heads} heads"
     for part, argument, is_fault, reason in (
-        (encoder, "n_heads", heads == 1, "with one head, attention has no projections"),
         (decoder, "n_heads_self", own.self_attention.heads != heads, same),
         (decoder, "n_heads_enc", across.attentions[0].heads != heads, same),
         (encoder, "target_space_id", encoder.target_space_id is not None, "it has a target space"),

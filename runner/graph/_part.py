@@ -117,6 +117,13 @@ class Part(nn.Module):
         """
         return None
 
+    def tolerates_rounding(self, field: Field) -> bool:
+        """Whether three digits are enough for the numbers of a field that this part reads.
+
+        `precision="auto"` is float32 unless that holds for each field other than `Tokens`.
+        """
+        return False
+
     def warn(self, message: str, argument: str) -> None:
         """Have a check warn about one of the constructor's arguments."""
         self.warnings.append(Problem(message, Setting(self, argument), severity="warning"))

@@ -17,17 +17,19 @@ _GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPB
 
 
 class MultiHeadProjections(nn.Module):
-    """The four projections around `attend`. As in Neural Monkey, one head has none."""
+    """The four projections around `attend`."""
 
     def __init__(self, size: int, heads: int, bias: bool = False) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value, self.output = (
-            dense(size, size, bias) if heads > 1 else nn.Identity() for _ in range(4)
-        )
-        for layer in (self.query, self.key, self.value) if heads > 1 else ():
+        self.query, self.key, self.value, self.output = (dense(size, size, bias) for _ in range(4))
+        for layer in self.query, self.key, self.value:
             # As if the three were one matrix; attention then starts out less peaked.
-            nn.init.xavier_uniform_(layer.weight, gain=0.5**0.5)  # type: ignore[arg-type]
+            nn.init.xavier_uniform_(layer.weight, gain=0.5**0.5)
+        if heads == 1:
+            # Weights of format 1 have no projections for a single head. They load as identities.
+            for layer in self.query, self.key, self.value, self.output:
+                vars(layer)["added_in_format"] = 2
 
     def split(self, states: Tensor) -> Tensor:
         """[batch, time, size] as [batch, heads, time, size / heads]."""

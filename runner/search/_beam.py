@@ -83,6 +83,9 @@ class _AllRows:
 
     def best_next(self, tokens: Tensor, count: int, first: bool) -> tuple[Tensor, Tensor]:
         log_probs, self._decoding = self._decoding.advance(tokens, first)
+        if first and not self._decoding.allows_empty:
+            # Ending at once costs only one unlikely token, so it can beat every long hypothesis.
+            log_probs[:, END].masked_fill_(~self._decoding.empty, -math.inf)
         return top_scores(log_probs, min(count, log_probs.shape[1]))
 
     def select(self, parents: Tensor, examples: Tensor | None, finished: Tensor) -> None:

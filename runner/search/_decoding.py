@@ -71,6 +71,7 @@ class Decoding:
         state: What changes with each token.
         empty: [batch]; the examples that have no input, and so get no output.
         banned: Tokens that a search never chooses.
+        allows_empty: Whether a beam may end at once for an example that has an input.
     """
 
     stepper: Stepper
@@ -78,6 +79,7 @@ class Decoding:
     state: Any
     empty: Tensor
     banned: tuple[int, ...] = (PAD, START)
+    allows_empty: bool = True
 
     def force(self, targets: Tensor) -> Any:
         """The stepper's `hidden` before each of the padded `targets` [rows, time]."""
@@ -133,6 +135,7 @@ def ensemble(members: Sequence[Decoding]) -> Decoding:
         stepper=_Ensemble([member.stepper for member in members]),
         memory=[member.memory for member in members],
         state=[member.state for member in members],
+        allows_empty=any(member.allows_empty for member in members),
     )
 
 

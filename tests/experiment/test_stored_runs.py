@@ -12,6 +12,8 @@ import pytest
 from runner import Experiment
 
 STORED = sorted((Path(__file__).parent / "stored").iterdir())
+# The model with one head gains parameters, so it trains on differently; see test_one_head.py.
+UNCHANGED_MODELS = [path for path in STORED if not path.name.endswith("one-head")]
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
@@ -28,6 +30,7 @@ def test_it_loads_without_its_data(expected):
     assert scores == pytest.approx(expected["scores"], abs=1e-3)
 
 
+@pytest.mark.parametrize("expected", UNCHANGED_MODELS, ids=lambda path: path.name, indirect=True)
 def test_it_resumes_to_the_same_end(expected):
     scores = Experiment("run", quiet=True).train(resume=True)
     assert "Resuming from step" in Path("run/experiment.log").read_text()
