@@ -8,7 +8,7 @@ from runner.readers._arrays import (
     single_tensor,
 )
 from runner.readers._audio import Audio, audio_reader
-from runner.readers._conllu import conllu_reader
+from runner.readers._conllu import conll_reader, conllu_reader
 from runner.readers._images import image_reader, imagenet_reader
 from runner.readers._json_lines import jsonl_reader
 from runner.readers._lines import read_lines, read_text
@@ -33,6 +33,7 @@ __all__ = [
     "UtfPlainTextReader",
     "audio_reader",
     "column_separated_reader",
+    "conll_reader",
     "conllu_reader",
     "csv_reader",
     "from_file_list",

@@ -1,10 +1,12 @@
-"""The reader of Universal Dependencies treebanks."""
+"""Readers of sentences that have one token on each line, as treebanks do."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal, get_args
 
+from runner.arguments import PositiveInt
 from runner.errors import DataError, SettingError, did_you_mean
 from runner.readers._lines import check_encoding, excerpt, read_lines
 from runner.readers._records import RecordReader
@@ -27,6 +29,61 @@ def conllu_reader(column: _Column = "form", encoding: str = "utf-8") -> Reader:
         hint = did_you_mean(str(column), _COLUMNS) or f"the columns are {', '.join(_COLUMNS)}"
         raise SettingError(f"CoNLL-U has no column {column!r}", "column", hint=hint)
     return _SentenceReader(_COLUMNS.index(column), encoding)
+
+
+def conll_reader(column: PositiveInt = 1, encoding: str = "utf-8") -> Reader:
+    """One column of each sentence, in a file with a token on each line and blank lines between.
+
+    Args:
+        column: The column's number, from 1. Tabs separate columns, or else spaces do.
+        encoding: The text encoding of the files.
+    """
+    check_encoding(encoding)
+    if column < 1:
+        raise SettingError("columns are numbered from 1", "column")
+    return _TokenRowsReader(column, encoding)
+
+
+@dataclass(frozen=True)
+class _TokenRowsReader(RecordReader):
+    column: int
+    encoding: str
+
+    @property
+    def cache_key(self) -> str:
+        return repr(self)
+
+    def records(self, path: str) -> Iterator[tuple[int, list[str]]]:
+        lines = enumerate(read_lines(path, self.encoding), 1)
+        width = None
+        for has_tokens, group in groupby(lines, lambda each: _is_token_row(each[1])):
+            if not has_tokens:
+                continue
+            rows = [(number, _cells(line)) for number, line in group]
+            width = width or max(len(rows[0][1]), self.column)
+            for number, cells in rows:
+                # A token that is missing would move its tag into another column.
+                if len(cells) != width or not cells[self.column - 1]:
+                    raise DataError(
+                        f"line {number} of {path} has {sum(map(bool, cells))} column(s), "
+                        f"where {width} are expected",
+                        path,
+                        number,
+                        hint="each line has a token and its tags; a blank line ends a sentence",
+                    )
+            yield rows[0][0], [cells[self.column - 1] for _, cells in rows]
+
+    def from_line(self, line: str) -> list[str]:
+        return line.split()
+
+
+def _is_token_row(line: str) -> bool:
+    return bool(line.strip()) and not line.startswith("-DOCSTART-")
+
+
+def _cells(line: str) -> list[str]:
+    cells = line.rstrip().split("\t") if "\t" in line.rstrip() else line.split()
+    return [cell.strip() for cell in cells]
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Annotated
 from runner.arguments import NonEmpty, PositiveInt
 from runner.errors import DataError, SettingError, did_you_mean
 from runner.readers._lines import check_encoding, excerpt, read_lines
+from runner.readers._odd_rows import Row, example_rows
 from runner.readers._records import RecordReader
 from runner.readers._text import Reader
 
 Column = PositiveInt | Annotated[str, NonEmpty()]
-_Row = tuple[int, list[str]]
 
 _DELIMITERS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 _TITLE_ROWS = 10
@@ -95,13 +95,21 @@ class _ColumnReader(RecordReader):
         rows = self._rows(path)
         if (first := next(rows, None)) is None:
             return
-        header, width = None, len(first[1])
+        header = None
         if isinstance(self.column, str):
             header = first[1]
             place = self._place_in_header(path, first, rows)
             least = max(index for index, name in enumerate(header, 1) if name.strip())
         else:
             place, least, rows = self.column - 1, self.column, chain([first], rows)
+        rows = self._fitting(path, rows, first, header, least)
+        for number, cells in example_rows(path, rows, place, has_header=header is not None):
+            yield number, cells[place]
+
+    def _fitting(
+        self, path: str, rows: Iterator[Row], first: Row, header: list[str] | None, least: int
+    ) -> Iterator[Row]:
+        width = len(first[1])
         for number, cells in rows:
             if len(cells) < least or "".join(cells[width:]).strip():
                 raise self._misfit(path, (number, cells), first)
@@ -110,9 +118,9 @@ class _ColumnReader(RecordReader):
                 raise DataError(
                     f"line {number} of {path} repeats the header", path, number, hint=hint
                 )
-            yield number, cells[place]
+            yield number, cells
 
-    def _rows(self, path: str) -> Iterator[_Row]:
+    def _rows(self, path: str) -> Iterator[Row]:
         last_line = ""
 
         def lines() -> Iterator[str]:
@@ -155,7 +163,7 @@ class _ColumnReader(RecordReader):
                 or "a quoted cell must end in a quote, and a quote inside it is written twice",
             ) from None
 
-    def _place_in_header(self, path: str, header: _Row, rest: Iterator[_Row]) -> int:
+    def _place_in_header(self, path: str, header: Row, rest: Iterator[Row]) -> int:
         number, names = header[0], [name.strip() for name in header[1]]
         column = str(self.column)
         if names.count(column) == 1:
@@ -178,7 +186,7 @@ class _ColumnReader(RecordReader):
             hint=hint or "if the file has no header, give the column's number, from 1",
         )
 
-    def _misfit(self, path: str, row: _Row, first: _Row) -> DataError:
+    def _misfit(self, path: str, row: Row, first: Row) -> DataError:
         (number, cells), width = row, len(first[1])
         message = f"the row at line {number} of {path} has {len(cells)} column(s), and "
         message += (
