@@ -91,6 +91,11 @@ class Dataset:
         """The files that a series, or the whole dataset, comes from."""
         return files_of(self._series.values() if series is None else [self._get(series)])
 
+    def listed_files(self, series: str | None = None) -> list[str]:
+        """The images, recordings or arrays that the list files of a series, or of all, name."""
+        chosen = self._series.values() if series is None else [self._get(series)]
+        return [path for each in chosen for path in each.listed_files()]
+
     def locate(self, series: str, index: int) -> Location | None:
         """The file and line that an example comes from, where that is known."""
         return self._get(series).locate(index) if 0 <= index < len(self) else None

@@ -14,6 +14,7 @@ from runner.dataset._series import InMemory, Series, picked
 from runner.errors import Location, RunnerError, SettingError, did_you_mean
 from runner.readers import LineReader, Reader
 from runner.readers._lines import line_blocks
+from runner.readers._listed import ListedFiles
 from runner.readers._records import RecordReader, at_line
 from runner.writers import text_writer
 
@@ -101,6 +102,12 @@ class _InFiles(Series):
         if Path.cwd() == self._folder:
             return list(self._paths)
         return [str(self._folder / path) for path in self._paths]
+
+    def listed_files(self) -> list[str]:
+        if not isinstance(reader := self._reader, ListedFiles):
+            return []
+        paths = self._unchanged_paths()
+        return [str(reader.path_of(line)) for path in paths for _, line in reader.records(path)]
 
     def locate(self, index: int) -> Location | None:
         for path, count in zip(self.files(), self._counts, strict=False):

@@ -23,6 +23,10 @@ class Series:
     def files(self) -> list[str]:
         return []
 
+    def listed_files(self) -> list[str]:
+        """If it is read from list files, the files that they name."""
+        return []
+
     def locate(self, index: int) -> Location | None:
         return None
 
@@ -63,6 +67,9 @@ class Subset(InMemory):
 
     def files(self) -> list[str]:
         return self._whole.files()
+
+    def listed_files(self) -> list[str]:
+        return self._whole.listed_files()
 
     def locate(self, index: int) -> Location | None:
         return self._whole.locate(self._indices[index])
@@ -153,6 +160,9 @@ class Joined(Series):
 
     def files(self) -> list[str]:
         return files_of(self._parts)
+
+    def listed_files(self) -> list[str]:
+        return [path for part in self._parts for path in part.listed_files()]
 
     def locate(self, index: int) -> Location | None:
         number = bisect_right(self._starts, index) - 1
