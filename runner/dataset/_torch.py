@@ -1,8 +1,13 @@
 """A dataset of PyTorch's as one of ours. Nothing here imports torch."""
 
+import hashlib
+import random
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
+from functools import cached_property
 from itertools import tee
 from typing import Annotated, Any
 
@@ -11,12 +16,20 @@ import numpy as np
 from runner._storage import digest
 from runner.arguments import NonEmpty, PositiveInt
 from runner.dataset._dataset import Dataset
+from runner.dataset._keys import examples_hash
 from runner.dataset._load import is_unopened
 from runner.dataset._options import BatchingScheme, OutputEntry
 from runner.dataset._series import Series, picked
 from runner.errors import Setting, SettingError, did_you_mean
 
 _Row = tuple[Any, ...]
+
+# A pass in order has about this many bytes of items in memory at a time, and at most this many.
+_WINDOW_BYTES, _WINDOW_ITEMS = 1 << 24, 2048
+# A validation or test set of up to this many bytes is fetched once and kept.
+_KEPT_BYTES = 1 << 28
+# This many items are fetched twice, to see whether the seeds decide what they are.
+_COMPARED_ITEMS = 16
 
 
 def from_torch(
@@ -32,18 +45,21 @@ def from_torch(
 
     Args:
         name: What logs and messages call it.
-        dataset: Map-style or iterable. It must give its items in the same order each time.
+        dataset: Map-style or iterable. Training fetches the items of a map-style one anew in each
+            epoch, so that random transforms vary. An iterable one must keep its order.
         series: A name for each member of a tuple, or the keys to take from a dict.
         batching: Takes the place of the experiment's batch size for this dataset.
         outputs: What to write: `(series, path)` or `(series, path, writer)`.
-        buffer_size: Fetch the items again in each epoch, this many at a time, so that random
-            transforms vary. Without it, they are fetched once and kept.
+        buffer_size: Never keep the items, and read this many at a time in a pass from first to
+            last. Without it, those of an iterable dataset are fetched once and kept.
         shuffled: Whether training shuffles the examples. It does unless this is False.
     """
     for index, key in enumerate(series):
         if series.index(key) < index:
             raise SettingError(f"series '{key}' is named twice", Setting(None, "series", (index,)))
     rows = _Rows(dataset, series, buffer_size or 0)
+    if rows.is_indexed and not is_unopened():
+        return IndexedDataset(name, rows, batching, outputs, buffer_size, shuffled)
     data: dict[str, Iterable[Any]]
     if buffer_size is None or is_unopened():
         kept = [] if is_unopened() else list(rows)
@@ -55,6 +71,137 @@ def from_torch(
     return Dataset(name, data, batching, outputs, buffer_size, shuffled)
 
 
+class IndexedDataset(Dataset):
+    """A map-style dataset, whose items are fetched when they are needed.
+
+    Only `fetch_anew`, which training calls, draws new random numbers. Everywhere else an item is
+    seeded by its index, so that its input and its reference agree whenever each is read.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: "_Rows",
+        batching: BatchingScheme | None,
+        outputs: list[OutputEntry] | None,
+        buffer_size: int | None,
+        shuffled: bool | None,
+    ) -> None:
+        self._rows, self._length = rows, rows.count()
+        self._kept: list[_Row] | None = None
+        self._picked: tuple[list[int], list[_Row]] = [], []
+        series = {key: _Indexed(self, place, self._length) for place, key in enumerate(rows.series)}
+        super().__init__(name, series, batching, outputs, buffer_size, shuffled)
+        # Fetching the first item also finds names that do not fit.
+        self._item_bytes = max(_bytes_of(self._seeded(range(min(self._length, 1)))), 1)
+        fitting = min(max(_WINDOW_BYTES // self._item_bytes, 1), _WINDOW_ITEMS)
+        self.window_size = buffer_size or fitting
+
+    def fetch(self, indices: Sequence[int]) -> dict[str, list[Any]]:
+        """These examples of each series, the same each time."""
+        return self._by_series(self._seeded(indices))
+
+    def fetch_anew(self, indices: Sequence[int]) -> dict[str, list[Any]]:
+        """These examples of each series, made with the caller's random numbers."""
+        return self._by_series([self._rows.at(index) for index in indices])
+
+    def keep_for_scoring(self) -> None:
+        """Keep the items if they are few, or if another fetch would give other references."""
+        is_small = self._item_bytes * self._length <= _KEPT_BYTES
+        if self.buffer_size is None and (is_small or not all(self._are_repeatable)):
+            self._kept = self._seeded(range(self._length))
+
+    def _by_series(self, rows: list[_Row]) -> dict[str, list[Any]]:
+        return {key: [row[place] for row in rows] for place, key in enumerate(self.series)}
+
+    def _seeded(self, indices: Sequence[int]) -> list[_Row]:
+        if self._kept is not None:
+            return [self._kept[index] for index in indices]
+        rows = []
+        with _restoring_generators():
+            for index in indices:
+                _seed_generators(index)
+                rows.append(self._rows.at(index))
+        return rows
+
+    def _in_order(self) -> Iterator[_Row]:
+        for start in range(0, self._length, self.window_size):
+            yield from self._seeded(range(start, min(start + self.window_size, self._length)))
+
+    def _pick(self, indices: Sequence[int]) -> list[_Row]:
+        """A subset asks once for each series, and all must get the same fetch."""
+        if self._picked[0] != list(indices):
+            self._picked = list(indices), self._seeded(indices)
+        return self._picked[1]
+
+    @cached_property
+    def _are_repeatable(self) -> list[bool]:
+        """For each series, whether the seeds decide it. A generator of the dataset's own may."""
+        same = [True] * len(self.series)
+        with _restoring_generators():
+            for index in range(0, self._length, max(self._length // _COMPARED_ITEMS, 1)):
+                hashes = []
+                for _ in range(2):
+                    _seed_generators(index)
+                    hashes.append([examples_hash([value]) for value in self._rows.at(index)])
+                same = [was and one == other for was, one, other in zip(same, *hashes, strict=True)]
+        return same
+
+    @cached_property
+    def _hashes(self) -> list[str]:
+        """A series that is never the same twice is known by its length, so that a run resumes."""
+        running = [hashlib.sha256(str(self._length).encode()) for _ in self.series]
+        repeatable = [place for place, same in enumerate(self._are_repeatable) if same]
+        for row in self._in_order():
+            for place in repeatable:
+                running[place].update(examples_hash([row[place]]).encode())
+        return [each.hexdigest() for each in running]
+
+
+class _Indexed(Series):
+    def __init__(self, dataset: IndexedDataset, place: int, length: int) -> None:
+        self._dataset, self._place, self._length = dataset, place, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row[self._place] for row in self._dataset._in_order())
+
+    def pick(self, indices: Sequence[int]) -> list[Any]:
+        return [row[self._place] for row in self._dataset._pick(indices)]
+
+    def content_hash(self) -> str:
+        return self._dataset._hashes[self._place]
+
+
+@contextmanager
+def _restoring_generators() -> Iterator[None]:
+    torch = sys.modules.get("torch")  # A dataset that draws from torch has imported it.
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state() if torch else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)
+
+
+def _seed_generators(index: int) -> None:
+    random.seed(index)
+    np.random.seed(index % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(index)
+
+
+def _bytes_of(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_bytes_of, value))
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
+
+
 class _Rows:
     """The items, each with one value for each series."""
 
@@ -62,36 +209,32 @@ class _Rows:
         kinds = [kind.__name__ for kind in type(dataset).__mro__]
         # An IterableDataset inherits a `__getitem__` that only raises.
         indexed = hasattr(dataset, "__getitem__") and "IterableDataset" not in kinds
-        self._indexed = indexed and hasattr(dataset, "__len__")
+        self.is_indexed = indexed and hasattr(dataset, "__len__")
         is_repeatable = isinstance(dataset, Iterable) and not isinstance(dataset, Iterator)
-        if isinstance(dataset, str | type | Dataset) or not (self._indexed or is_repeatable):
+        if isinstance(dataset, str | type | Dataset) or not (self.is_indexed or is_repeatable):
             raise SettingError(
                 f"expected a torch.utils.data.Dataset, found {kinds[0]}",
                 "dataset",
                 hint="refer to a section that builds one, with __len__ and __getitem__ or __iter__",
             )
         self.kind = kinds[0]
-        self._dataset, self._series, self._buffer_size = dataset, series, buffer_size
+        self._dataset, self.series, self._buffer_size = dataset, series, buffer_size
         self._latest: weakref.ref[_Pass] | None = None
         self._picked: tuple[list[int], list[_Row]] = [], []
 
     def __iter__(self) -> Iterator[_Row]:
-        items = self._dataset
-        if self._indexed:
-            items = (self._dataset[index] for index in range(len(self._dataset)))
-        return (self._row(item, index) for index, item in enumerate(items))
+        return (self._row(item, index) for index, item in enumerate(self._dataset))
+
+    def at(self, index: int) -> _Row:
+        return self._row(self._dataset[index], index)
 
     def count(self) -> int:
-        return len(self._dataset) if self._indexed else sum(1 for _ in self._dataset)
+        return len(self._dataset) if self.is_indexed else sum(1 for _ in self._dataset)
 
     def pick(self, indices: Sequence[int]) -> list[_Row]:
         """A subset asks once for each series, and all must get the same fetch."""
         if self._picked[0] != list(indices):
-            if self._indexed:
-                rows = [self._row(self._dataset[index], index) for index in indices]
-            else:
-                rows = picked(self, indices)
-            self._picked = list(indices), rows
+            self._picked = list(indices), picked(self, indices)
         return self._picked[1]
 
     def follow(self, place: int) -> Iterator[Any]:
@@ -104,7 +247,7 @@ class _Rows:
 
     def _row(self, item: Any, index: int) -> _Row:
         if isinstance(item, Mapping):
-            for place, key in enumerate(self._series):
+            for place, key in enumerate(self.series):
                 if key not in item:
                     keys = list(map(str, item))
                     raise SettingError(
@@ -112,13 +255,13 @@ class _Rows:
                         Setting(None, "series", (place,)),
                         hint=did_you_mean(key, keys) or f"it has {keys}",
                     )
-            return tuple(_plain(item[key]) for key in self._series)
-        has_members = isinstance(item, tuple if len(self._series) == 1 else tuple | list)
+            return tuple(_plain(item[key]) for key in self.series)
+        has_members = isinstance(item, tuple if len(self.series) == 1 else tuple | list)
         members = item if has_members else [item]
-        if len(members) != len(self._series):
+        if len(members) != len(self.series):
             raise SettingError(
                 f"item {index} of the {self.kind} has {len(members)} member(s), "
-                f"and `series` has {len(self._series)} name(s)",
+                f"and `series` has {len(self.series)} name(s)",
                 "series",
                 hint="name each member, in order, even one that the model does not read",
             )
@@ -151,6 +294,8 @@ class _Follower(Iterator[Any]):
 
 
 class _Streamed(Series):
+    """A series of an iterable dataset."""
+
     def __init__(self, rows: _Rows, place: int, length: int) -> None:
         self._rows, self._place, self._length = rows, place, length
 

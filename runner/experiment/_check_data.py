@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,12 @@ from runner.feeding._window import Window
 from runner.graph import Part
 
 WORRYING_SHARE = 0.2
+# The square of a number near this overflows float32, as in a loss, a norm or Adam's moments.
+_HUGE = 1e19
+# Numbers that files use for "missing": a row of nines, and the limits of integer types.
+_MISSING_MARKS = np.array(
+    [*(10**digits - 1 for digits in range(4, 19)), 999.9, 9999.9, 32767, 32768, 65535, 2**31]
+)
 
 
 def statistics_problems(
@@ -27,8 +33,11 @@ def statistics_problems(
 ) -> Iterator[Problem]:
     data = Setting(dataset, "data", remark="the data is named here")
     for field, summary in statistics.items():
+        yield from _missing_mark_problems(dataset, field, summary)
         if not isinstance(field, Tokens):
             continue
+        if not field.closed:
+            yield from _one_token_problems(dataset, field, summary)
         part, where = readers.get(field), f"series '{field.series}' of '{dataset.name}'"
         share = summary.unknown / (summary.tokens or 1)
         first = summary.first_unknown
@@ -40,6 +49,49 @@ def statistics_problems(
             message = f"{share:.0%} of the tokens in {where} are not in the vocabulary"
             hint = "is it the right vocabulary, and is the text tokenised and cased as it expects?"
             yield warning(message, Setting(part, "vocabulary"), hint, data)
+
+
+def _missing_mark_problems(
+    dataset: Dataset, field: Field, summary: Statistics
+) -> Iterator[Problem]:
+    """A number that is too large to compute with, or that stands far above all the others."""
+    if (index := summary.largest_at) is None:
+        return
+    magnitude, others = abs(summary.largest), summary.next_largest
+    is_usual_mark = np.isclose(magnitude, _MISSING_MARKS, rtol=1e-7).any()
+    if magnitude >= _HUGE:
+        fault = "which is too large to compute with"
+    elif others and magnitude > max(others, 1) * (20 if is_usual_mark else 1e6):
+        fault = f"while its other numbers stay within {others:g} of 0"
+    else:
+        return
+    yield Problem(
+        f"example {index + 1} of series '{field.series}' in dataset '{dataset.name}' has the "
+        f"number {summary.largest:g}, {fault}",
+        Setting(dataset, "data"),
+        "if it marks a missing value, fill it in or remove the example; otherwise scale the data",
+        severity="error" if magnitude >= _HUGE else "warning",
+        location=dataset.locate(field.series, index),
+    )
+
+
+def _one_token_problems(dataset: Dataset, field: Tokens, summary: Statistics) -> Iterator[Problem]:
+    """A file with a token on each line, and a blank line after each sentence, read as lines."""
+    if not 2 <= summary.empty <= 0.4 * summary.examples or not dataset.files(field.series):
+        return
+    # Subwords hide how many words a line has, so the text itself is read.
+    first = list(islice(dataset.get_series(field.series), 500))
+    if not all(isinstance(example, str | list) for example in first):
+        return
+    lengths = [len(_text(example).split()) for example in first]
+    if len(set(lengths)) == 2 and lengths.count(0) >= 2:
+        yield warning(
+            f"series '{field.series}' of '{dataset.name}' seems to hold sentences with one token "
+            f"on each line: every line is blank or has {max(lengths)} column(s), and each is read "
+            "as an example",
+            Setting(dataset, "data"),
+            "read such a file with readers.conll_reader, or put each sentence on one line",
+        )
 
 
 def mostly_cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:

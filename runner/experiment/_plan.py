@@ -36,7 +36,7 @@ class Plan:
         self.corpora: dict[Dataset, Corpus] = {}
         for dataset, nodes in training_nodes(model).items():
             with model.blaming(dataset, f"reading '{dataset.name}'"):
-                self.corpora[dataset] = Corpus(dataset, fields_of(nodes))
+                self.corpora[dataset] = Corpus(dataset, fields_of(nodes), training=True)
         self.leading = next(iter(self.corpora))
         scored = dict.fromkeys([*model.validation_sets, *model.test_sets])
         self.inferences = {dataset: Inference(model, dataset) for dataset in scored}

@@ -1,18 +1,20 @@
 """A dataset, encoded for the fields that a model reads."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, count
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, count, islice
+from typing import Any
 
 import numpy as np
 
 from runner._hardware import isolated
 from runner.dataset import BatchingScheme, Dataset
 from runner.dataset._mixture import Mixture
+from runner.dataset._torch import IndexedDataset
 from runner.feeding._batch import Batch
 from runner.feeding._batching import inference_batches
 from runner.feeding._fields import Field
 from runner.feeding._filtering import apply_filters
-from runner.feeding._reading import column_reader
+from runner.feeding._reading import column_of, column_reader
 from runner.feeding._statistics import Statistics, summarize
 from runner.feeding._window import Window, source_of
 
@@ -25,22 +27,42 @@ class Corpus:
 
     Args:
         buffer_size: Applies if the dataset has none of its own, as a mixture's does to its parts.
+        training: The examples are not scored, so a map-style dataset need never keep them.
+
+    Attributes:
+        fetches_anew: Whether it has examples of a map-style dataset. Training plans with only an
+            outline of those, and calls `fetched_anew` for each batch.
     """
 
     def __init__(
-        self, dataset: Dataset, fields: Iterable[Field], *, buffer_size: int | None = None
+        self,
+        dataset: Dataset,
+        fields: Iterable[Field],
+        *,
+        buffer_size: int | None = None,
+        training: bool = False,
     ) -> None:
         self.dataset = dataset
         self.buffer_size = dataset.buffer_size or buffer_size
         self.fields = tuple(dict.fromkeys(fields))
         mixed = dataset.datasets if isinstance(dataset, Mixture) else []
-        self.parts = [Corpus(part, self.fields, buffer_size=self.buffer_size) for part in mixed]
+        self.parts = [
+            Corpus(part, self.fields, buffer_size=self.buffer_size, training=training)
+            for part in mixed
+        ]
         self.part_offsets = list(accumulate(map(len, self.parts), initial=0))[:-1]
         sources = {} if mixed else dict.fromkeys(map(source_of, self.fields))
         self._readers = {source: column_reader(dataset, source) for source in sources}
         self._statistics: dict[Field, Statistics] | None = None
         self._loaded: list[Window] | None = None
-        if not mixed and self.buffer_size is None:
+        self._indexed = dataset if isinstance(dataset, IndexedDataset) else None
+        self._outlines: list[Window] = []
+        self.fetches_anew = self._indexed is not None or any(p.fetches_anew for p in self.parts)
+        if self._indexed is not None:
+            self.buffer_size = None  # Training shuffles it as a whole, whatever the buffers are.
+            if not training:
+                self._indexed.keep_for_scoring()
+        elif not mixed and self.buffer_size is None:
             self._loaded = list(self._read(max(len(self), 1)))
 
     def __len__(self) -> int:
@@ -49,7 +71,8 @@ class Corpus:
     def statistics(self) -> dict[Field, Statistics]:
         """A summary of each field, from one pass over all examples."""
         if self._statistics is None:
-            self._statistics = summarize(self.windows(), self.fields)
+            windows = self.windows() if self._indexed is None else self._outlining()
+            self._statistics = summarize(windows, self.fields)
         return self._statistics
 
     def batches(self, scheme: BatchingScheme) -> Iterator[Batch]:
@@ -62,6 +85,8 @@ class Corpus:
         wanted, order = np.unique(np.asarray(indices, np.int64), return_inverse=True)
         if not len(wanted) or wanted[0] < 0 or wanted[-1] >= len(self):
             raise IndexError(f"expected one or more indices below {len(self)}, got {indices}")
+        if self._indexed is not None:
+            return self._window(self._indexed.fetch, wanted)[order].collate(self.fields)
         found = []
         for window in self.windows():
             first, last = window.indices[0], window.indices[-1]
@@ -79,6 +104,11 @@ class Corpus:
         if self.parts:
             for part, offset in zip(self.parts, self.part_offsets, strict=True):
                 yield from (window.shifted(offset) for window in part.windows(*place))
+        elif self._indexed is not None:
+            size = self._indexed.window_size
+            for start in range(0, len(self), size):
+                indices = np.arange(start, min(start + size, len(self)))
+                yield self._window(self._indexed.fetch, indices)
         elif self.buffer_size is not None:
             windows = self._read(self.buffer_size)
             for number in count():
@@ -90,6 +120,28 @@ class Corpus:
         else:
             yield from self._loaded or []
 
+    def training_windows(self, *place: int | str) -> Iterator[Window]:
+        """As `windows`, but a map-style dataset gives one outline of all its examples."""
+        if self._indexed is None:
+            yield from self.windows(*place)
+        elif len(self):
+            self.statistics()  # That pass makes the outlines.
+            yield Window.join(self._outlines)
+
+    def fetched_anew(self, examples: Window) -> Window:
+        """The same examples, with a new fetch in place of each that is only an outline."""
+        if self._indexed is not None:
+            return self._window(self._indexed.fetch_anew, examples.indices)
+        if not self.fetches_anew:
+            return examples
+        owners = np.searchsorted(self.part_offsets, examples.indices, side="right") - 1
+        pieces = []
+        for number in np.unique(owners):
+            part, offset = self.parts[number], self.part_offsets[number]
+            own = examples[owners == number].shifted(-offset)
+            pieces.append(part.fetched_anew(own).shifted(offset))
+        return Window.join(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+
     def kept(self) -> Iterator[Window]:
         """As `windows`, without the examples that training drops for their length."""
         parts = zip(self.parts, self.part_offsets, strict=True)
@@ -100,23 +152,33 @@ class Corpus:
                 yield window
 
     def telling_examples(self, training: bool = False) -> list[int]:
-        """The first two examples, the longest of each field, and those of its `extremes`."""
+        """The first two examples, each field's longest and largest, and those of its `extremes`."""
         filtered = training and self._has_length_limits()
-        windows = self.kept if filtered else self.windows
-        summaries = summarize(windows(), self.fields) if filtered else self.statistics()
-        longest = [each.longest for each in summaries.values() if each.longest is not None]
-        measured = [field for field in self.fields if type(field).extremes is not Field.extremes]
-        first: list[int] = []
-        greatest: dict[tuple[Field, int], tuple[float, int]] = {}
-        for window in windows():
-            first += window.indices[: 2 - len(first)].tolist()
-            for field in measured:
-                for number, measures in enumerate(window.extremes(field)):
-                    if measures.max() > greatest.get((field, number), (0, 0))[0]:
-                        greatest[field, number] = measures.max(), window.indices[measures.argmax()]
-            if len(first) == 2 and not measured:
-                break
-        return sorted({*first, *longest, *(int(index) for _, index in greatest.values())})
+        summaries = summarize(self.kept(), self.fields) if filtered else self.statistics()
+        telling: set[int | None] = set(range(min(len(self), 2)))
+        if filtered:
+            telling = set(islice((int(n) for window in self.kept() for n in window.indices), 2))
+        for summary in summaries.values():
+            telling |= {summary.longest, summary.largest_at}
+            telling |= {index for _, index in summary.extremes.values()}
+        return sorted(index for index in telling if index is not None)
+
+    def _outlining(self) -> Iterator[Window]:
+        self._outlines = []
+        for window in self.windows():
+            self._outlines.append(window.outline())
+            yield window
+
+    def _window(
+        self, fetch: Callable[[list[int]], Mapping[str, list[Any]]], indices: np.ndarray
+    ) -> Window:
+        numbers = indices.tolist()
+        examples = fetch(numbers)
+        columns = {
+            source: column_of(self.dataset, source, examples[source.series], numbers)
+            for source in self._readers
+        }
+        return Window(columns, np.arange(len(indices)), indices)
 
     def _has_length_limits(self) -> bool:
         in_parts = any(part._has_length_limits() for part in self.parts)

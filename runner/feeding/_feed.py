@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from runner._hardware import isolated
 from runner.dataset import BatchingScheme
 from runner.errors import RunnerError, Setting, SettingError
 from runner.feeding._batch import Batch
@@ -96,6 +97,10 @@ class TrainingFeed:
     ) -> Iterator[tuple[Batch, int, int, bool]]:
         ready, size = [], 0
         for examples, epoch, number, last in planned:
+            if self._corpus.fetches_anew:
+                # So a resumed run, and each worker, gets the same random transforms.
+                with isolated(self._seed, "items", epoch, number):
+                    examples = self._corpus.fetched_anew(examples)
             noise = partial(self._hide_singletons, epoch=epoch, number=number)
             batch = examples.collate(self._corpus.fields, noise)
             ready.append((batch, epoch, number, last))

@@ -30,6 +30,15 @@ def column_reader(dataset: Dataset, source: Field) -> Callable[[int], Iterator[C
     return IdFile(key, id_type(text.vocabulary), partial(encode, _CHUNK)).read
 
 
+def column_of(dataset: Dataset, source: Field, examples: list[Any], indices: list[int]) -> Column:
+    """Encode examples that the caller has fetched. Messages number them by `indices`."""
+    text = plain_text(source)
+    try:
+        return _arrays(source, examples) if text is None else text_ids(text.vocabulary, examples)
+    except ExampleError as error:
+        raise _placed(error, dataset, source.series, indices[error.index]) from None
+
+
 def _arrays(field: Field, examples: list[Any]) -> Arrays:
     arrays = field.encode(examples)
     lengths = [field.length(array) for array in arrays]

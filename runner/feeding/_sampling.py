@@ -62,7 +62,7 @@ class _Whole:
         self.shuffled = shuffled
         self.buffer_size = corpus.buffer_size
         self.dropped: Counter[str] = Counter()
-        for window in corpus.windows() if filters else ():
+        for window in corpus.training_windows() if filters else ():
             self.dropped += apply_filters(window, corpus.fields, filters)[1]
         self.examples = len(corpus) - self.dropped.total()
 
@@ -71,7 +71,7 @@ class _Whole:
 
     def _epoch(self, epoch: int) -> Iterator[Window]:
         random = generator(*self._place, "examples", epoch)
-        for window in self._corpus.windows(*self._place, epoch):
+        for window in self._corpus.training_windows(*self._place, epoch):
             window = apply_filters(window, self._corpus.fields, self._filters)[0]
             if self.shuffled:
                 window = window[random.permutation(len(window))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from dataclasses import field as attribute
 
 import numpy as np
 
@@ -10,10 +11,13 @@ from runner.feeding._fields import Field, Tokens
 from runner.feeding._window import Window, source_of
 from runner.vocabulary import UNKNOWN
 
+# Numbers are compared in blocks of about this many, which bounds the memory that it takes.
+_BLOCK_NUMBERS = 1 << 18
+
 
 @dataclass
 class Statistics:
-    """A summary of one field over a dataset. Data that is not a sequence has only `examples`.
+    """A summary of one field over a dataset. Only sequences have lengths.
 
     Attributes:
         examples: How many there are.
@@ -24,6 +28,11 @@ class Statistics:
         max_length: The greatest such length.
         longest: The index of the first example of that length.
         first_unknown: The index of the first example with an unknown token.
+        empty: How many examples have length 0.
+        largest: Of floating-point data, the number that is farthest from 0.
+        largest_at: The index of the first example with that number.
+        next_largest: The greatest magnitude that is less than that of `largest`.
+        extremes: For each of the field's `extremes`, its greatest value and that example's index.
     """
 
     examples: int = 0
@@ -34,6 +43,11 @@ class Statistics:
     max_length: int = 0
     longest: int | None = None
     first_unknown: int | None = None
+    empty: int = 0
+    largest: float = 0.0
+    largest_at: int | None = None
+    next_largest: float = 0.0
+    extremes: dict[int, tuple[float, int]] = attribute(default_factory=dict)
 
 
 def summarize(windows: Iterable[Window], fields: Sequence[Field]) -> dict[Field, Statistics]:
@@ -45,6 +59,8 @@ def summarize(windows: Iterable[Window], fields: Sequence[Field]) -> dict[Field,
             summary.truncated += int(np.count_nonzero(window.are_cut(field)))
             _add_lengths(summary, window, field)
             _add_unknown(summary, window, field)
+            _add_largest(summary, window, field)
+            _add_extremes(summary, window, field)
     return summaries
 
 
@@ -53,6 +69,7 @@ def _add_lengths(summary: Statistics, window: Window, field: Field) -> None:
     if lengths is None or fed is None:
         return
     summary.tokens += int(lengths.sum())
+    summary.empty += int(np.count_nonzero(lengths == 0))
     summary.mean_length += (int(fed.sum()) - summary.mean_length * len(fed)) / summary.examples
     if summary.longest is None or fed.max() > summary.max_length:
         summary.max_length = int(fed.max())
@@ -69,3 +86,35 @@ def _add_unknown(summary: Statistics, window: Window, field: Field) -> None:
     summary.unknown += int(unknown.sum())
     if summary.first_unknown is None and summary.unknown:
         summary.first_unknown = int(window.indices[(unknown > 0).argmax()])
+
+
+def _add_largest(summary: Statistics, window: Window, field: Field) -> None:
+    column = window.columns[source_of(field)]
+    if not isinstance(column, Arrays):
+        return
+    arrays = column.take(window.rows).arrays
+    if not all(isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in arrays):
+        return
+    step = max(_BLOCK_NUMBERS // max([1, *(each.size for each in arrays)]), 1)
+    for start in range(0, len(arrays), step):
+        block = arrays[start : start + step]
+        numbers = np.concatenate(block, axis=None)
+        # A user's own field may give infinities on purpose, as a mask does.
+        magnitudes = np.where(np.isfinite(numbers), np.abs(numbers), 0)
+        top, before = float(magnitudes.max(initial=0)), abs(summary.largest)
+        if top > before:
+            place = magnitudes.argmax()
+            row = np.searchsorted(np.cumsum([each.size for each in block]), place, side="right")
+            summary.largest = float(numbers[place])
+            summary.largest_at = int(window.indices[start + row])
+            summary.next_largest = before
+        lesser = magnitudes.max(initial=0, where=magnitudes < abs(summary.largest))
+        summary.next_largest = max(summary.next_largest, float(lesser))
+
+
+def _add_extremes(summary: Statistics, window: Window, field: Field) -> None:
+    if type(field).extremes is Field.extremes:
+        return
+    for number, measures in enumerate(window.extremes(field)):
+        if measures.max() > summary.extremes.get(number, (0, 0))[0]:
+            summary.extremes[number] = measures.max(), int(window.indices[measures.argmax()])

@@ -46,6 +46,14 @@ class Window:
         """The same examples, numbered as part of a larger dataset."""
         return replace(self, indices=self.indices + offset)
 
+    def outline(self) -> "Window":
+        """The same examples without their arrays. Their lengths are enough to plan batches."""
+        columns = dict(self.columns)
+        for source, column in self.columns.items():
+            if isinstance(column, Arrays):
+                columns[source] = Arrays([np.empty(0)] * len(column.arrays), column.lengths)
+        return replace(self, columns=columns)
+
     def data_lengths(self, field: Field) -> np.ndarray | None:
         """Lengths as the data has them: uncut, without START and END."""
         lengths = self.columns[source_of(field)].lengths

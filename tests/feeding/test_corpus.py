@@ -73,6 +73,7 @@ def test_statistics_equal_plain_counts(texts, field, buffer_size):
         unknown=sum(text.count("new") for text in texts),
         truncated=sum(len(text) + field.add_end > (field.max_length or 99) for text in texts),
         mean_length=pytest.approx(sum(fed) / len(fed)),
+        empty=texts.count([]),
         max_length=max(fed),
         longest=fed.index(max(fed)),
         first_unknown=next((index for index, text in enumerate(texts) if "new" in text), None),
@@ -118,7 +119,9 @@ def test_fields_may_encode_in_their_own_way(scheme, buffer_size):
         assert batch[number].tolist() == batch.indices.tolist()
         assert batch[backwards].tolist() == [[5, 5, 4, END]] * len(batch)
         assert list(batch.lengths) == [backwards]
-    assert corpus.statistics()[number] == Statistics(examples=25)
+    assert corpus.statistics()[number] == Statistics(
+        examples=25, largest=24, largest_at=24, next_largest=23
+    )
     assert corpus.statistics()[backwards].truncated == 0
 
 

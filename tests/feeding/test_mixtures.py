@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -77,7 +78,9 @@ def test_outside_training_a_mixture_is_its_parts_joined(parallel, scheme, buffer
     assert sorted(order(corpus.batches(scheme))) == list(range(28))
     assert parallel.read(corpus.take([27, 0, 11, 10])) == [pairs[i] for i in (27, 0, 11, 10)]
     for field, expected in joined.statistics().items():
-        assert vars(corpus.statistics()[field]) == pytest.approx(vars(expected))
+        assert corpus.statistics()[field] == replace(
+            expected, mean_length=pytest.approx(expected.mean_length)
+        )
 
 
 def test_a_streamed_mixture_streams_its_parts(parallel):
