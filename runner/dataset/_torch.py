@@ -88,6 +88,8 @@ class IndexedDataset(Dataset):
         shuffled: bool | None,
     ) -> None:
         self._rows, self._length = rows, rows.count()
+        # With the same seeds, a validation set and a test set of random items would be equal.
+        self._first_seed = int(digest(name)[:8], 16)
         self._kept: list[_Row] | None = None
         self._picked: tuple[list[int], list[_Row]] = [], []
         series = {key: _Indexed(self, place, self._length) for place, key in enumerate(rows.series)}
@@ -120,7 +122,7 @@ class IndexedDataset(Dataset):
         rows = []
         with _restoring_generators():
             for index in indices:
-                _seed_generators(index)
+                _seed_generators(self._first_seed + index)
                 rows.append(self._rows.at(index))
         return rows
 
@@ -142,7 +144,7 @@ class IndexedDataset(Dataset):
             for index in range(0, self._length, max(self._length // _COMPARED_ITEMS, 1)):
                 hashes = []
                 for _ in range(2):
-                    _seed_generators(index)
+                    _seed_generators(self._first_seed + index)
                     hashes.append([examples_hash([value]) for value in self._rows.at(index)])
                 same = [was and one == other for was, one, other in zip(same, *hashes, strict=True)]
         return same
@@ -189,11 +191,11 @@ def _restoring_generators() -> Iterator[None]:
             torch.set_rng_state(torch_state)
 
 
-def _seed_generators(index: int) -> None:
-    random.seed(index)
-    np.random.seed(index % 2**32)
+def _seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(index)
+        torch.default_generator.manual_seed(seed)
 
 
 def _bytes_of(value: Any) -> int:

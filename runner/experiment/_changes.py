@@ -13,6 +13,7 @@ from runner.experiment._record import (
     adapt_document,
     data_hashes,
     file_hashes,
+    listed_hashes,
     read_recorded,
     writable_sections,
 )
@@ -26,8 +27,19 @@ _HINT = "undo the change, go on regardless with --allow-changes, or start again 
 def changes_since_start(folder: RunFolder, plan: Plan) -> Iterator[Problem]:
     yield from _changed_settings(folder, plan)
     datasets = {dataset.name: dataset for dataset in [*plan.corpora, *plan.inferences]}
-    for name, hashes in data_hashes(plan).items():
+    # Format 1 has no hashes of listed files. Of a map-style dataset it hashed one random fetch,
+    # which cannot be made again.
+    listed = folder.manifest.get("listed", {})
+    corpora = [*plan.corpora.values(), *(each.corpus for each in plan.inferences.values())]
+    unknown = {each.dataset.name for each in corpora if each.fetches_anew} - listed.keys()
+    for name, hashes in listed_hashes(plan).items() if listed else ():
         for series, found in hashes.items():
+            if listed.get(name, {}).get(series, found) != found:
+                lists = ", ".join(datasets[name].files(series))
+                message = f"a file that {lists} names has changed (series '{series}' of '{name}')"
+                yield Problem(message, Setting(datasets[name], "data"), _HINT)
+    for name, hashes in data_hashes(plan).items():
+        for series, found in hashes.items() if name not in unknown else ():
             if folder.manifest["data"].get(name, {}).get(series, found) != found:
                 files = ", ".join(datasets[name].files(series)) or "not from files"
                 message = f"series '{series}' of '{name}' has changed ({files})"

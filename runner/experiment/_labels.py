@@ -7,7 +7,7 @@ from runner.config.document import Document, Section
 from runner.config.values import ObjectRef
 from runner.decoders import Classifier, SequenceLabeler
 from runner.runners import Runner
-from runner.vocabulary import Vocabulary
+from runner.vocabulary import Vocabulary, load
 from runner.vocabulary._labels import whole_label
 from runner.vocabulary._saved import load_earlier_labels
 from runner.vocabulary._texts import IGNORED, as_tokens
@@ -46,7 +46,7 @@ def _without_ignored(output: list[str], reference: list[str]) -> _Pairs:
 
 
 def earlier_labels(document: Document, folder: RunFolder) -> dict[str, Vocabulary]:
-    """The run's label vocabularies, by section, that its data would not give again as they are."""
+    """The run's labels and word lists, by section, that its data would not give again."""
     of_classifiers = {
         entry.value.name
         for section in document.sections.values()
@@ -61,7 +61,16 @@ def earlier_labels(document: Document, folder: RunFolder) -> dict[str, Vocabular
         closed = _class_name(section) == "labels"
         if closed or name in of_classifiers:
             found[name] = load_earlier_labels(str(folder / path), closed)
+        if found.get(name) is None and _may_have_lost_a_word(section):
+            found[name] = load(str(folder / path))
     return {name: labels for name, labels in found.items() if labels is not None}
+
+
+def _may_have_lost_a_word(section: Section) -> bool:
+    """Runs of format 1 took the first line of a plain word list for a header, without asking."""
+    counts = section.entry("contains_frequencies")
+    is_plain_list = _class_name(section) == "from_wordlist" and counts and not counts.value
+    return bool(is_plain_list) and section.entry("contains_header") is None
 
 
 def _class_name(section: Section) -> str:

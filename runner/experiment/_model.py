@@ -131,7 +131,8 @@ class Model:
             *self.test_sets,
             *others,
         ]
-        files = [path for each in candidates if isinstance(each, Dataset) for path in each.files()]
+        datasets = dict.fromkeys(each for each in candidates if isinstance(each, Dataset))
+        files = [path for each in datasets for path in (*each.files(), *each.listed_files())]
         files += [path for *_, path in builder.model_files()]
         return [*files, *map(str, builder.user_files().values())]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner import secrets, vocabulary
 from runner._run_folder import ASSETS, CODE, ORIGINAL_INI, RESOLVED_INI, RunFolder
-from runner._storage import atomic, file_digest, write_text
+from runner._storage import atomic, digest, file_digest, write_text
 from runner.config._items import references
 from runner.config.document import Document
 from runner.config.printing import format_document, format_value
@@ -41,6 +41,18 @@ def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], li
 
 def data_hashes(plan: Plan) -> dict[str, dict[str, str]]:
     return {each.name: each.content_hash() for each in [*plan.corpora, *plan.inferences]}
+
+
+def listed_hashes(plan: Plan) -> dict[str, dict[str, str]]:
+    """For each series that is read from list files, a hash of the files that they name."""
+    return {
+        dataset.name: {
+            series: digest(*map(file_digest, paths))
+            for series in dataset.series
+            if (paths := dataset.listed_files(series))
+        }
+        for dataset in dict.fromkeys([*plan.corpora, *plan.inferences])
+    }
 
 
 def file_hashes(model: Model) -> dict[str, str]:
@@ -101,6 +113,7 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
             "defaults": {name: keys for name, keys in defaults.items() if keys},
             "outputs": _outputs_inside(folder, model),
             "data": data_hashes(plan),
+            "listed": listed_hashes(plan),
             "hashes": file_hashes(model),
             "starts": [*starts, provenance(model, folder, len(starts), withheld)],
         }

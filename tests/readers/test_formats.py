@@ -55,6 +55,8 @@ def load(tmp_path):
             [1, 3, 4],
         ),
         ('{"t": "a  b"}', readers.jsonl_reader("t", tokenize=False), ["a  b"], [1]),
+        ("a\tB\n#\tO\n\t\nc\tO\n", readers.conll_reader(), [["a", "#"], ["c"]], [1, 4]),
+        ("-DOCSTART- O\n\na x B\r\nb y O", readers.conll_reader(3), [["B", "O"]], [3]),
         (CONLLU, readers.conllu_reader(), [["de", "el", "mar"], ["#"]], [3, 9]),
         (CONLLU, readers.conllu_reader("upos"), [["ADP", "DET", "NOUN"], ["SYM"]], [3, 9]),
     ],
@@ -79,6 +81,16 @@ def test_examples_and_their_lines(load, text, reader, examples, lines):
         ("text,y\na\n", readers.csv_reader("text"), 2, "has 1 column"),
         ('text,y\na,b\n"c,d\ne,f\n', readers.csv_reader("y"), 3, "must end in a quote"),
         ("text,y\na,b\ntext,y\n", readers.csv_reader("y"), 3, "repeats the header"),
+        ("t,y\na,12\nb,8\nc,3\n,23\n", readers.csv_reader("t"), 5, "total row"),
+        ("t,y\na,12\nb,8\nTotal,20\nc,3\n", readers.csv_reader("y"), 4, "total row"),
+        ('t,y\na,$900\nb,$800\nSum:,"$1,700"\n', readers.csv_reader("t"), 4, "total row"),
+        ("t;y\na;1,5\nb;2,5\nAverage;2\n", readers.csv_reader("y", ";"), 4, "total row"),
+        ("t,y\n" + "a,0.1\n" * 600 + "Celkem,60\n", readers.csv_reader("y"), 602, "total row"),
+        ("t,y\n,kg\na,1\nb,NA\nc,1\n", readers.csv_reader("t"), 2, "row of units"),
+        ("x,y\nm2,1/s\n" + "1,2\n" * 3, readers.csv_reader("y"), 2, "row of units"),
+        ("t,y\na,1\nb,0\nc,1\n", readers.csv_reader(1), 1, "seems to be a header"),
+        ("a\tB\nb\tO\n\t\n" * 3, readers.tsv_reader(2), 3, "conll_reader"),
+        ("a B\nO\n", readers.conll_reader(), 2, "has 1 column"),
         ('"text"\t"y"\n', readers.tsv_reader("y"), 1, "quotechar"),
         ('{"text": 1}\n{"txt": 1}', readers.jsonl_reader("text"), 2, "no field 'text'"),
         ('[\n{"t": 1}\n]', readers.jsonl_reader("t"), 1, "no outer list"),
@@ -141,3 +153,19 @@ def test_columns_of_one_file_do_not_share_cached_ids(load):
 def test_vectors(load):
     first, second = load("1 2.5\n\n-3e1\n", readers.FloatVectorReader).get_series("s")
     assert (first.tolist(), second.tolist(), first.dtype) == ([1, 2.5], [-30], np.float32)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["a,1", "b,2", ",3"],
+        ["a,1", "b,1", "c,1", "d,3", "e,1"],
+        ["a,1", "b,0", "c,0", "total,1"],
+        ["a,2", "b,3", "total waste of time,5"],
+        ["a,NA", "b,1", "c,2", "d,1"],
+        ["a,1\n", "b,0\n", "c,1\n", "d,1\n"],
+        ["a b,1", "c,0\n"] * 4,
+    ],
+)
+def test_rows_that_only_resemble_totals_units_or_sentences_are_examples(load, rows):
+    assert len(load("\n".join(["t,y", *rows]), readers.csv_reader("y"))) == len(rows)
