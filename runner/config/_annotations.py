@@ -1,6 +1,7 @@
 """Taking annotations apart, comparing them, and saying them in words."""
 
 import inspect
+import os
 import types
 import typing
 from collections import abc
@@ -59,6 +60,23 @@ def base_of(annotation: Any) -> Any:
 def is_plain(member: Any) -> bool:
     """Whether the language can write such a value without a section or a dotted name."""
     return base_of(member) in (*SCALARS, *SEQUENCES, *MAPPINGS, Literal)
+
+
+def takes_text(annotation: Any) -> bool:
+    """Whether the annotation names strings, or certain strings, among what it takes."""
+    return any(
+        member is str or (base_of(member) is Literal and str in map(type, get_args(member)))
+        for member in bare_alternatives(annotation)
+    )
+
+
+def takes_only_data(annotation: Any) -> bool:
+    """Whether it takes no class, function or other object that a dotted name could stand for."""
+    return all(
+        is_plain(member)
+        or (isinstance(base := base_of(member), type) and issubclass(base, os.PathLike))
+        for member in bare_alternatives(annotation)
+    )
 
 
 def may_hold_text(annotation: Any) -> bool:

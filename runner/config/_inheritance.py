@@ -45,6 +45,7 @@ def _section(lineage: list[Block], parent: str | None, scope: Scope, report: Rep
                     from_override=assignment.from_override,
                     uses_time=found.uses_time,
                     outside_values=found.outside_values,
+                    bare=found.bare,
                 )
     return section
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.arguments import Deferred
-from runner.config._annotations import may_hold_text
+from runner.config._annotations import may_hold_text, takes_only_data, takes_text
 from runner.config._binding import Argument, bind, takes_section_name
 from runner.config._faults import explain_fault, shown, unquoted
 from runner.config._files import exists
@@ -118,6 +118,8 @@ class Planner:
                 self._foresee_object(reference, entry, index)
 
     def _check(self, argument: Argument) -> Verdict | None:
+        if not self._settle_bare_text(argument):
+            return None
         failures = []
 
         def foresee(index: Index, leaf: Any) -> Any:
@@ -132,6 +134,33 @@ class Planner:
 
         verdict = self.judge(argument, map_leaves(argument.entry.value, foresee))
         return None if failures or verdict.faults else verdict
+
+    def _settle_bare_text(self, argument: Argument) -> bool:
+        """Make an override without quotes a string if its argument wants one, or else say why not.
+
+        The entry itself is changed, so that the run folder records what was built.
+        """
+        entry, parameter = argument.entry, argument.parameter
+        if entry.bare is None or entry.value is INVALID:
+            return True
+        annotation = parameter.annotation
+        if annotation is Any and isinstance(parameter.default, bool | int | float | str):
+            annotation = type(parameter.default)
+        if isinstance(entry.value, str):
+            # Where anything goes, `1,000` and `yes` are more likely slips than text.
+            slips = [each for each in entry.bare.mistakes if "needs quotes" not in each.message]
+            if not takes_text(annotation):
+                self._log.extend(slips)
+                return not slips
+        elif takes_text(annotation):
+            if isinstance(entry.value, ClassSymbol):
+                is_text = takes_only_data(annotation) or exists(Path(entry.bare.text))
+            else:
+                faults = Judge(False, False)(entry.value, annotation).faults
+                is_text = any(fault.kind == "type" for fault in faults)
+            if is_text:
+                entry.value = entry.bare.text
+        return True
 
     def _foresee_object(self, reference: ObjectRef, entry: Entry, index: Index) -> Any:
         name = reference.name

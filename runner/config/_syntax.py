@@ -21,10 +21,11 @@ VARS, DEFAULT, INCLUDE = SPECIAL_SECTIONS = ("vars", "DEFAULT", "include")
 
 @dataclass(frozen=True, slots=True)
 class Constant:
-    """A value that needs no expansion."""
+    """A value that needs no expansion. `spelling` is how it was written, if without quotes."""
 
     value: Any
     location: Location
+    spelling: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,18 @@ class Unreadable:
 Node = Constant | Variable | Template | Collection | Unreadable
 
 
+@dataclass(frozen=True, slots=True)
+class BareText:
+    """An override without quotes or brackets, which is a string if its argument takes one.
+
+    Attributes:
+        mistakes: Why it is no other value either, if it is none.
+    """
+
+    text: str
+    mistakes: tuple[Diagnostic, ...] = ()
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Assignment:
     """`key[variant]=value`. `folder` is what `{HERE}` means in it."""
@@ -76,6 +89,7 @@ class Assignment:
     node: Node
     folder: Path
     from_override: bool = False
+    bare: BareText | None = None
 
 
 @dataclass

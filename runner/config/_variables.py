@@ -14,6 +14,7 @@ from runner.config._syntax import (
     CHARACTERS,
     DICT_KEY_TYPES,
     Assignment,
+    BareText,
     Collection,
     Constant,
     Node,
@@ -32,7 +33,7 @@ _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
 
 @dataclass(frozen=True, slots=True)
 class Expanded:
-    """A value. `spelling` is its text in the environment, so that "{ID}" keeps the zeros of 007."""
+    """A value. `spelling` is how it was written, so that "{version}" keeps the zero of 1.10."""
 
     value: Any
     place: Place
@@ -41,6 +42,7 @@ class Expanded:
     nesting: int = 0
     spelling: str | None = None
     outside_values: tuple[OutsideValue, ...] = ()
+    bare: BareText | None = None
 
 
 class Scope:
@@ -76,15 +78,18 @@ class Scope:
         """The value of an assignment, which is `INVALID` after a mistake in any part of it."""
         if assignment not in self._done:
             self._active.append(assignment)
-            self._done[assignment] = self._node(assignment.node, depth)
+            found = self._node(assignment.node, depth)
+            self._done[assignment] = replace(found, bare=assignment.bare or found.bare)
             self._active.pop()
         return self._done[assignment]
 
     def _node(self, node: Node, depth: int) -> Expanded:
         try:
             match node:
-                case Constant(value=value):
-                    return Expanded(value, Place(node.location), size=_size(value))
+                case Constant(value=value, spelling=spelling):
+                    place = Place(node.location, spelling=spelling)
+                    size = max(_size(value), len(spelling or ""))
+                    return Expanded(value, place, size=size, spelling=spelling)
                 case Variable():
                     return self._variable(node, depth)
                 case Template():

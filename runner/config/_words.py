@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from dataclasses import replace
 
 from runner.config._report import Mistake, brief
 from runner.config._syntax import DOTTED_NAME, REFERENCE, VARIABLE_NAME, Constant, Variable
@@ -23,7 +24,7 @@ def parse_word(text: str, location: Location, key: str, nested: bool) -> Constan
     if node is None:
         message, hint = _explain(text, location, key, nested)
         raise Mistake(message, location, hint)
-    return node
+    return replace(node, spelling=text) if isinstance(node, Constant) else node
 
 
 def _read(text: str, location: Location) -> Constant | Variable | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.config._syntax import BareText
 from runner.errors import Diagnostic, Location
 
 
@@ -16,11 +17,15 @@ def current_time() -> str:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value and its items were written, and where a `$variable` brought it in."""
+    """Where a value and its items were written, and where a `$variable` brought it in.
+
+    `spelling` is the text of a value without quotes or brackets, such as 1.10.
+    """
 
     location: Location
     items: tuple["Place", ...] = ()
     use_site: Location | None = None
+    spelling: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Entry:
     from_override: bool = False
     uses_time: bool = False
     outside_values: tuple[OutsideValue, ...] = ()
+    bare: BareText | None = None
 
     def locate(self, index: tuple[int, ...] = ()) -> Location:
         """The place of the value, or of the deepest item that exists on the way to `index`."""
@@ -52,6 +58,10 @@ class Entry:
     def use_site(self, index: tuple[int, ...] = ()) -> Location | None:
         """Where this entry uses the `$variable` that the item at `index` came from, if any."""
         return next((place.use_site for place in self._path(index) if place.use_site), None)
+
+    def spelling(self, index: tuple[int, ...] = ()) -> str | None:
+        """How the item at `index` was written, if it has neither quotes nor brackets."""
+        return self._path(index)[-1].spelling
 
     def _path(self, index: tuple[int, ...]) -> list[Place]:
         path = [self.place]
@@ -96,6 +106,8 @@ class Document:
     parents: set[str] = field(default_factory=set)
     # Sections that are meant to be unused here, such as a sweep's other choices.
     spare: set[str] = field(default_factory=set)
+    # Sections that build nothing, such as [sweep]. Their secrets must still be kept.
+    set_aside: dict[str, Section] = field(default_factory=dict)
     time: str = field(default_factory=current_time)
     variables: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)

@@ -31,12 +31,13 @@ def withhold_secrets(document: Document) -> Withheld:
 
 def _withhold(document: Document, known: set[str]) -> Withheld:
     result = Withheld()
-    for name, section in document.sections.items():
+    for name, section in (document.sections | document.set_aside).items():
         result.sections[name] = {}
         for key, entry in section.entries.items():
             new_name = re.sub(r"\W|^(?=\d)", "_", f"{name}_{key}_secret").upper()
             withholder = _Withholder(entry.outside_values, new_name, known, result.secrets)
             result.sections[name][key] = withholder.withhold(key, entry.value)
+    result.sections = {name: result.sections[name] for name in document.sections}
     return result
 
 

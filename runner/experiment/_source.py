@@ -95,7 +95,7 @@ def _leave_out_sweep(document: Document) -> bool:
     # One that only overrides make stays, so that a check says that they match nothing.
     if (section := sweep_section(document)) is None or section.from_override:
         return False
-    del document.sections[SWEEP]
+    document.set_aside[SWEEP] = document.sections.pop(SWEEP)
     values = [entry.value for entry in section.entries.values()]
     document.spare |= {reference.name for _, reference in references(values)}
     return True

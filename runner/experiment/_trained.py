@@ -85,7 +85,7 @@ class Trained:
         model = self.model
         if model.hardware.device.type != "cpu":
             message = f"int8 runs on a CPU, and the model is on {model.hardware.device}"
-            raise RunnerError(message, """set device="cpu", as with -s 'device="cpu"'""")
+            raise RunnerError(message, 'set device="cpu", as with -s device=cpu')
         if int8_levels() is None:
             raise RunnerError("int8 needs an x86 CPU with AVX2, and a build of torch with oneDNN")
         for graph in model.graph, *model.replicas:

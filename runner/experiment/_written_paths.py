@@ -24,6 +24,9 @@ def moved_values(
                 is_path = index[1:] == (1,) if key == "outputs" else _WRITTEN.fullmatch(key)
                 return move(name, leaf) if is_path and isinstance(leaf, str) else leaf
 
+            bare = document.sections[name].entries[key].bare
+            if bare and value is not None and _WRITTEN.fullmatch(key.lower()):
+                value = bare.text  # `encoder.ckpt` has the form of a dotted name.
             if (new := map_leaves(value, change)) != value:
                 yield name, key, new
 

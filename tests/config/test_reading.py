@@ -205,7 +205,7 @@ def test_overrides():
         ({"variants": ["bigg"]}, "'big'"),
         ({"overrides": ["a.x"]}, "section.key=value"),
         ({"overrides": ["a.=1"]}, "section.key=value"),
-        ({"overrides": ["a.x=out/b"]}, "shell"),
+        ({"overrides": ["a.x=[out/b]"]}, "shell"),
     ],
 )
 def test_wrong_options(options, words):
