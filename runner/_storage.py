@@ -9,6 +9,9 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+# These stand for a descriptor that is open already, even where a regular file is behind it.
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -29,6 +32,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
+def is_stream(name: str) -> bool:
+    """Whether the name is of a pipe or a device, which is written to and never replaced."""
+    path = Path(name)
+    return name.startswith(_DESCRIPTORS) or (path.exists() and not path.is_file())
+
+
 def why_unwritable(name: str, folder: bool = False) -> str | None:
     """Why a file, or a folder, could not be written there. Missing parents would be made."""
     try:
@@ -44,7 +53,12 @@ def why_unwritable(name: str, folder: bool = False) -> str | None:
         return f"'{existing}' is a file, not a folder"
     if any(len(os.fsencode(piece)) > 240 for piece in path.relative_to(existing).parts):
         return "the name is too long"
-    return None if os.access(existing, os.W_OK) else f"there is no permission to write '{existing}'"
+    # A file is replaced by writing another one beside it, so its folder must allow that.
+    is_replaced = existing == path and not folder and not is_stream(name)
+    for each in [existing, existing.parent] if is_replaced else [existing]:
+        if not os.access(each, os.W_OK | os.X_OK if each.is_dir() else os.W_OK):
+            return f"there is no permission to write '{each}'"
+    return None
 
 
 def digest(*pieces: object) -> str:
@@ -57,9 +71,13 @@ def file_digest(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("RUNNER_CACHE") or user_cache_path("runner")) / kind
+
+
 def cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
     """The cache's file for `key`. One process calls `write` to make it while the others wait."""
-    folder = Path(os.environ.get("RUNNER_CACHE") or user_cache_path("runner")) / kind
+    folder = cache_folder(kind)
     path = folder / key
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,9 @@ def execute(options: argparse.Namespace) -> int:
     found, failed = [], False
     for path in options.ini:
         given = {"variables": options.var, "variants": options.variant, "strict": options.strict}
-        experiment = Experiment(path, config_changes=options.set, **given)
+        experiment = Experiment(
+            path, overwrite_output_dir=options.overwrite, config_changes=options.set, **given
+        )
         try:
             diagnostics = experiment.check()
             if experiment._source.declares_sweep:

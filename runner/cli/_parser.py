@@ -47,8 +47,8 @@ def _conflict(options: argparse.Namespace) -> str | None:
         piped = options.input or options.output or options.n_best is not None or options.score
         if options.data and piped:
             return "DATA_INI names the inputs and outputs; leave it out to use these flags"
-        if not options.data and (options.json or options.grid):
-            return "--json and --sge go with a DATA_INI"
+        if not options.data and (options.json or options.grid or options.overwrite):
+            return "--json, --overwrite and --sge go with a DATA_INI"
         if (options.n_best is not None or options.score) and len(options.output) > 1:
             return "--n-best and --score give one output"
     if options.command == "sweep" and options.check and options.resume:
@@ -82,6 +82,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("ini", nargs="+", metavar="INI", help="experiment files")
     add("--json", metavar="FILE", help="write the diagnostics here; - is stdout")
+    _switch(parser)("-f", "--overwrite", help="check as for train --overwrite")
     _changes(parser)
 
 
@@ -92,7 +93,11 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write the test scores here; - is stdout")
     switch("-i", "--init", help="write the run folder and stop")
     either = _switch(parser.add_mutually_exclusive_group())
-    either("-f", "--overwrite", help="move an earlier run to previous/N/")
+    either(
+        "-f",
+        "--overwrite",
+        help="move an earlier run to previous/N/; replace other files",
+    )
     either("--resume", help="continue the run, or start it")
     switch("--allow-changes", help="resume although the INI or data has changed")
     _changes(parser)
@@ -105,6 +110,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("data", nargs="?", metavar="DATA_INI", help="datasets to run on and score")
     add("--json", metavar="FILE", help="write DATA_INI's scores here; - is stdout")
     _switch(parser)("--sge", "-g", "--grid", dest="grid", help="run this SGE task's share of it")
+    _switch(parser)("-f", "--overwrite", help="let DATA_INI's outputs replace other files")
     _pairs(parser, "--input", "SERIES=PATH", "read a series; - is stdin")
     _pairs(parser, "--output", "SERIES=PATH", "write a series; - is stdout")
     _weights(parser)

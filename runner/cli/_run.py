@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from runner._storage import is_stream
 from runner.cli._reporting import (
     is_stdout,
     require_json_path,
@@ -24,10 +25,10 @@ from runner.errors import RunnerError
 from runner.experiment import _inputs
 from runner.experiment._assembly import check_data
 from runner.experiment._check_data import cut_problems
-from runner.experiment._check_paths import why_forbidden
 from runner.experiment._console import Console
 from runner.experiment._data_file import Slice, run_data_file
 from runner.experiment._inference import Inference
+from runner.experiment._outputs import OutputFiles
 from runner.experiment._source import Source
 from runner.experiment._trained import Trained
 from runner.readers._lines import MAX_LINE_LENGTH, lines_of, read_lines
@@ -37,6 +38,8 @@ from runner.writers._text import as_line
 
 # Lines of a pipe that are sorted into batches together. Memory stays flat however many follow.
 _CHUNK = 10_000
+# What the writer may add to the name of an output, depending on the data.
+_SUFFIXES = ("", ".npy", ".npz")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -48,7 +51,14 @@ def execute(options: argparse.Namespace) -> int:
     part = _grid_slice() if options.grid else None
     checkpoints = options.checkpoint or None
     scores = run_data_file(
-        source, options.data, checkpoints, options.strict, Console(), part, options.int8
+        source,
+        options.data,
+        checkpoints,
+        options.strict,
+        Console(),
+        part,
+        options.int8,
+        options.overwrite,
     )
     show_scores(((dataset.name, metrics) for dataset, metrics in scores), options.json)
     return 0
@@ -59,8 +69,8 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
     inputs = [options.model, *files.values(), *filter(None, [options.score])]
     _require_free(list(outputs.values()), inputs)
     trained = Trained.from_source(source, options.checkpoint, options.strict)
-    for path in outputs.values():
-        if not is_stdout(path) and (cause := why_forbidden(trained.model, path)):
+    for name in (path + x for path in outputs.values() if not is_stdout(path) for x in _SUFFIXES):
+        if not is_stream(name) and (cause := OutputFiles(trained.model).why_forbidden(name)):
             raise RunnerError(cause)
     trained.load(options.checkpoint)
     if options.int8:
@@ -118,7 +128,7 @@ def _require_free(outputs: list[str], inputs: list[str]) -> None:
         read.append(os.fstat(sys.stdin.fileno()))
     for number, path in enumerate(paths):
         require_writable(path)
-        for name in (Path(path + suffix) for suffix in ("", ".npy", ".npz")):
+        for name in (Path(path + suffix) for suffix in _SUFFIXES):
             if name.is_file() and any(os.path.samestat(name.stat(), each) for each in read):
                 raise RunnerError(f"writing '{name}' would overwrite an input")
         earlier = [Path(each).resolve() for each in paths[:number]]

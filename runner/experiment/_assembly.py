@@ -27,6 +27,7 @@ from runner.experiment._inference import Inference
 from runner.experiment._labels import earlier_labels
 from runner.experiment._limits import find_cuts, overlong_problems
 from runner.experiment._model import Model
+from runner.experiment._outputs import OutputFiles
 from runner.experiment._plan import Plan
 from runner.experiment._settings import DEFAULT_SEED, TRAINING_KEYS, Main, listed
 from runner.experiment._summary import summarize
@@ -38,16 +39,16 @@ from runner.graph._walk import readers_of
 
 
 def assemble_for_training(
-    document: Document, strict: bool, resuming: bool = False
+    document: Document, strict: bool, resuming: bool = False, overwrite: bool = False
 ) -> tuple[Plan, list[str]]:
     """A plan whose model has its first weights and is blessed, and a summary of it."""
     kept = earlier_labels(document, RunFolder(document.output)) if resuming else {}
     builder = Builder(document, existing=kept)
     model = _build(builder, skip=())
-    tests = model.test_sets
+    tests, files = model.test_sets, OutputFiles(model, overwrite)
     _report(builder, _check_series.input_problems(model, tests))
     if model.is_sound("output", "postprocess"):
-        _report(builder, _check_paths.output_problems(model, tests))
+        _report(builder, _check_paths.output_problems(files, tests))
     _report(builder, _check_settings.training_problems(model))
     if model.is_sound("runners", "postprocess"):
         _report(builder, _check_series.evaluation_problems(model))
@@ -73,11 +74,14 @@ def assemble_for_training(
         model.note_empty_targets(plan.corpora.values())
     with _collecting(builder), leaving_no_trace(model):
         _report(builder, bless_trainers(plan))
+    written = []
     with leaving_no_trace(model):
         for dataset, inference in plan.inferences.items():
             if not _has_errors(builder):
                 with _collecting(builder):
-                    bless_runners(inference, writes=dataset in tests)
+                    outputs = bless_runners(inference)
+                    written += files.rehearse(dataset, outputs) if dataset in tests else []
+    _report(builder, _check_paths.written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return plan, summarize(plan, statistics)
 
@@ -90,18 +94,19 @@ def assemble_for_running(document: Document, existing: dict[str, Any], strict: b
     return model
 
 
-def check_test_sets(model: Model, tests: Sequence[Dataset], strict: bool) -> list[Inference]:
+def check_test_sets(files: OutputFiles, tests: Sequence[Dataset], strict: bool) -> list[Inference]:
     """Check and bless datasets that a trained model is about to run on."""
-    builder = model.builder
+    model, builder = files.model, files.model.builder
     _report(builder, _check_series.input_problems(model, tests))
-    _report(builder, _check_paths.output_problems(model, tests))
+    _report(builder, _check_paths.output_problems(files, tests))
     builder.raise_errors()
-    inferences = []
+    inferences, written = [], []
     for dataset in tests:
         with _collecting(builder), model.active("blessing"):
             inferences.append(inference := Inference(model, dataset))
             check_data(inference)
-            bless_runners(inference, writes=True)
+            written += files.rehearse(dataset, bless_runners(inference))
+    _report(builder, _check_paths.written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return inferences
 

@@ -1,11 +1,9 @@
 """A rehearsal on a few real examples, so that what would fail at hour three fails now."""
 
 import copy
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 
 from runner._workers import Workers
 from runner.dataset import Dataset
@@ -16,10 +14,10 @@ from runner.experiment._checkpoints import require_storable, stateful_objects
 from runner.experiment._faults import explain_not_finite
 from runner.experiment._inference import (
     Inference,
+    Outputs,
     can_evaluate,
     metrics_of,
     output_series,
-    write_outputs,
 )
 from runner.experiment._meter import new_recorder
 from runner.experiment._model import Model
@@ -82,8 +80,8 @@ def bless_trainers(plan: Plan) -> Iterator[Problem]:
     yield from _untrained(plan, reached)
 
 
-def bless_runners(inference: Inference, writes: bool) -> None:
-    """Run, postprocess, evaluate and, into a scratch folder, write."""
+def bless_runners(inference: Inference) -> Outputs:
+    """Run, postprocess and evaluate a few examples, and return their outputs."""
     model, dataset = inference.model, inference.dataset
     with model.blaming(dataset, f"reading '{dataset.name}'"):
         examples = inference.corpus.telling_examples()
@@ -104,9 +102,7 @@ def bless_runners(inference: Inference, writes: bool) -> None:
         hint = "the last validation set chooses checkpoints"
         problem = Problem(message, Setting(None, "val_dataset", (-1,)), hint)
         raise RunnerError([model.builder.explain(problem)])
-    if writes and dataset.outputs:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_outputs(model, dataset, outputs, lambda path: f"{scratch}/{Path(path).name}")
+    return outputs
 
 
 def _read_references(model: Model, dataset: Dataset, produced: Iterable[str]) -> None:

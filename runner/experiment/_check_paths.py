@@ -1,22 +1,29 @@
-"""Paths that a run will write."""
+"""Checks the paths that a run will write, and that its writers can spell its outputs."""
 
-from collections.abc import Iterator, Sequence
+import codecs
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runner._run_folder import is_run_file, weights_file
-from runner._storage import why_unwritable
+from runner._run_folder import weights_file
+from runner._storage import is_stream, why_unwritable
 from runner.dataset import Dataset
 from runner.errors import Problem, Setting
 from runner.experiment._check_series import produced_series, series_hint
 from runner.experiment._check_settings import warning
 from runner.experiment._model import Model
+from runner.experiment._outputs import OutputFiles
 from runner.experiment._plan import training_nodes
+from runner.runners import Runner
 from runner.vocabulary import Vocabulary
+from runner.writers._text import as_line
+
+Target = tuple[str, Setting]
 
 
-def output_problems(model: Model, tests: Sequence[Dataset]) -> Iterator[Problem]:
-    targets = []
+def output_problems(files: OutputFiles, tests: Sequence[Dataset]) -> Iterator[Problem]:
+    """What shows before the model has run. Only then is it known which suffix a writer adds."""
+    model, targets = files.model, []
     for dataset in dict.fromkeys(tests):
         produced = produced_series(model, dataset)
         for index, (series, path, _) in enumerate(dataset.outputs):
@@ -26,41 +33,84 @@ def output_problems(model: Model, tests: Sequence[Dataset]) -> Iterator[Problem]
                 message = f"no runner makes series '{series}' here, so '{path}' is not written"
                 setting = Setting(dataset, "outputs", (index, 0))
                 yield warning(message, setting, series_hint(series, produced))
+        yield from _encoding_problems(model, dataset)
     for dataset in dict.fromkeys([*training_nodes(model), *model.validation_sets]):
         if dataset.outputs and dataset not in tests:
             message = f"only test sets write outputs, and '{dataset.name}' is not one"
             yield warning(message, Setting(dataset, "outputs"), "add it to test_datasets")
-    if model.trainers:
-        targets += _side_files(model)
     if model.trainers and (cause := why_unwritable(model.main.output, folder=True)):
         yield Problem(f"cannot write '{model.main.output}': {cause}", Setting(None, "output"))
         return
-    written: dict[Path, Setting] = {}
-    for path, setting in targets:
-        if cause := why_forbidden(model, path, tests):
+    for path, setting in [*targets, *_saved_parts(model), *_saved_vocabularies(model)]:
+        if cause := files.why_forbidden(path, tests):
             yield Problem(cause, setting)
-        elif (first := written.setdefault(Path(path).resolve(), setting)) is not setting:
-            other = replace(first, remark="the other one is here")
-            yield warning(f"two outputs are written to '{path}'", setting, None, other)
 
 
-def why_forbidden(model: Model, path: str, tests: Sequence[Dataset] = ()) -> str | None:
-    """Why the experiment must not write this file."""
-    if cause := why_unwritable(path):
-        return f"cannot write '{path}': {cause}"
-    target, folder = Path(path).resolve(), Path(model.main.output).resolve()
-    inputs = [*model.input_files(tests), str(model.builder.document.path)]
-    if target.exists() and any(target == Path(each).resolve() for each in inputs):
-        return f"writing '{path}' would overwrite an input"
-    if folder.is_relative_to(target) or is_run_file(folder, target):
-        return f"'{path}' is a name that the run folder needs"
-    return None
+def written_file_problems(
+    files: OutputFiles, tests: Sequence[Dataset], rehearsed: Sequence[Target]
+) -> Iterator[Problem]:
+    """What is wrong with the files that the writers were seen to make, and with the parts' own."""
+    targets = [*rehearsed, *_saved_parts(files.model)]
+    yield from filter(None, (files.problem(path, setting, tests) for path, setting in targets))
+    # A vocabulary has an `overwrite` of its own, so its file can only clash with the others.
+    yield from _clashes([*targets, *_saved_vocabularies(files.model)])
 
 
-def _side_files(model: Model) -> Iterator[tuple[str, Setting]]:
-    for part in model.graph.parts:
+def _clashes(targets: Iterable[Target]) -> Iterator[Problem]:
+    earlier: list[tuple[Path, str, Setting]] = []
+    for path, setting in targets:
+        if is_stream(path):
+            continue
+        file = Path(path).resolve()
+        for other_file, other_path, other_setting in earlier:
+            related = (replace(other_setting, remark="the other one is here"),)
+            if file == other_file:
+                message = f"two outputs are written to '{path}', so one of them would be lost"
+                yield Problem(message, setting, related=related)
+            elif file.is_relative_to(other_file) or other_file.is_relative_to(file):
+                message = f"'{path}' and '{other_path}' need one name for a file and for a folder"
+                yield Problem(message, setting, related=related)
+        earlier.append((file, path, setting))
+
+
+def _saved_parts(model: Model) -> Iterator[Target]:
+    for part in model.graph.parts if model.trainers else ():
         if part.save_checkpoint is not None:
             yield str(weights_file(part.save_checkpoint)), Setting(part, "save_checkpoint")
-    for built in model.builder.objects.values():
-        for path in built.requested_files if isinstance(built, Vocabulary) else ():
-            yield path, Setting(built, "save_file")
+
+
+def _saved_vocabularies(model: Model) -> Iterator[Target]:
+    for built in model.builder.objects.values() if model.trainers else ():
+        if isinstance(built, Vocabulary):
+            yield from ((path, Setting(built, "save_file")) for path in built.requested_files)
+
+
+def _encoding_problems(model: Model, dataset: Dataset) -> Iterator[Problem]:
+    """An untrained model may never say the one word that the writer cannot encode."""
+    runners = {runner.output_series: runner for runner in model.runners}
+    for index, (series, _, writer) in enumerate(dataset.outputs):
+        encoding = getattr(writer, "encoding", None)
+        if series not in runners or not encoding or codecs.lookup(encoding).name.startswith("utf"):
+            continue
+        try:
+            _all_words(runners[series]).encode(encoding)
+        except UnicodeEncodeError as error:
+            character = error.object[error.start]
+            yield Problem(
+                f"series '{series}' can hold {character!r}, which {encoding} cannot encode",
+                Setting(dataset, "outputs", (index, 2)),
+                "give the writer another `encoding`, such as utf-8",
+            )
+
+
+def _all_words(runner: Runner) -> str:
+    """The words that the runner can give, as its `postprocess` leaves them."""
+    vocabulary = getattr(runner.decoder, "vocabulary", None)
+    if not isinstance(vocabulary, Vocabulary):
+        return ""
+    outputs = [vocabulary.decode([index]) for index in range(len(vocabulary))]
+    try:
+        outputs = list(runner.postprocess(outputs)) if runner.postprocess else outputs
+    except Exception:  # It expects other outputs than lone words, so nothing can be said.
+        return ""
+    return " ".join(map(as_line, outputs))

@@ -10,7 +10,8 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError, Setting
 from runner.experiment._assembly import check_test_sets
 from runner.experiment._console import Console
-from runner.experiment._inference import metrics_of, output_series, write_outputs
+from runner.experiment._inference import metrics_of, output_series
+from runner.experiment._outputs import OutputFiles
 from runner.experiment._settings import DataMain
 from runner.experiment._source import Source
 from runner.experiment._trained import Trained
@@ -32,6 +33,7 @@ def run_data_file(
     console: Console,
     part: Slice | None = None,
     int8: bool = False,
+    overwrite: bool = False,
 ) -> Iterator[tuple[Dataset, dict[str, float]]]:
     """Check everything, and then run, write and score each dataset."""
     builder = Builder(read(path))
@@ -47,7 +49,8 @@ def run_data_file(
     if int8:
         trained.use_int8()
     tests = data.test_datasets if part is None else [_sliced(data.test_datasets, part)]
-    inferences = check_test_sets(model, tests, strict)
+    files = OutputFiles(model, overwrite, builder.document)
+    inferences = check_test_sets(files, tests, strict)
     for diagnostic in model.builder.diagnostics:
         console.show(diagnostic)
     for inference in inferences:
@@ -55,7 +58,7 @@ def run_data_file(
         with model.active("running"), builder.importing():
             results = inference.run(int8=int8, trained=True)
             outputs = output_series(model, dataset, results)
-            for written in write_outputs(model, dataset, outputs):
+            for written in files.write(dataset, outputs):
                 console.say(f"Wrote {written}.")
             metrics = metrics_of(model, dataset, results, outputs)
         yield dataset, metrics

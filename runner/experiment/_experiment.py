@@ -20,11 +20,11 @@ from runner.experiment._inference import (
     RunnerResult,
     SeriesView,
     metrics_of,
-    write_outputs,
 )
 from runner.experiment._inputs import Inputs
 from runner.experiment._loop import Scores
 from runner.experiment._model import Model
+from runner.experiment._outputs import OutputFiles
 from runner.experiment._plan import Plan
 from runner.experiment._settings import Main
 from runner.experiment._source import Changes, Source
@@ -39,7 +39,8 @@ class Experiment:
     Args:
         config_path: An INI file, a run folder, or a dict of sections.
         train_mode: Whether `build_model` builds all that training needs, or only the runners.
-        overwrite_output_dir: Set an earlier run in the output folder aside, in `previous/N/`.
+        overwrite_output_dir: Set an earlier run in the output folder aside, in `previous/N/`,
+            and let outputs replace files that no run of this experiment wrote.
         config_changes: Overrides: texts such as "encoder.depth=6", or values by "section.key".
         variables: Values of `[vars]`, in the same two forms.
         variants: Which `key[variant]=` lines apply.
@@ -176,8 +177,10 @@ class Experiment:
         trained = self._loaded()
         results, outputs = trained.run(dataset, self._progress(dataset, log_progress))
         if write_out:
-            with trained.model.active("writing"):
-                write_outputs(trained.model, dataset, outputs)
+            files = OutputFiles(trained.model, self._overwrite)
+            with trained.model.active("writing"), trained.model.blaming(dataset, "writing"):
+                files.require_safe(dataset, outputs)
+                files.write(dataset, outputs)
         return results, outputs, SeriesView(dataset)
 
     def evaluate(
@@ -223,7 +226,7 @@ class Experiment:
     def _plan(self, resuming: bool = False) -> Plan:
         if self._checked is None:
             document = self._source.read()
-            self._checked = assemble_for_training(document, self._strict, resuming)
+            self._checked = assemble_for_training(document, self._strict, resuming, self._overwrite)
         return self._checked[0]
 
     def _built(self) -> Model:

@@ -267,22 +267,6 @@ def metrics_of(
     return metrics
 
 
-def write_outputs(
-    model: Model, dataset: Dataset, outputs: Outputs, place: Callable[[str], str] = str
-) -> list[str]:
-    """Write the dataset's `outputs`, each to `place(path)`, and return those paths."""
-    written = []
-    for index, (series, path, writer) in enumerate(dataset.outputs):
-        if series in outputs:
-            try:
-                writer(place(path), outputs[series])
-            except Exception as error:
-                setting = Setting(dataset, "outputs", (index,))
-                raise model.failure(error, f"writing series '{series}'", setting) from error
-            written.append(place(path))
-    return written
-
-
 def _batch_growth(runner: Runner) -> int:
     decoder = runner.decoder
     if isinstance(decoder, BeamSearchDecoder):

@@ -12,10 +12,11 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.experiment._checkpoints import Checkpoints
 from runner.experiment._console import Console, format_metrics
-from runner.experiment._inference import Outputs, metrics_of, output_series, write_outputs
+from runner.experiment._inference import Outputs, metrics_of, output_series
 from runner.experiment._kept_outputs import keep_outputs
 from runner.experiment._meter import Meter
 from runner.experiment._metrics import MetricsLog
+from runner.experiment._outputs import OutputFiles
 from runner.experiment._period import Timer
 from runner.experiment._plan import Plan
 from runner.experiment._preview import preview
@@ -33,6 +34,7 @@ class Loop:
         self._plan, self._model = plan, plan.model
         self._folder, self._workers, self._console = folder, workers, console
         self._checkpoints = Checkpoints(folder / CHECKPOINTS)
+        self._files = OutputFiles(plan.model)
         self._state = TrainingState(plan, workers)
         self._metrics: MetricsLog | None = None
         self._saved_at: int | None = None
@@ -133,7 +135,7 @@ class Loop:
         for dataset in dict.fromkeys(model.test_sets):
             scores[dataset.name], outputs = self._evaluate(dataset, "test")
             self._keep("test", dataset, outputs)
-            for path in write_outputs(model, dataset, outputs) if self._workers.leads else ():
+            for path in self._files.write(dataset, outputs) if self._workers.leads else ():
                 self._console.say(f"Wrote {path}.")
         if self._metrics is not None:
             for sequence in model.main.visualize_embeddings or ():
@@ -232,7 +234,9 @@ class Loop:
         graph = self._model.graph
         for part in graph.parts if self._workers.leads else ():
             if part.save_checkpoint is not None:
-                Weights.of(graph, graph.family(part)).write(part.save_checkpoint)
+                path = weights_file(part.save_checkpoint)
+                with self._files.keeping_receipts(str(path)):
+                    Weights.of(graph, graph.family(part)).write(path)
 
     def _write_final(self) -> None:
         if self._workers.leads:

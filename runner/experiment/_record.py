@@ -157,7 +157,7 @@ def saved_vocabularies(document: Document, folder: RunFolder) -> dict[str, Any]:
 
 def require_python_values(document: Document, folder: RunFolder) -> None:
     """Refuse to run without values that were Python objects, which the folder cannot hold."""
-    needed = _sections_for_running(document)
+    needed = sections_for_running(document)
     absent = [
         name
         for name in folder.manifest["python_values"]
@@ -173,7 +173,8 @@ def require_python_values(document: Document, folder: RunFolder) -> None:
         )
 
 
-def _sections_for_running(document: Document) -> set[str]:
+def sections_for_running(document: Document) -> set[str]:
+    """`[main]` and all that it refers to outside the keys of training."""
     sections = document.plain()
     main = sections.get("main", {})
     found, values = {"main"}, [value for key, value in main.items() if key not in TRAINING_KEYS]

@@ -55,6 +55,11 @@ class Source:
         self.declares_sweep = _leave_out_sweep(document)
         return document
 
+    @property
+    def has_choices(self) -> bool:
+        """Whether variables or variants were given."""
+        return bool(self._variables or self._variants)
+
     def folder(self) -> RunFolder:
         folder = _output_of(self.read(must_be_sound=True))
         if folder is None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from runner import dataset as datasets
-from runner._run_folder import RunFolder
+from runner._run_folder import LOG, RunFolder
 from runner.checking import missing_series
 from runner.config.builder import Builder
 from runner.config.values import ObjectRef
@@ -18,6 +18,7 @@ from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError, Setting, SettingError
 from runner.experiment import _inputs
+from runner.experiment._as_trained import TRAINED_PIPELINE, restore_trained_model
 from runner.experiment._assembly import assemble_for_running
 from runner.experiment._check_data import cut_problems
 from runner.experiment._inference import Inference, Outputs, RunnerResult, output_series
@@ -57,6 +58,10 @@ class Trained:
         beside = RunFolder(Path(checkpoints[0]).parent) if checkpoints else None
         folders = (source.run, beside, source.output())
         record = next((each for each in folders if each is not None and each.holds_run), None)
+        # Weights from elsewhere say nothing of the run that the INI names.
+        has_weights = record is not None and (record is beside or not checkpoints)
+        if source.run is None and record and has_weights and (record / LOG).exists():
+            restore_trained_model(document, record, source.has_choices)
         existing = {} if record is None else saved_vocabularies(document, record)
         if source.run is not None:
             require_python_values(document, source.run)
@@ -100,6 +105,8 @@ class Trained:
         """A dataset whose readers and preprocessors are those of the training."""
         builder = self.model.builder
         section = self._record.manifest["pipeline"] if self._record else self._main_dataset()
+        if TRAINED_PIPELINE in builder.document.sections:
+            section = TRAINED_PIPELINE
         if section is None or section not in builder.document.sections:
             return Dataset("input", {})
         with datasets.unopened():

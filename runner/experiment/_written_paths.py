@@ -6,11 +6,31 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.config._items import Index, map_leaves
+from runner.config._items import Index, leaves, map_leaves
 from runner.config.document import Document
 
 # The keys that name such a file, beside the second item of each of `outputs`.
 _WRITTEN = re.compile(r"save_checkpoint|save_file|s_.+_out")
+
+
+def is_writing_key(key: str) -> bool:
+    return key.lower() == "outputs" or bool(_WRITTEN.fullmatch(key.lower()))
+
+
+def written_paths(document: Document) -> list[str]:
+    """Each path that the document tells a run to write, as it is spelled there."""
+    return [
+        leaf
+        for values in document.plain().values()
+        for key, value in values.items()
+        for index, leaf in leaves(value)
+        if _is_written_path(key, index, leaf)
+    ]
+
+
+def _is_written_path(key: str, index: Index, leaf: Any) -> bool:
+    is_path = index[1:] == (1,) if key.lower() == "outputs" else is_writing_key(key)
+    return is_path and isinstance(leaf, str)
 
 
 def moved_values(
@@ -20,9 +40,8 @@ def moved_values(
     for name, values in document.plain().items():
         for key, value in values.items():
 
-            def change(index: Index, leaf: Any, name: str = name, key: str = key.lower()) -> Any:
-                is_path = index[1:] == (1,) if key == "outputs" else _WRITTEN.fullmatch(key)
-                return move(name, leaf) if is_path and isinstance(leaf, str) else leaf
+            def change(index: Index, leaf: Any, name: str = name, key: str = key) -> Any:
+                return move(name, leaf) if _is_written_path(key, index, leaf) else leaf
 
             bare = document.sections[name].entries[key].bare
             if bare and value is not None and _WRITTEN.fullmatch(key.lower()):

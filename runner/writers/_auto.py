@@ -1,11 +1,12 @@
 """The writer that chooses a format by the data."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
+from runner.readers._lines import check_encoding
 from runner.writers._arrays import numpy_array_writer, numpy_dict_writer
 from runner.writers._files import Writer
 from runner.writers._text import text_writer
@@ -17,21 +18,30 @@ def auto_writer(encoding: str = "utf-8") -> Writer:
     Args:
         encoding: The encoding of the file, if it is text.
     """
-    return partial(_write, text_writer(encoding))
+    return _AutoWriter(encoding)
 
 
-def _write(write_text: Writer, path: str, data: Iterable[Any]) -> None:
-    if isinstance(data, np.ndarray):
-        numpy_array_writer(path, data)
-        return
-    examples = list(data)
-    first = examples[0] if examples else None
-    if _is_array(first):
-        numpy_array_writer(path, examples)
-    elif isinstance(first, Mapping) and any(map(_is_array, first.values())):
-        numpy_dict_writer(path, examples)
-    else:
-        write_text(path, examples)
+@dataclass(frozen=True)
+class _AutoWriter:
+    kind_description: ClassVar[str] = "a writer"
+
+    encoding: str
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
+
+    def __call__(self, path: str, data: Iterable[Any]) -> None:
+        if isinstance(data, np.ndarray):
+            numpy_array_writer(path, data)
+            return
+        examples = list(data)
+        first = examples[0] if examples else None
+        if _is_array(first):
+            numpy_array_writer(path, examples)
+        elif isinstance(first, Mapping) and any(map(_is_array, first.values())):
+            numpy_dict_writer(path, examples)
+        else:
+            text_writer(self.encoding)(path, examples)
 
 
 def _is_array(example: Any) -> bool:

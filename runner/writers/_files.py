@@ -9,13 +9,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from runner._storage import atomic
+from runner._storage import atomic, is_stream
 from runner.errors import RunnerError
 
 Writer = Callable[[str, Any], object]
-
-# These stand for a descriptor that is open already, even where a regular file is behind it.
-_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
 @contextmanager
@@ -25,7 +22,7 @@ def opened(path: str | os.PathLike[str], suffix: str = "") -> Iterator[IO[bytes]
     compressed = name.lower().endswith(".gz")
     try:
         with ExitStack() as stack:
-            if _is_stream(name):
+            if is_stream(name):
                 sys.stdout.flush()
                 stream: IO[bytes] = stack.enter_context(Path(name).open("ab"))
             else:
@@ -51,8 +48,3 @@ def _replacing(target: Path) -> Iterator[IO[bytes]]:
             yield stream
         if target.is_file():
             shutil.copymode(target, scratch)
-
-
-def _is_stream(name: str) -> bool:
-    path = Path(name)
-    return name.startswith(_DESCRIPTORS) or (path.exists() and not path.is_file())
