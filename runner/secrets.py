@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 HIDDEN = "***"
 
@@ -31,6 +32,7 @@ _NO_SECRET = re.compile(r"\{\w+\}|\$\w+|<[\w.]+>|None|True|False|\*+")
 _SHORTEST_TO_SEARCH_FOR = 6  # Shorter texts would be found in innocent places.
 
 
+@lru_cache(maxsize=1024)  # `hide` asks about each variable of the environment in each call.
 def is_secret_name(name: str) -> bool:
     """Whether a variable or argument of this name may hold a secret, like `MY_TOKEN`."""
     words = _words(name)
