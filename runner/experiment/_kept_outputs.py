@@ -10,6 +10,7 @@ from runner._storage import digest, write_text
 from runner.dataset import Dataset
 from runner.decoders import Decoder
 from runner.experiment._inference import Outputs, can_evaluate
+from runner.experiment._labels import as_trained_on
 from runner.experiment._model import Model
 from runner.experiment._preview import brief
 from runner.feeding import Tokens
@@ -59,9 +60,13 @@ def _scored(model: Model, dataset: Dataset, outputs: Outputs) -> dict[str, Any] 
     if not model.evaluations or not can_evaluate(main := model.evaluations[-1], dataset, outputs):
         return None
     try:
-        references = dataset.get_series(main.reference) if main.needs_references else None
+        hypotheses = outputs[main.output]
+        references = list(dataset.get_series(main.reference)) if main.needs_references else None
+        runners = {runner.output_series: runner for runner in model.runners}
+        if references is not None and main.output in runners:
+            hypotheses, references = as_trained_on(runners[main.output], hypotheses, references)
         return {
-            "outputs": list(map(_plain, outputs[main.output])),
+            "outputs": list(map(_plain, hypotheses)),
             "references": None if references is None else list(map(_plain, references)),
         }
     except _NotPlain:

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
@@ -107,6 +108,16 @@ def test_scores_of_two_definitions_are_neither_averaged_nor_ranked(runs, tmp_pat
     assert "scored again" in str(mixed) and "scored again" not in str(alike)
 
 
+def test_validations_from_before_a_change_do_not_count(runs, tmp_path):
+    name, _ = best_score(runs[0])
+    run = shutil.copytree(runs[0], tmp_path / "resumed")
+    labels = {"seconds": 1, "kind": "validation", "dataset": "validation"}
+    records = [{"step": step, **labels, name: score} for step, score in ((10, 0.9), (20, 0.2))]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    rewritten(run / "run.json", lambda each: each["scores"].update(since=10))
+    assert compare(run).rows[0]["numbers"][f"best {name}"]["mean"] == 0.2
+
+
 def with_client(run, copy, lines, **manifest):
     """A copy of a run whose INI has these lines in a section that it uses."""
     ini = shutil.copytree(run, copy) / "experiment.ini"
@@ -207,6 +218,22 @@ def test_the_paired_test_scores_as_the_runs_did(runs, tmp_path, monkeypatch):
     assert test.interval[0] < expected[0] - expected[1] < test.interval[1]
     (same,) = compare(runs[0], shutil.copytree(runs[0], tmp_path / "copy")).significance()
     assert same.p_value == 1 and same.interval == (0, 0)
+
+
+def test_the_paired_test_leaves_out_the_labels_that_the_run_ignored(project):
+    for name in "train", "val":
+        tags = [[*line.split()[:-1], "-100"] for line in project.lines(f"{name}.src")]
+        project.write(f"{name}.tgt", list(map(" ".join, tags)))
+    project.edit("add_end_symbol=True", "")
+    project.append(
+        '[tags]\nclass=vocabulary.labels\ndatasets=[<train>]\nseries_ids=["target"]\n'
+        "[tagger]\nclass=decoders.SequenceLabeler\nencoders=[<encoder>]\nvocabulary=<tags>\n"
+        'data_id="target"'
+    )
+    changes = "trainer.decoders=[<tagger>]", "greedy.decoder=<tagger>", "max_steps=10"
+    project.experiment(*changes, 'evaluation=[("target", evaluators.Accuracy)]').train()
+    (test,) = compare("out", shutil.copytree("out", "copy")).significance(10)
+    assert 0 < test.scores[0] == best_score(Path("out"))[1]
 
 
 @pytest.mark.parametrize("shift", [0.0, 0.05, 0.1])
