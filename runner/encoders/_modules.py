@@ -58,7 +58,7 @@ class SequenceModule(SequencePart):
 
     It gets the padding mask if its `forward` has `mask`, `attention_mask` (True at real positions)
     or `src_key_padding_mask`, and one of torch's bidirectional layers gets a packed sequence.
-    Any other should not look ahead, or it will see the padding.
+    Any other whose result padding would change is called once for each length in the batch.
 
     Args:
         module: Of a tuple that it returns, as `torch.nn.LSTM` does, the first item counts.
@@ -75,8 +75,11 @@ class SequenceModule(SequencePart):
         masks = ("src_key_padding_mask", "attention_mask", "mask")
         self._mask_argument = next((name for name in masks if name in accepted), None)
         example = States(torch.zeros(2, 3, input_sequence.size), torch.ones(2, 3, dtype=torch.bool))
+        self._sees_padding = False
         with _trying(module, [input_sequence]):
             self.size = _width(self._call(example), 3)
+            if self._mask_argument is None and not isinstance(module, nn.RNNBase):
+                self._sees_padding = _padding_changes_result(module, input_sequence.size)
         self.size_source = Setting(self, "module")
 
     def forward(self, sequence: States) -> States:
@@ -87,6 +90,9 @@ class SequenceModule(SequencePart):
     def _call(self, sequence: States) -> Tensor:
         name, mask = self._mask_argument, sequence.mask
         options = {} if name is None else {name: ~mask if "padding" in name else mask}
+        # An exported program cannot loop over lengths. Its verification finds any difference.
+        if self._sees_padding and not torch.compiler.is_exporting():
+            return _call_by_length(self.module, sequence, self.size)
         if not isinstance(self.module, nn.RNNBase):
             with _no_fast_path(self.module):
                 values = _first(self.module(sequence.values.float(), **options))
@@ -98,6 +104,25 @@ class SequenceModule(SequencePart):
             shapes = f"{list(sequence.values.shape)} into {list(values.shape)}"
             raise SettingError(f"the module must keep batch and time, and turns {shapes}", "module")
         return values
+
+
+def _padding_changes_result(module: nn.Module, width: int) -> bool:
+    # A generator of its own leaves the first weights of later parts as they would be.
+    values = torch.randn(2, 3, width, generator=torch.Generator().manual_seed(0))
+    padded = nn.functional.pad(values, (0, 0, 0, _TRIED_LENGTH - 3))
+    alone, with_padding = (_first(call(module, [each])) for each in (values, padded))
+    return not torch.allclose(alone, with_padding[:, :3], atol=1e-5, equal_nan=True)
+
+
+def _call_by_length(module: nn.Module, sequence: States, size: int) -> Tensor:
+    """Call the module on the examples of each length in turn, so that it never gets padding."""
+    lengths = lengths_of(sequence.mask).clamp(min=1)
+    results = sequence.values.new_zeros(*sequence.mask.shape, size, dtype=torch.float32)
+    for length in lengths.unique().tolist():
+        rows = lengths == length
+        values = sequence.values[rows, :length].float()
+        results[rows, :length] = _first(call(module, [values])).float()
+    return results
 
 
 def _packed_call(layer: nn.RNNBase, sequence: States) -> Tensor:

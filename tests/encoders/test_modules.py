@@ -14,6 +14,7 @@ from runner.feeding._corpus import Corpus
 from runner.graph import Graph, States
 from runner.graph._walk import fields_of
 from runner.nn import RecurrentLayer
+from runner.nn._recurrent import guard_recurrent_layers
 from runner.runners import GreedyRunner, LabelRunner, ModuleRunner
 from runner.trainers import CrossEntropyTrainer
 from tests.support import (
@@ -264,3 +265,43 @@ def test_an_ensemble_gives_the_mean_of_its_modules():
     with torch.no_grad():
         (value,) = graph(batch, [runner.fetch], replicas=[other])
     assert [each.item() for each in runner.outputs(value)] == [2, 4]
+
+
+class BothWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(4, 3, batch_first=True, bidirectional=True)
+
+    def forward(self, values):
+        return self.layer(values)[0]
+
+
+def test_a_module_that_looks_ahead_never_sees_padding():
+    module, embedded = BothWays(), EmbeddedSequence(VOCABULARY, "words", 4)
+    data = {"words": [["a", "b"], ["c", "d", "e", "f"], [], ["b", "a"]]}
+    inputs, found = compute([embedded, SequenceModule(module, embedded)], data)
+    for row, length in (0, 2), (1, 4), (3, 2):
+        alone = module(inputs.values[None, row, :length])[0]
+        torch.testing.assert_close(found.values[row, :length], alone)
+    assert not found.values[~found.mask].any()
+
+
+def test_a_layer_inside_a_module_is_kept_from_a_gpus_autocast(monkeypatch):
+    module, seen, forward = BothWays(), [], nn.GRU.forward
+
+    def spy(layer, values):
+        seen.append((torch.is_autocast_enabled("cuda"), values.dtype))
+        return forward(layer, values)
+
+    monkeypatch.setattr(nn.GRU, "forward", spy)
+    guard_recurrent_layers(module)
+    before = torch.get_autocast_dtype("cuda")
+    # Without a GPU, `torch.autocast` refuses to turn this on.
+    torch.set_autocast_enabled("cuda", True)
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    try:
+        module(torch.ones(1, 2, 4, dtype=torch.bfloat16))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", before)
+    assert seen == [(False, torch.float32)]
