@@ -12,6 +12,8 @@ FORMAT_VERSION = 1
 RECORD, LOGS, BEST, STUDY = "sweep.json", "logs", "best", "optuna.log"
 # The exit status of a trial that was told to stop, and so has not failed. It is `EX_TEMPFAIL`.
 STOPPED = 75
+# This variable marks a process as a trial. It lists, as JSON, the secrets to keep out of its log.
+TRIAL_VARIABLE = "RUNNER_TRIAL"
 
 State = Literal["waiting", "finished", "failed", "pruned"]
 

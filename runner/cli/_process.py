@@ -4,13 +4,30 @@ import atexit
 import ctypes
 import gc
 import io
+import json
 import os
 import platform
 import signal
 import sys
 import threading
 
+from runner import secrets
+from runner._sweep_folder import TRIAL_VARIABLE
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+class _StreamWithoutSecrets(io.TextIOWrapper):
+    """What a trial prints is kept in the sweep's folder, tracebacks and users' prints too."""
+
+    def __init__(self, descriptor: int, known: list[str]) -> None:
+        file = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(io.BufferedWriter(file), "utf-8", "backslashreplace", line_buffering=True)
+        self._known = known
+
+    def write(self, text: str) -> int:
+        super().write(secrets.hide(text, self._known))
+        return len(text)
 
 
 def follow_sweep() -> bool:
@@ -23,9 +40,11 @@ def follow_sweep() -> bool:
         os.read(0, 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    if is_trial := bool(os.environ.pop("RUNNER_TRIAL", None)):
-        threading.Thread(target=wait, daemon=True).start()
-    return is_trial
+    if (known := os.environ.pop(TRIAL_VARIABLE, None)) is None:
+        return False
+    sys.stdout, sys.stderr = (_StreamWithoutSecrets(each, json.loads(known)) for each in (1, 2))
+    threading.Thread(target=wait, daemon=True).start()
+    return True
 
 
 def tune_process() -> None:

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from runner.cli._reporting import show_diagnostics
+from runner.config._overrides import is_bare
 from runner.config.display import printable
 from runner.config.printing import format_value
+from runner.config.reading import parse_value
+from runner.errors import RunnerError
 from runner.report import compare
 from runner.sweep import Sweep
 
@@ -41,15 +44,32 @@ def _keys(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if options.seeds is not None:
         yield "seeds", f"[{options.seeds}]" if "," in options.seeds else options.seeds
     if options.grid:
-        yield "grid", _table({name: f"[{text}]" for name, text in options.grid.items()})
+        yield "grid", _table({name: _list(text) for name, text in options.grid.items()})
     if options.search:
         yield "search", _table({name: _space(text) for name, text in options.search.items()})
     if options.cluster_option:
-        yield "cluster_options", _table(options.cluster_option)
+        yield (
+            "cluster_options",
+            _table({name: _item(text) for name, text in options.cluster_option.items()}),
+        )
 
 
 def _space(text: str) -> str:
-    return text if re.fullmatch(r"\s*\([^()]*\)\s*", text) else f"[{text}]"
+    return text if re.fullmatch(r"\s*\([^()]*\)\s*", text) else _list(text)
+
+
+def _list(text: str) -> str:
+    is_plain = not re.search(r"""["'\[(]|\{(?!\w+\})""", text)  # Each comma then ends an item.
+    return f"[{', '.join(map(_item, text.split(','))) if is_plain else text}]"
+
+
+def _item(text: str) -> str:
+    """A string gets the quotes that it would need in the file."""
+    try:
+        parse_value(text)
+    except RunnerError:
+        return f'"{text.strip()}"' if is_bare(text) else text
+    return text
 
 
 def _table(texts: Mapping[str, str]) -> str:

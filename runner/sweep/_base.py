@@ -17,6 +17,7 @@ from runner.config.builder import Builder
 from runner.config.document import Document, Entry, Place
 from runner.config.printing import format_value
 from runner.config.reading import read
+from runner.config.withholding import withhold_secrets
 from runner.errors import Diagnostic, Location, Note, Problem, RunnerError, Setting
 from runner.experiment._assembly import assemble_for_training
 from runner.experiment._changes import changes_since_start
@@ -48,8 +49,9 @@ class Base:
         return [sys.executable, "-m", "runner", "train", "--resume", *flags, "--", str(self.ini)]
 
     def fingerprint(self, settings: Settings) -> str:
-        """It is the same wherever the sweep's folder is."""
-        return digest(self._read(self._changes(settings, Path("trial"))).plain())
+        """It is the same wherever the sweep's folder is, and whatever its secrets are."""
+        document = self._read(self._changes(settings, Path("trial")))
+        return digest(withhold_secrets(document).sections)
 
     def check_text(self, settings: Settings, folder: Path) -> None:
         """What shows without building anything, which takes milliseconds."""

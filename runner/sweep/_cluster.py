@@ -1,13 +1,17 @@
 """Trials as jobs of a cluster, through submitit."""
 
+import json
+import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from runner import secrets
 from runner._extras import require
-from runner._sweep_folder import STOPPED
+from runner._sweep_folder import STOPPED, TRIAL_VARIABLE
 from runner.errors import Diagnostic, RunnerError
 from runner.sweep._declaration import Declaration
 from runner.sweep._local import Job, Process
@@ -19,11 +23,15 @@ _DEFAULT_OPTIONS = {"timeout_min": 24 * 60}
 _MOST_REQUEUES = 1000
 # The longest time between two questions to Slurm about its jobs.
 _ASKING_SECONDS = 60
+_COMMAND_VARIABLE = "RUNNER_TRIAL_COMMAND"
 _ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "PREEMPTED", "COMPLETING")
 
 
 class Cluster:
-    def __init__(self, declared: Declaration, folder: Path, trials: int) -> None:
+    def __init__(
+        self, declared: Declaration, folder: Path, trials: int, known_secrets: Sequence[str]
+    ) -> None:
+        self._secrets = known_secrets
         self._submitit, self._folder = require("submitit", "slurm"), folder
         self._is_slurm, self._watcher = declared.cluster == "slurm", _slurm_watcher()
         self.jobs = declared.jobs or (_SEARCH_JOBS if declared.search else trials)
@@ -40,8 +48,17 @@ class Cluster:
             raise RunnerError([Diagnostic(f"submitit refuses this: {error}", place)]) from None
 
     def start(self, command: Sequence[str], log: Path) -> Job:
+        # submitit stores a job in the sweep's folder, so secrets travel in the job's environment.
+        variables = {
+            TRIAL_VARIABLE: json.dumps(self._secrets),
+            _COMMAND_VARIABLE: json.dumps(command),
+        }
+        training = _Training(
+            None if any(map(self._holds_secret, command)) else command, log.absolute()
+        )
         try:
-            return self._watched(self._executor.submit(_Training(command, log.absolute())))
+            with _environment(variables):
+                return self._watched(self._executor.submit(training))
         except RuntimeError as error:
             raise RunnerError(f"the job was not accepted: {error}") from None
 
@@ -50,10 +67,23 @@ class Cluster:
         job = self._submitit.SlurmJob(self._folder, name) if self._is_slurm else None
         return self._watched(job) if job is not None and job.state in _ALIVE else None
 
+    def _holds_secret(self, argument: str) -> bool:
+        return secrets.hide(argument) != argument or any(x in argument for x in self._secrets)
+
     def _watched(self, job: Any) -> Job:
         if self._is_slurm:
             job.watcher = self._watcher
         return _ClusterJob(job)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
 
 
 def _slurm_watcher() -> Any:
@@ -115,15 +145,18 @@ def _stop_mark(paths: Any) -> Path:
 
 
 class _Training:
-    """What a job runs."""
+    """What a job runs. Without a `command`, it finds one in its environment."""
 
-    def __init__(self, command: Sequence[str], log: Path) -> None:
+    def __init__(self, command: Sequence[str] | None, log: Path) -> None:
         self._command, self._log = command, log
 
     def __call__(self) -> int:
         mark = _stop_mark(require("submitit", "slurm").JobEnvironment().paths)
         mark.unlink(missing_ok=True)
-        self._process = Process(self._command, self._log, {})
+        inherited = json.loads(os.environ.pop(_COMMAND_VARIABLE, "null"))
+        if (command := self._command or inherited) is None:
+            raise RunnerError("an override holds a secret, so jobs must inherit the environment")
+        self._process = Process(command, self._log, {})
         # Slurm announces a pre-emption with SIGTERM, which submitit's own handler ignores.
         signal.signal(signal.SIGTERM, lambda *_: self._process.stop())
         if (status := self._process.wait()) == STOPPED:

@@ -6,14 +6,28 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from runner.config.document import Section
+from runner.config._items import leaves
+from runner.config.document import Document, Section
 from runner.config.printing import format_value
+from runner.config.reading import parse_value
+from runner.config.values import WithSecrets
+from runner.config.withholding import withhold_secrets
 from runner.errors import Diagnostic, Location, RunnerError, did_you_mean
 
 SEED = "random_seed"
 MAX_TRIALS = 10_000
 # The values of one trial, as INI text, by "section.key".
 Settings = dict[str, str]
+
+
+def identity(settings: Settings) -> frozenset[tuple[str, str]]:
+    """The same for equal values, whether they are written as 1e-3 or as 0.001."""
+    return frozenset((target, _canonical(text)) for target, text in settings.items())
+
+
+def _canonical(text: str) -> str:
+    is_word = text[:1] not in "\"'[({"
+    return format_value(parse_value(text)) if is_word else text
 
 
 def _is_count(value: Any) -> bool:
@@ -88,9 +102,31 @@ class Declaration:
 
     def points(self) -> list[Settings]:
         """The grid's, each with every seed. All have their first seed before any has its second."""
-        choices = [list(map(format_value, values)) for values in self.grid.values()]
+        choices = list(map(self.choices, self.grid))
         grid = [dict(zip(self.grid, each, strict=True)) for each in product(*choices)]
         return [point | seed for seed in self._seeds() for point in grid]
+
+    def choices(self, target: str) -> list[str]:
+        """A setting's values as INI text. A number keeps its spelling, which a string may show."""
+        key, table = ("search", self.search) if self.search else ("grid", self.grid)
+        entry, place = self.section.entry(key), list(table).index(target)
+        assert entry is not None
+        return [
+            (type(value) in (int, float) and entry.spelling((place, item))) or format_value(value)
+            for item, value in enumerate(table[target])
+        ]
+
+    def require_no_secret(self, document: Document) -> None:
+        """The values of these keys are written to the sweep's record and to its job scripts."""
+        withheld = withhold_secrets(document).sections[self.section.name]
+        hints = dict.fromkeys(["grid", "search"], "vary a variable that holds the rest of the text")
+        hints["cluster_options"] = "put it in the environment, which the jobs inherit"
+        for key, value in withheld.items():
+            for index, leaf in leaves(value) if key.lower() in hints else ():
+                if isinstance(leaf, WithSecrets):
+                    message = f"'{key}' holds a secret, which would be stored in the sweep's folder"
+                    place = self.place(key, *index)
+                    raise RunnerError([Diagnostic(message, place, hints[key.lower()])])
 
     def require_unset(self, overridden: Iterable[str]) -> None:
         """A point's value would replace the override without a word."""
@@ -105,7 +141,7 @@ class Declaration:
         key, table = ("search", self.search) if self.search else ("grid", self.grid)
         if target not in table:
             return self.place("seeds")
-        texts = list(map(format_value, table[target])) if isinstance(table[target], list) else []
+        texts = self.choices(target) if isinstance(table[target], list) else []
         item = [texts.index(text)] if text in texts else []
         return self.place(key, list(table).index(target), *item)
 
@@ -151,7 +187,10 @@ class Declaration:
         if not isinstance(values, list) or not values:
             return f"needs a list of values{', or a range (low, high)' if self.search else ''}"
         texts = list(map(format_value, values))
-        return "has the same value twice" if len(set(texts)) < len(texts) else None
+        if len(set(texts)) == len(texts):
+            return None
+        is_spelled_alike = len(set(self.choices(target))) < len(texts)
+        return "has the same value twice" + ("" if is_spelled_alike else "; a string needs quotes")
 
 
 def _normal(target: str) -> str:

@@ -1,5 +1,6 @@
 """Trials as processes of this machine, which share out its cores and GPUs."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from typing import Protocol
 
 import torch
 
-from runner._sweep_folder import STOPPED
+from runner._sweep_folder import STOPPED, TRIAL_VARIABLE
 
 
 class Job(Protocol):
@@ -41,7 +42,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,
-                env={**os.environ, **variables, "RUNNER_TRIAL": "1"},
+                env={TRIAL_VARIABLE: "[]", **os.environ, **variables},
                 start_new_session=True,  # Ctrl-C reaches the sweep alone, which tells its trials.
             )
 
@@ -65,7 +66,8 @@ class Process:
 class Machine:
     """`jobs` is how many trials run at once: by default one for each GPU, or else one."""
 
-    def __init__(self, jobs: int | None, trials: int) -> None:
+    def __init__(self, jobs: int | None, trials: int, known_secrets: Sequence[str]) -> None:
+        self._secrets = known_secrets
         count = torch.cuda.device_count()
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = listed.split(",")[:count] if listed else list(map(str, range(count)))
@@ -76,6 +78,7 @@ class Machine:
     def start(self, command: Sequence[str], log: Path) -> Job:
         slot = next(n for n, job in enumerate(self._slots) if not job or job.status() is not None)
         variables = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self._threads))
+        variables[TRIAL_VARIABLE] = json.dumps(self._secrets)
         if self._gpus:
             variables["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]
         self._slots[slot] = job = Process(command, log, variables)

@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from pathlib import Path
 
+from runner import secrets
 from runner._run_folder import CHECKPOINTS, METRICS, RunFolder
 from runner._sweep_folder import LOGS, STOPPED, Entry, SweepFolder
 from runner.errors import RunnerError
@@ -168,6 +169,7 @@ class Scheduler:
         return bool(scores) and self._search.should_prune(entry, [score for _, score in scores])
 
     def _ended(self, entry: Entry) -> None:
+        entry.error = entry.error and secrets.hide(entry.error, self._console.known_secrets)
         run = Run(self._path(entry)) if entry.state != "failed" else None
         score = run.best[1] if run and run.best else None
         if self._search is not None:

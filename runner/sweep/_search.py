@@ -9,7 +9,7 @@ from runner._extras import require
 from runner._sweep_folder import STUDY, Entry
 from runner.config.printing import format_value
 from runner.errors import Diagnostic, RunnerError
-from runner.sweep._declaration import Declaration, Settings
+from runner.sweep._declaration import Declaration, Settings, identity
 
 # No trial is pruned until this many have finished.
 _UNPRUNED_TRIALS = 3
@@ -62,10 +62,11 @@ class Search:
 
     def ask(self, tried: Sequence[Settings]) -> tuple[int, Settings] | None:
         """A trial's number and a point that is new, unless none turns up."""
+        known = set(map(identity, tried))
         for _ in range(_DRAWS):
             trial = self._study.ask()
             try:
-                if (settings := _draw(trial, self._declared)) not in tried:
+                if identity(settings := _draw(trial, self._declared)) not in known:
                     return trial.number, settings
             except ValueError as error:
                 self._tell(trial.number, state=self._states.FAIL)
@@ -117,7 +118,8 @@ def _draw(trial: Any, declared: Declaration) -> Settings:
     settings = {}
     for target, space in declared.search.items():
         if isinstance(space, list):
-            settings[target] = trial.suggest_categorical(target, list(map(format_value, space)))
+            written = dict(zip(map(format_value, space), declared.choices(target), strict=True))
+            settings[target] = written[trial.suggest_categorical(target, list(written))]
         elif all(isinstance(bound, int) for bound in space[:2]):
             settings[target] = str(trial.suggest_int(target, *space[:2], log=len(space) > 2))
         else:

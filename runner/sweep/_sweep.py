@@ -19,6 +19,7 @@ from runner.config.document import Document
 from runner.config.printing import format_value
 from runner.config.reading import parse_value, read
 from runner.config.values import ObjectRef
+from runner.config.withholding import withhold_secrets
 from runner.errors import Diagnostic, RunnerError, is_strict
 from runner.experiment._console import Console
 from runner.experiment._signals import Interrupted
@@ -26,7 +27,7 @@ from runner.experiment._source import SWEEP, Changes, sweep_section
 from runner.report._run import Run
 from runner.sweep._base import Base, label
 from runner.sweep._cluster import Cluster
-from runner.sweep._declaration import SEED, Declaration
+from runner.sweep._declaration import SEED, Declaration, identity
 from runner.sweep._local import Machine
 from runner.sweep._scheduling import Scheduler, new_entry
 from runner.sweep._search import Search, random_points
@@ -83,6 +84,8 @@ class Sweep:
             hint = "give --grid, --seeds or --search, or add a [sweep] section with no class"
             raise RunnerError(f"'{ini}' declares no sweep", hint)
         self._declared = Declaration.of(section)
+        self._declared.require_no_secret(document)
+        self._secrets = list(withhold_secrets(document).secrets.values())
         overrides = [each for each in overrides if not re.match(rf"\s*{SWEEP}\s*\.", each)]
         fixed = [*overrides, *(f"vars.{each}" for each in variables)]
         self._declared.require_unset(each.partition("=")[0] for each in fixed)
@@ -90,6 +93,7 @@ class Sweep:
         self._folder = SweepFolder(self._declared.output or _default_output(document))
         self._uses_time = document.uses_time(SWEEP if self._declared.output else "main", "output")
         self._console = Console(quiet)
+        self._console.known_secrets = self._secrets
 
     @property
     def folder(self) -> Path:
@@ -102,7 +106,7 @@ class Sweep:
         _, warnings = self._check(wanted, self._pending(wanted))
         if self._declared.cluster:
             with tempfile.TemporaryDirectory() as unused:
-                Cluster(self._declared, Path(unused), 1)
+                Cluster(self._declared, Path(unused), 1, self._secrets)
         return warnings
 
     def run(self, resume: bool = False) -> list[Trial]:
@@ -121,9 +125,9 @@ class Sweep:
         pending = self._pending(wanted)
         maximise, warnings = self._check(wanted, pending)
         place = (
-            Cluster(declared, self.folder / "jobs", count)
+            Cluster(declared, self.folder / "jobs", count, self._secrets)
             if declared.cluster
-            else Machine(declared.jobs, count)
+            else Machine(declared.jobs, count, self._secrets)
         )
         for warning in warnings:
             self._console.show(warning)
@@ -167,9 +171,9 @@ class Sweep:
         """Add the grid's new points to `entries`, and return those that are still declared."""
         if self._declared.search:
             return entries
-        known = {frozenset(each.settings.items()): each for each in entries}
+        known = {identity(each.settings): each for each in entries}
         points = self._declared.points()
-        return [known.get(frozenset(each.items())) or new_entry(entries, each) for each in points]
+        return [known.get(identity(each)) or new_entry(entries, each) for each in points]
 
     def _pending(self, wanted: list[Entry]) -> list[Entry]:
         return list(filter(self._has_work, wanted))
@@ -193,7 +197,7 @@ class Sweep:
             # Another seed changes no check, but each run that has begun has its own past.
             has_begun = RunFolder(self.folder / entry.name).is_resumable
             distinct.setdefault(entry.name if has_begun else _point(entry), entry)
-        seeds = {frozenset(each.settings.items()) - _point(each): each for each in pending}
+        seeds = {identity(each.settings) - _point(each): each for each in pending}
         for entry in *distinct.values(), *seeds.values():
             self._base.check_text(entry.settings, self.folder / entry.name)
         for entry in distinct.values():
@@ -238,7 +242,7 @@ class Sweep:
 
 
 def _point(entry: Entry) -> frozenset[tuple[str, str]]:
-    return frozenset(each for each in entry.settings.items() if each[0].split(".")[-1] != SEED)
+    return frozenset(each for each in identity(entry.settings) if each[0].split(".")[-1] != SEED)
 
 
 def _default_output(document: Document) -> str:

@@ -12,9 +12,14 @@ from runner.sweep import Sweep, _cluster
 from tests.support import distance
 
 SHORT = ["max_steps=6", "evaluation=[]"]
+SECRET = "0123456789abcdefXYZ"
 
 PREEMPTING = """
 import os, signal, time, torch
+
+def client(token):
+    print("signing in with", token)
+    return list
 
 class Adam(torch.optim.Adam):
     def step(self):
@@ -53,12 +58,17 @@ def slurm(project, monkeypatch):
     return install
 
 
-def test_a_job_that_gets_sigterm_saves_and_goes_on_in_another(project):
+def test_a_job_that_gets_sigterm_goes_on_in_another_and_leaves_no_secret(project):
+    """One test has both, since each job imports torch twice."""
     project.write("own.py", [PREEMPTING])
-    changes = ["adam.class=own.Adam"]
+    project.append("[client]\nclass=own.client")
+    changes = ["adam.class=own.Adam", "greedy.postprocess=<client>", f"client.token={SECRET}"]
     (trial,) = sweep(*changes, seeds=[7], cluster="local", cluster_options={"timeout_min": 5}).run()
     assert trial.state == "finished" and len(list(Path("out-sweep/jobs").glob("*.stopped"))) == 1
-    assert "Saved step 1;" in Path("out-sweep/logs/trial-001.log").read_text()
+    log = Path("out-sweep/logs/trial-001.log").read_text()
+    assert "Saved step 1;" in log and "signing in with ***" in log
+    files = [path for path in Path("out-sweep").rglob("*") if path.is_file()]
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
     project.experiment(*SHORT, *changes, "random_seed=7").train()
     assert distance(project.weights(), project.weights(trial.folder)) == 0
 

@@ -124,6 +124,9 @@ def test_check_reads_the_sweep_too(project, capsys):
         ("seeds=2\ntrials=5", "no effect without 'search'"),
         ('grid={"adam.lr": 0.1}', "needs a list"),
         ('grid={"adam.lr": [0.1, 0.1]}', "same value twice"),
+        ('grid={"vars.version": [1.1, 1.10]}', "a string needs quotes"),
+        ('grid={"name": ["a", "https://me:abc@host"]}', "holds a secret"),
+        ('seeds=1\ncluster="slurm"\ncluster_options={"setup": ["export PASSWORD=a"]}', "a secret"),
         ('grid={"epochs": [1], "main.epochs": [2]}', "named twice"),
         ('grid={"output": ["a"]}', "set by the sweep itself"),
         ('grid={"epochs": [1, 2]}\nseeds=10000', "the limit is 10,000"),
@@ -148,12 +151,21 @@ def test_what_the_flags_would_lose_is_refused(project):
         sweep(seeds=1, cluster="local", cluster_options={"timeout": 5}).check()
 
 
+def test_values_of_flags_need_no_quotes_and_keep_their_text(project, started):
+    project.append("[vars]\nversion=1")
+    flags = ["-s", "name=v{version}", "-s", "max_steps=1", "--jobs", "2"]
+    grid = ["--grid", "vars.version=1.10,final/2", "--grid", "precision=float32"]
+    assert main(["sweep", "exp.ini", *flags, *grid]) == 0
+    for number, name in (1, "v1.10"), (2, "vfinal/2"):
+        assert f'name="{name}"' in project.lines(f"out-sweep/trial-00{number}/experiment.ini")
+
+
 def test_trials_share_out_cores_and_gpus(project, started, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: 8)
-        machine = Machine(None, 5)
+        machine = Machine(None, 5, [])
     jobs = [machine.start([*"...", "check", "exp.ini"], Path(f"{n}.log")) for n in range(2)]
     for job in jobs:
         job.stop()
@@ -167,6 +179,7 @@ def test_a_stored_sweep_of_format_1_is_read(project, started):
     entry |= {"error": None, "experiment": None, "number": None, "job": None}
     Path("kept").mkdir()
     Path("kept/sweep.json").write_text(json.dumps({"format": 1, "trials": [entry]}))
-    trials = sweep(grid={"adam.lr": [1e-2, 1e-3]}, output="kept", jobs=2).run(resume=True)
+    project.append('[sweep]\ngrid={"adam.lr": [1e-2, 1e-3]}')
+    trials = sweep(output="kept", jobs=2).run(resume=True)
     rates = {each.folder.name: each.settings["adam.lr"] for each in trials}
     assert rates == {"trial-001": 1e-3, "trial-002": 1e-2}

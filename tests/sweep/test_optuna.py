@@ -64,3 +64,14 @@ def test_a_search_that_cannot_work_is_refused(project, started):
     with pytest.raises(RunnerError, match="needs a val_dataset"):
         search({"adam.lr": (1e-4, 1e-2)}, "val_dataset=None")
     assert not started and not Path("out-sweep").exists()
+
+
+def test_the_password_of_the_storage_is_not_kept(project, started, monkeypatch):
+    monkeypatch.setenv("MINE", "s3cr3t-value")
+    project.append(
+        '[sweep]\nsearch={"adam.lr": [1e-3]}\nstorage="sqlite:///study.db?password={MINE}"'
+    )
+    with pytest.warns(Warning, match="password"):  # SQLite has no use for one.
+        (trial,) = Sweep("exp.ini", ["max_steps=1"], quiet=True).run()
+    files = [path for path in trial.folder.parent.rglob("*") if path.is_file()]
+    assert trial.state == "finished" and not any(b"s3cr3t" in path.read_bytes() for path in files)
