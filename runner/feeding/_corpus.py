@@ -57,7 +57,9 @@ class Corpus:
         self._loaded: list[Window] | None = None
         self._indexed = dataset if isinstance(dataset, IndexedDataset) else None
         self._outlines: list[Window] = []
-        self.fetches_anew = self._indexed is not None or any(p.fetches_anew for p in self.parts)
+        self.fetches_anew: bool = self._indexed is not None or any(
+            p.fetches_anew for p in self.parts
+        )
         if self._indexed is not None:
             self.buffer_size = None  # Training shuffles it as a whole, whatever the buffers are.
             if not training:
