@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,6 +13,7 @@ from runner.encoders import (
     RecurrentEncoder,
     SentenceEncoder,
     SequenceSplitter,
+    StatefulFiller,
     TemporalFiller,
     TransformerEncoder,
 )
@@ -28,7 +30,7 @@ from runner.runners import (
     XentRunner,
 )
 from runner.trainers import CrossEntropyTrainer
-from runner.vocabulary import UNKNOWN, Vocabulary
+from runner.vocabulary import UNKNOWN, Vocabulary, labels
 from tests.support import (
     LETTERS,
     VOCABULARY,
@@ -266,3 +268,22 @@ def test_regression_targets():
     for bad in "", "many", "nan", "1 234", "1,5", "12 kg", [1, 2]:
         with pytest.raises(SettingError, match="example 2"):
             compute([regressor().targets], {"target": ["1", bad]})
+
+
+def test_a_regressor_keeps_its_precision_under_bfloat16():
+    decoder = SequenceRegressor([StatefulFiller(1, "year")], "target", [8])
+    data, nodes = {"year": [2017.0, 2019.0], "target": [1234.5, 1236.5]}, [decoder, decoder.cost]
+    exact, exact_cost = compute(nodes, data)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, cost = compute(nodes, data)
+    assert torch.equal(found, exact) and torch.equal(cost.total, exact_cost.total)
+    assert found[0] != found[1]
+
+
+@pytest.mark.parametrize("tags", [[1, -100], ["1", -100], np.array([1, -100]), "1 -100"])
+def test_minus_100_is_ignored_however_it_is_written(tags):
+    data = {"source": ["a b"], "target": [tags]}
+    vocabulary = labels([Dataset("d", data)], ["target"])
+    assert vocabulary.words[4:] == ["1"]
+    decoder = SequenceLabeler(vocabulary, "target", [encoder()])
+    assert compute([decoder.targets], data)[0].tolist() == [[4, 0]]

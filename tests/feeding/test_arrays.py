@@ -61,3 +61,7 @@ def test_frames_are_cut_padded_and_masked():
     assert mask.tolist() == [[True, True], [False, False], [True, False]]
     assert list(map(field.length, field.encode(examples))) == [2, 0, 1]
     assert collated(field, [[]])[0].shape == (1, 1, 2)
+
+
+def test_a_long_whole_number_keeps_its_last_digit():
+    assert collated(Array("x", (), "int64"), [str(2**53 + 1), "2.0"]).tolist() == [2**53 + 1, 2]
