@@ -199,6 +199,8 @@ class Trained:
 
 
 def _warn_of_cuts(inference: Inference) -> None:
+    if inference.refusals():
+        return  # Running it gives the error.
     for problem in cut_problems(inference.cuts, inference.dataset):
         warnings.warn(problem.message, stacklevel=2)
 

@@ -91,6 +91,15 @@ class _ColumnReader(RecordReader):
     def parse(self, record: str) -> str | list[str]:
         return record.split() if self.tokenize else record.strip()
 
+    def from_line(self, line: str) -> str | list[str]:
+        cells = [cell.strip('"') for cell in line.split(self.delimiter)]
+        # A sentence may have commas too, but then it also has spaces.
+        has_names = self.delimiter == "\t" or not any(" " in cell for cell in cells)
+        if len(cells) > 1 and self.column in cells and has_names and self.delimiter != " ":
+            message = "it is the header of a table, where plain text is expected"
+            raise SettingError(message, hint="name a table with --input SERIES=PATH")
+        return self.parse(line)
+
     def records(self, path: str) -> Iterator[tuple[int, str]]:
         rows = self._rows(path)
         if (first := next(rows, None)) is None:

@@ -149,6 +149,10 @@ def test_targets_to_score_are_plain_lines_or_a_table(run, command, project, flag
     assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_piped_table_is_refused(run, command):
+    assert "--input" in command(run, stdin="from\tto\na b\tb a\n", status=1).err
+
+
 def blocks(paths):
     return [each.split("\n") for each in Path(paths[0]).read_text().strip().split("\n\n")]
 

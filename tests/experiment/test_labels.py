@@ -22,7 +22,8 @@ def folder(tmp_path, monkeypatch):
 
 def train(*changes):
     experiment = Experiment("exp.ini", config_changes=['output="new"', *changes], quiet=True)
-    return experiment.train()["validation"]
+    experiment.train()
+    return experiment.evaluate()
 
 
 def test_classes_that_share_a_first_word_stay_apart(folder):
@@ -49,7 +50,7 @@ def test_minus_100_is_neither_learnt_nor_predicted_nor_scored(folder):
 def test_unknown_is_never_predicted(folder):
     experiment = Experiment("exp.ini", config_changes=['output="new"', "max_steps=1"], quiet=True)
     experiment.train()
-    for part in experiment["classifier"], experiment["tagger"]:
+    for part in map(experiment.section, ["classifier", "tagger"]):
         part.output.bias.detach()[3:5] += 1000 * part.output.bias.new_tensor([2, 1])
     assert experiment.predict(["a b"]) == ["New York"]
     assert experiment.predict(["a b"], "tags") == ["A A"]
@@ -60,7 +61,8 @@ def test_a_run_of_format_1_predicts_and_resumes_with_its_own_labels(folder, sour
     assert Experiment.load("run").predict(TEXTS) == ["New", "Rome"] * 2
     for steps in 33, 36:
         experiment = Experiment(source, config_changes=[f"max_steps={steps}"], quiet=True)
-        scores = experiment.train(resume=True, allow_changes=True)["validation"]
+        experiment.train(resume=True, allow_changes=True)
+        scores = experiment.evaluate()
         assert scores["city/train_xent"] < 0.01 and scores["tags/AccuracySeqLevel"] == 1
         assert json.loads(Path("run/run.json").read_text())["finished"]["step"] == steps
     log = Path("run/experiment.log").read_text()
