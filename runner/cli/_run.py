@@ -108,7 +108,7 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
 
     for lines in _chunks(_CHUNK if streams else None) if piped else [[]]:
         given = {series: NumberedLines(lines, done + 1) for series in piped}
-        if target in files:
+        if target is not None and target in files:
             dataset = _with_targets(trained, runners, given, files, target)
         else:
             dataset = trained.dataset(runners, given, files)
