@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +28,13 @@ from runner.experiment._written_paths import moved_values, rehomed
 from runner.sweep._declaration import Declaration, Settings
 
 _CHANGED = "undo the change, or give the sweep another output"
+
+
+class Goal(NamedTuple):
+    """Whether a higher main metric is better, and the number of that metric's definition."""
+
+    maximise: bool = True
+    definition: int = 1
 
 
 def label(settings: Settings) -> str:
@@ -60,8 +68,8 @@ class Base:
             builder.check(Main)
             builder.raise_errors(self.strict)
 
-    def check(self, settings: Settings, folder: Path) -> tuple[bool, list[Diagnostic]]:
-        """All that training would check. Gives whether higher scores are better, and warnings."""
+    def check(self, settings: Settings, folder: Path) -> tuple[Goal, list[Diagnostic]]:
+        """All that training would check. Gives what the trial aims at, and its warnings."""
         source, run = self._source(settings, folder), RunFolder(folder)
         with self._blaming(settings):
             source.fix_time(Workers(), resume=True)
@@ -75,7 +83,9 @@ class Base:
             if self.declared.search and not model.validation_sets:
                 message = "a search needs a val_dataset, whose main metric it optimises"
                 raise RunnerError([Diagnostic(message, self.declared.place("search"))])
-        return model.maximise, [self._placed(each, settings) for each in model.builder.diagnostics]
+        evaluator = model.evaluations[-1].evaluator if model.evaluations else None
+        goal = Goal(model.maximise, getattr(evaluator, "definition", 1))
+        return goal, [self._placed(each, settings) for each in model.builder.diagnostics]
 
     @contextmanager
     def _on_the_cpu(self, document: Document) -> Iterator[None]:

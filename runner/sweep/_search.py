@@ -9,6 +9,7 @@ from runner._extras import require
 from runner._sweep_folder import STUDY, Entry
 from runner.config.printing import format_value
 from runner.errors import Diagnostic, RunnerError
+from runner.sweep._base import Goal
 from runner.sweep._declaration import Declaration, Settings, identity
 
 # No trial is pruned until this many have finished.
@@ -37,7 +38,7 @@ def random_points(declared: Declaration, count: int) -> Iterator[Settings]:
 
 class Search:
     def __init__(
-        self, declared: Declaration, folder: Path, maximise: bool, entries: Sequence[Entry]
+        self, declared: Declaration, folder: Path, goal: Goal, entries: Sequence[Entry]
     ) -> None:
         self._declared = declared
         with _quietly() as optuna:
@@ -45,13 +46,14 @@ class Search:
             self._storage = self._open(folder)
             self._study = optuna.create_study(
                 storage=self._storage,
-                study_name=str(folder.resolve()) if declared.storage else "sweep",
-                direction="maximize" if maximise else "minimize",
+                study_name=self._name(folder, goal.definition),
+                direction="maximize" if goal.maximise else "minimize",
                 # With one seed, a resumed search would draw its first points again.
                 sampler=optuna.samplers.TPESampler(seed=len(entries), constant_liar=True),
                 pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS),
                 load_if_exists=True,
             )
+            self._take_over(folder, goal.definition)
         known = {entry.number for entry in entries}
         if known - {trial.number for trial in self._study.trials}:
             message = "this storage does not hold the sweep's earlier trials"
@@ -96,6 +98,23 @@ class Search:
         else:
             pruned = entry.state == "pruned"
             self._tell(entry.number, state=self._states.PRUNED if pruned else self._states.FAIL)
+
+    def _name(self, folder: Path, definition: int) -> str:
+        """Scores of two definitions cannot be weighed against each other, so each has a study."""
+        name = str(folder.resolve()) if self._declared.storage else "sweep"
+        return name if definition == 1 else f"{name}-definition-{definition}"
+
+    def _take_over(self, folder: Path, definition: int) -> None:
+        """Copy the trials of an earlier definition's study, with their numbers and no scores."""
+        stored = self._optuna.get_all_study_names(self._storage)
+        earlier = [name for n in range(1, definition) if (name := self._name(folder, n)) in stored]
+        if not earlier:
+            return
+        study = self._optuna.load_study(study_name=earlier[-1], storage=self._storage)
+        for trial in study.trials[len(self._study.trials) :]:
+            state = self._states.FAIL if trial.state.is_finished() else trial.state
+            point = {"params": trial.params, "distributions": trial.distributions}
+            self._study.add_trial(self._optuna.trial.create_trial(state=state, **point))
 
     def _tell(self, number: int | None, **outcome: Any) -> None:
         with _quietly():

@@ -25,7 +25,7 @@ from runner.experiment._console import Console
 from runner.experiment._signals import Interrupted
 from runner.experiment._source import SWEEP, Changes, sweep_section
 from runner.report._run import Run
-from runner.sweep._base import Base, label
+from runner.sweep._base import Base, Goal, label
 from runner.sweep._cluster import Cluster
 from runner.sweep._declaration import SEED, Declaration, identity
 from runner.sweep._local import Machine
@@ -123,7 +123,7 @@ class Sweep:
         before, wanted = self._folder.read(), self._wanted(entries)
         count = declared.trials if declared.search else len(declared.points())
         pending = self._pending(wanted)
-        maximise, warnings = self._check(wanted, pending)
+        goal, warnings = self._check(wanted, pending)
         place = (
             Cluster(declared, self.folder / "jobs", count, self._secrets)
             if declared.cluster
@@ -140,7 +140,7 @@ class Sweep:
                 + f"; {done} ended earlier" * bool(done)
             )
             self._folder.write(entries)
-            search = Search(declared, self.folder, maximise, entries) if declared.search else None
+            search = Search(declared, self.folder, goal, entries) if declared.search else None
             Scheduler(self._base, self._folder, entries, place, search, self._console).run(pending)
             self._link_best(entries)
         if left := ", ".join(each.name for each in wanted if each.state == "waiting"):
@@ -185,9 +185,9 @@ class Sweep:
         is_same = entry.experiment == self._base.fingerprint(entry.settings)
         return not (is_same and RunFolder(self.folder / entry.name).holds_run)
 
-    def _check(self, wanted: list[Entry], pending: list[Entry]) -> tuple[bool, list[Diagnostic]]:
-        """The direction of the score, and the warnings."""
-        maximise, warnings = self._probe() if self._declared.search else (True, [])
+    def _check(self, wanted: list[Entry], pending: list[Entry]) -> tuple[Goal, list[Diagnostic]]:
+        """What a search aims at, and the warnings."""
+        goal, warnings = self._probe() if self._declared.search else (Goal(), [])
         names, points = {each.name for each in pending}, set(map(_point, pending))
         done = [each for each in wanted if each.state == "finished" and each.name not in names]
         # These show whether the data or the code has changed since they ran.
@@ -202,9 +202,9 @@ class Sweep:
             self._base.check_text(entry.settings, self.folder / entry.name)
         for entry in distinct.values():
             warnings += self._base.check(entry.settings, self.folder / entry.name)[1]
-        return maximise, list({(x.message, x.hint): x for x in warnings}.values())
+        return goal, list({(x.message, x.hint): x for x in warnings}.values())
 
-    def _probe(self) -> tuple[bool, list[Diagnostic]]:
+    def _probe(self) -> tuple[Goal, list[Diagnostic]]:
         failures = []
         for settings in random_points(self._declared, _PROBES):
             try:

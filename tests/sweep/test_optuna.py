@@ -3,6 +3,7 @@ from pathlib import Path
 import optuna
 import pytest
 
+from runner import evaluators
 from runner.errors import RunnerError
 from runner.sweep import Sweep, _search
 
@@ -75,3 +76,15 @@ def test_the_password_of_the_storage_is_not_kept(project, started, monkeypatch):
         (trial,) = Sweep("exp.ini", ["max_steps=1"], quiet=True).run()
     files = [path for path in trial.folder.parent.rglob("*") if path.is_file()]
     assert trial.state == "finished" and not any(b"s3cr3t" in path.read_bytes() for path in files)
+
+
+def test_scores_of_an_earlier_definition_do_not_steer_a_search(project, started, monkeypatch):
+    space, scored = {"adam.lr": (1e-4, 1e-2)}, 'evaluation=[("target", evaluators.Accuracy)]'
+    keys = {"storage": "sqlite:///study.db", "resume": True}
+    for trials, definition in (1, 1), (2, 2):
+        monkeypatch.setattr(evaluators.Accuracy, "definition", definition)
+        ended = search(space, scored, trials=trials, **keys)
+    name = f"{Path('out-sweep').resolve()}-definition-2"
+    study = optuna.load_study(study_name=name, storage=keys["storage"])
+    assert [each.state for each in ended] == ["finished", "finished"]
+    assert [each.value for each in study.trials] == [None, ended[1].score]
