@@ -19,12 +19,16 @@ def execute(options: argparse.Namespace) -> int:
         inputs=options.input,
         overwrite=options.overwrite,
     )
+    search = f" with {result.search}" if result.search else ""
     print(
         printable(f"{result.folder} holds the model for {result.kind}."),
         f"On {result.examples} {result.source} examples,",
-        f"{result.agreement:.1%} of its greedy outputs are ours,",
+        f"{result.agreement:.1%} of its outputs{search} are ours,",
         f"and its scores differ by {result.difference:.2g}.",
     )
+    if differing := round((1 - result.agreement) * result.examples):
+        warning = f"warning: {differing} of the export's {result.examples} outputs are not ours"
+        print(f"{warning}; score it on your own data before you rely on it", file=sys.stderr)
     for step in result.left_out:
         print(printable(f"warning: the export leaves out {step}"), file=sys.stderr)
     return 0

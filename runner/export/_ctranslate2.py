@@ -2,7 +2,7 @@
 
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,21 @@ from runner.export._transformer_spec import POSITIONS, spec_of, standard_parts
 from runner.feeding import Field
 from runner.feeding._corpus import Corpus
 from runner.graph import Fetch
-from runner.runners import Runner, SamplingRunner
+from runner.runners import BeamSearchRunner, Runner, SamplingRunner
 from runner.search import Decoding
 from runner.vocabulary import END, PAD
 from runner.vocabulary._subwords import Subwords
 
 # In the log-probability of a token: the greatest difference in float32, and the mean in int8.
 _TOLERANCE = {"float32": 0.005, "int8": 0.1}
+
+
+class _Example(NamedTuple):
+    """A source and our output as tokens, and the log-probability of each token of the output."""
+
+    source: list[str]
+    output: list[str]
+    scores: list[float]
 
 
 def _narrow_to_7_bits(variables: dict[str, Any]) -> None:
@@ -42,15 +50,23 @@ class CTranslate2:
         decoder = decoder_of(runner)
         assert isinstance(decoder, AutoregressiveDecoder)
         self._parts = self._source, _, self._decoder = standard_parts(decoder)
-        self._model, self._runner, self._type = model, runner, "int8" if int8 else "float32"
+        self._model, self._type = model, "int8" if int8 else "float32"
+        self._beam = runner.decoder if isinstance(runner.decoder, BeamSearchDecoder) else None
+        self.search = f"a beam of {self._beam.beam_size}" if self._beam else "greedy search"
+        self._examples: list[_Example] = []
         self._field = self._source.fields[0]
         self.fields: list[Field] = [self._field]
         self.left_out = ["sampling"] * isinstance(runner, SamplingRunner)
+        if isinstance(runner, BeamSearchRunner) and runner.rank > 1:
+            self.left_out.append(f"choosing the hypothesis of rank {runner.rank}")
         if (limit := self._field.max_length) and self._field.add_end:
             self.left_out.append(f"cutting </s> off sources of {limit} tokens or more")
 
     def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
         """Returns what a user of the folder must know."""
+        self._examples = self._ours(corpus)
+        if not self._examples:
+            raise RunnerError("there is no example to verify the export on: all are empty or cut")
         spec = spec_of(*self._parts)
         spec.optimize(quantization=self._type)
         if self._type == "int8":
@@ -63,19 +79,14 @@ class CTranslate2:
             if isinstance(vocabulary, Subwords):
                 usage[f"{side}_tokens"] = f"{side}.spm"
                 (folder / f"{side}.spm").write_bytes(vocabulary._model)
-        options, search = self._greedy_options(), self._runner.decoder
-        if isinstance(search, BeamSearchDecoder):
-            options |= {"beam_size": search.beam_size, "max_decoding_length": search.max_steps}
-        return usage | {"options": options}
+        return usage | {"options": self._options()}
 
     def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
-        """Both search greedily, and both score our outputs."""
-        sources, outputs, scores = self._ours(corpus)
-        if not sources:
-            raise RunnerError("there is no example to verify the export on: all are empty or cut")
+        """The export searches with the options that it ships with, and scores our outputs."""
+        sources, outputs, scores = zip(*self._examples, strict=True)
         ctranslate2 = require("ctranslate2", "export")
         translator = ctranslate2.Translator(str(folder), compute_type=self._type)
-        found = translator.translate_batch(sources, **self._greedy_options())
+        found = translator.translate_batch(sources, **self._options())
         agreement = fmean(a.hypotheses[0] == b for a, b in zip(found, outputs, strict=True))
         scored = translator.score_batch(sources, outputs, max_input_length=0)
         pairs = zip(scored, scores, strict=True)
@@ -89,34 +100,50 @@ class CTranslate2:
             )
         return len(sources), agreement, difference
 
-    def _greedy_options(self) -> dict[str, Any]:
-        words, field = self._decoder.vocabulary.words, self._field
-        return {
+    def _options(self) -> dict[str, Any]:
+        """The arguments of `translate_batch` that come closest to the runner's own search."""
+        words, field, beam = self._decoder.vocabulary.words, self._field, self._beam
+        greedy = {
             "beam_size": 1,
             "max_input_length": min(field.max_length or POSITIONS, POSITIONS - 1) + field.add_start,
             "min_decoding_length": 0,
             "max_decoding_length": min(self._decoder.max_output_len, POSITIONS),
             "suppress_sequences": [[words[id_]] for id_ in self._decoder._banned],
         }
+        if beam is None:
+            return greedy
+        # It divides a score by length ** penalty, and we by (5 + length) ** normalization. With
+        # this penalty, the two grow at the same rate at the outputs' mean length.
+        length = fmean(len(each.scores) for each in self._examples)
+        return greedy | {
+            "beam_size": beam.beam_size,
+            "length_penalty": round(beam.length_normalization * length / (5 + length), 3),
+            # Without patience it stops at the first full beam of outputs, while a better one grows.
+            "patience": 2,
+            "min_decoding_length": 0 if self._decoder.allows_empty else 1,
+            "max_decoding_length": min(beam.max_steps, POSITIONS),
+        }
 
-    def _ours(self, corpus: Corpus) -> tuple[list[list[str]], list[list[str]], list[list[float]]]:
-        """Each source and its greedy output as tokens, and the output's log-probabilities."""
+    def _ours(self, corpus: Corpus) -> list[_Example]:
         decoder, field = self._decoder, self._field
-        fetch = Fetch(self._log_probabilities, decoding=decoder, tokens=decoder.decoded)
-        sources, outputs, scores = [], [], []
+        best = decoder.decoded
+        if self._beam is not None:
+            best = Fetch(lambda found: found.tokens[:, 0], found=self._beam.hypotheses)
+        fetch = Fetch(self._log_probabilities, decoding=decoder, tokens=best)
+        examples = []
         for batch in corpus.batches(BatchingScheme(batch_tokens=2048)):
             with torch.no_grad():
-                values = self._model.graph(batch, [field, decoder.decoded, fetch])
+                values = self._model.graph(batch, [field, best, fetch])
             for source, output, each in zip(*(value.tolist() for value in values), strict=True):
                 source = [id_ for id_ in source if id_ != PAD]
                 is_cut = len(source) >= min(field.max_length or POSITIONS, POSITIONS - 1)
                 source = source[field.add_start : len(source) - field.add_end]
                 output = [id_ for id_ in output if id_ != PAD]
                 if source and not is_cut and len(output) < POSITIONS:
-                    sources.append([field.vocabulary.words[id_] for id_ in source])
-                    outputs.append([decoder.vocabulary.words[id_] for id_ in output if id_ != END])
-                    scores.append(each[: len(output)])
-        return sources, outputs, scores
+                    read = [field.vocabulary.words[id_] for id_ in source]
+                    written = [decoder.vocabulary.words[id_] for id_ in output if id_ != END]
+                    examples.append(_Example(read, written, each[: len(output)]))
+        return examples
 
     def _log_probabilities(self, decoding: Decoding, tokens: torch.Tensor) -> torch.Tensor:
         logits = self._decoder.logits(decoding.force(tokens))

@@ -1,6 +1,7 @@
 """The Python interface to an export, and its folder."""
 
 import json
+import mmap
 import os
 import shutil
 import tempfile
@@ -11,7 +12,10 @@ from typing import Any
 
 import torch
 
+from runner import secrets
 from runner._storage import why_unwritable, write_text
+from runner.config._items import map_leaves
+from runner.config.withholding import withhold_secrets
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
@@ -24,6 +28,8 @@ from runner.runners import Runner
 
 FORMAT_VERSION = 1
 _RECORD = "export.json"
+# A shorter password may well be a word of a vocabulary too.
+_SHORTEST_TELLING_SECRET = 12
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,10 @@ class Export:
         kind: "ctranslate2" or "torch.export".
         examples: On how many it was compared with the model.
         source: Whether those were "given", of "validation" or "made-up".
-        agreement: The share of them whose output, without a beam, is the same.
+        agreement: The share of them whose output is the same, each side using its own search.
         difference: The greatest difference in a score; for int8, the mean.
         left_out: What the run does to its inputs and outputs that the export does not.
+        search: The search that it ships with, such as "a beam of 5", if it has one.
     """
 
     folder: Path
@@ -46,6 +53,7 @@ class Export:
     agreement: float
     difference: float
     left_out: list[str]
+    search: str | None = None
 
 
 def export(
@@ -115,14 +123,42 @@ def _write(
     with tempfile.TemporaryDirectory(prefix=".", dir=nearest) as name:
         scratch = Path(name)
         usage = exporter.write(scratch, corpus)
-        result = Export(target, exporter.kind, source, *exporter.verify(scratch, corpus), left_out)
+        verified = exporter.verify(scratch, corpus)
+        result = Export(target, exporter.kind, source, *verified, left_out, exporter.search)
         record: dict[str, Any] = {"format": FORMAT_VERSION, "kind": result.kind, **usage}
         record["left_out"] = left_out
-        figures = "source", "examples", "agreement", "difference"
+        figures = "source", "examples", "search", "agreement", "difference"
         record["verified"] = {name: getattr(result, name) for name in figures}
         record["files"] = sorted(each.name for each in scratch.iterdir())
+        known = withhold_secrets(trained.model.builder.document).secrets
+        _require_no_secret(scratch, known)
+        # A user's own field is described by its attributes, and one of them may be a token.
+        if "inputs" in record:
+            record["inputs"] = [_without_secrets(each, known) for each in record["inputs"]]
         _replace(scratch, target, json.dumps(record, indent=1) + "\n")
     return result
+
+
+def _without_secrets(described: dict[str, Any], known: Mapping[str, str]) -> dict[str, Any]:
+    def hide(_: object, leaf: Any) -> Any:
+        if not isinstance(leaf, str):
+            return leaf
+        return secrets.HIDDEN if leaf in known.values() else secrets.hide(leaf, known.values())
+
+    return map_leaves(described, hide)
+
+
+def _require_no_secret(folder: Path, known: Mapping[str, str]) -> None:
+    """A user's own part decides what it saves, and an export is made to be handed on."""
+    telling = {name: text for name, text in known.items() if len(text) >= _SHORTEST_TELLING_SECRET}
+    for path in (each for each in folder.rglob("*") if each.is_file() and each.stat().st_size):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for name, text in telling.items():
+                if data.find(os.fsencode(text)) >= 0:
+                    message = (
+                        f"the export's {path.relative_to(folder)} would hold the secret {name}"
+                    )
+                    raise RunnerError(message, "keep it out of what the part saves")
 
 
 def _replace(scratch: Path, target: Path, record: str) -> None:

@@ -60,6 +60,7 @@ class _Module(nn.Module):
 
 class Program:
     kind = "torch.export"
+    search = None
     left_out: tuple[str, ...] = ()
 
     def __init__(self, model: Model, runner: Runner, int8: bool) -> None:
@@ -90,6 +91,9 @@ class Program:
         except Exception as error:
             raise self._refusal(error, batches) from error
         program.example_inputs = None  # They are the user's data.
+        for module in program.graph_module.modules():
+            for node in getattr(module, "graph", torch.fx.Graph()).nodes:
+                node.meta.pop("stack_trace", None)  # It quotes the user's paths and source lines.
         with _silenced():
             torch.export.save(program, folder / _FILE)
         for part in parts_of([self._node]):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from runner import secrets
+from runner.config.withholding import withhold_secrets
 from runner.dataset import Dataset
 from runner.dataset._series import InMemory
 from runner.errors import RunnerError
@@ -29,6 +31,7 @@ class Answerer:
     def __init__(self, trained: Trained, inputs: Inputs, max_length: int) -> None:
         self._trained, self._model, self._inputs = trained, trained.model, inputs
         self._max_length, self._batches = max_length, count()
+        self._secrets = withhold_secrets(self._model.builder.document).secrets.values()
 
     def __call__(self, requests: Sequence[Request], progress: Progress) -> list[Answer]:
         """One request's fault is no other's: a batch that fails is halved until it is found."""
@@ -100,14 +103,15 @@ class Answerer:
     def _refusal(self, request: Request, error: RunnerError) -> Refusal:
         """The message alone: a diagnostic's places are paths of the server's."""
         first = error.diagnostics[0]
+        message = secrets.hide(first.message, self._secrets)
         if first.location and (name := first.location.file.strip("<>")) in self._inputs.known:
-            return Refusal(f"{name}[{first.location.line - 1}]", first.message)
+            return Refusal(f"{name}[{first.location.line - 1}]", message)
         for field in (each for each in self._inputs.fields if each.series in request.series):
             try:
                 field.encode(request.series[field.series])
             except ExampleError as fault:
                 return Refusal(f"{field.series}[{fault.index}]", fault.diagnostics[0].message)
-        return Refusal(", ".join(request.series), first.message)
+        return Refusal(", ".join(request.series), message)
 
 
 def _warnings(cuts: list[Cut], part: slice) -> list[str]:

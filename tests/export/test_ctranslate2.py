@@ -44,6 +44,26 @@ def test_each_option_carries_over(project, changes):
     assert result.agreement == 1 and result.difference < 1e-4
 
 
+def test_the_agreement_is_that_of_the_beam_that_it_ships_with(project, capsys):
+    project.append(
+        "[beam]\nclass=decoders.BeamSearchDecoder\nparent_decoder=<decoder>\nbeam_size=5"
+    )
+    beam = "greedy.class=runners.BeamSearchRunner", "greedy.decoder=<beam>"
+    project.experiment(*STANDARD, *beam, "beam.length_normalization=2.0", "epochs=2").train()
+    assert main(["export", "out", "exported"]) == 0
+    record = json.loads((project.folder / "exported/export.json").read_text())
+    lines = project.lines("val.src")
+    translator = ctranslate2.Translator("exported")
+    found = translator.translate_batch([each.split() for each in lines], **record["options"])
+    outputs = [" ".join(each.hypotheses[0]) for each in found]
+    same = sum(map(str.__eq__, outputs, Experiment.load("out").predict(lines)))
+    assert record["options"]["beam_size"] == 5 and all(outputs)
+    assert same < len(lines), "the test needs a model whose two beams differ"
+    assert record["verified"]["agreement"] == pytest.approx(same / len(lines))
+    said = capsys.readouterr()
+    assert "with a beam of 5" in said.out and f"warning: {len(lines) - same} of" in said.err
+
+
 def test_an_export_that_differs_is_not_written(reverser, project, monkeypatch):
     spec_of = _ctranslate2.spec_of
 

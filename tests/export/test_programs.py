@@ -10,6 +10,22 @@ from runner import Experiment
 from runner.errors import RunnerError
 from runner.export import export
 
+SAVING_PART = """
+from runner.encoders import SequenceAveragePooling
+
+class Pooling(SequenceAveragePooling):
+    def __init__(self, input_sequence, token, saves=False):
+        super().__init__(input_sequence)
+        self.token, self.saves = token, saves
+
+    def forward(self, **inputs):
+        return super().forward(**inputs) * 2
+
+    def save_assets(self, folder):
+        if self.saves:
+            folder.write_text(self.token)
+"""
+
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
@@ -52,6 +68,24 @@ def test_the_examples_are_exported(train, example):
     result = export("out", "exported")
     assert result.agreement == 1 and result.difference < 1e-4
     assert len(result.left_out) == {"tagging.ini": 4}.get(example, 0)
+
+
+def test_an_export_holds_no_secret_and_no_source(project, monkeypatch):
+    monkeypatch.setenv("MINE", "s3cr3t-of-some-length")
+    project.write("own.py", [SAVING_PART])
+    project.append("[own]\nclass=own.Pooling\ninput_sequence=<embedded>\ntoken=$MINE")
+    project.append('[label]\nclass=decoders.Classifier\nencoders=[<own>]\ndata_id="target"')
+    changes = ["label.vocabulary=<words>", "label.layers=[4]", "greedy.decoder=<label>"]
+    for name in "train", "val", "test":
+        project.write(f"{name}.tgt", [line[0] for line in project.lines(f"{name}.src")])
+    project.experiment(
+        *changes, "trainer.decoders=[<label>]", "evaluation=[]", "max_steps=1"
+    ).train()
+    export("out", "exported")
+    assert b"own.py" not in Path("exported/model.pt2").read_bytes()
+    with pytest.raises(RunnerError, match="would hold the secret MINE"):
+        export(Experiment.load("out", ["own.saves=True"]), "other")
+    assert not Path("other").exists()
 
 
 def test_a_recurrent_program_holds_only_operators_of_torch(train):
