@@ -13,6 +13,7 @@ from runner.errors import Problem, RunnerError, Setting
 from runner.experiment import (
     _check_data,
     _check_memory,
+    _check_metric,
     _check_paths,
     _check_series,
     _check_settings,
@@ -81,6 +82,8 @@ def assemble_for_training(
                 with _collecting(builder):
                     outputs = bless_runners(inference)
                     written += files.rehearse(dataset, outputs) if dataset in tests else []
+        if not _has_errors(builder):
+            _report(builder, _check_metric.metric_problems(model))
     _report(builder, _check_paths.written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return plan, summarize(plan, statistics)

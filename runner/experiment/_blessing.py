@@ -9,7 +9,7 @@ from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import Problem, RunnerError, Setting, SettingError
-from runner.experiment._check_settings import warning
+from runner.experiment._check_settings import idle_problems, warning
 from runner.experiment._checkpoints import require_storable, stateful_objects
 from runner.experiment._faults import explain_not_finite
 from runner.experiment._inference import (
@@ -29,6 +29,7 @@ from runner.search._decoding import step_limit
 from runner.trainers._updater import NotFinite
 
 _REHEARSED_STEPS = 6
+_REHEARSED_RATES = 20_000
 
 
 @contextmanager
@@ -74,6 +75,13 @@ def bless_trainers(plan: Plan) -> Iterator[Problem]:
                 f"this scheduler ends after {allowed} updates; the run has {planned or 'more'}"
             )
             yield Problem(message, Setting(trainer.schedule, "total_steps"))
+        elif planned:
+            with model.blaming(trainer.schedule, "trying the scheduler"):
+                # The rehearsal has made the first update.
+                rates = updater.rehearsed_rates(min(planned - 1, _REHEARSED_RATES))
+            # A scheduler that is idle at the end of the rehearsal is taken to stay so.
+            rates += rates[-1:] * min(planned - 1 - len(rates), 100 * _REHEARSED_RATES)
+            yield from idle_problems(trainer, rates, planned)
     for owner in stateful_objects(model).values():
         with model.blaming(owner, "saving this object's state"):
             require_storable(owner.state_dict())

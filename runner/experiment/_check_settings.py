@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from runner.errors import Problem, Setting
 from runner.experiment._model import Evaluation, Model
 from runner.experiment._plan import Plan, dataset_of, training_nodes
 from runner.runners import Runner
 from runner.schedules import LinearDecay, Schedule
+from runner.trainers import GenericTrainer, SelfCriticalObjective
 from runner.trainers._blocks import blocks_of
+from runner.trainers._updater import waits_for_plateaus
+
+_SAMPLED_UPDATES = 1000
+# A rate below this share of the highest one changes no float32 weight.
+_NO_RATE = 1e-9
+_MOST_IDLE_SHARE = 0.1
 
 
 def warning(message: str, setting: Setting, hint: str | None = None, *related: Setting) -> Problem:
@@ -74,10 +79,30 @@ def training_problems(model: Model) -> Iterator[Problem]:
             if getattr(main, key):
                 yield Problem(f"'{key}' needs a val_dataset", Setting(None, key))
         for trainer in model.shares:
-            if getattr(trainer.schedule, "function", None) is ReduceLROnPlateau:
+            if waits_for_plateaus(trainer):
                 yield Problem("this scheduler needs a val_dataset", Setting(trainer, "schedule"))
     elif model.is_sound("runners", "evaluation", "minimize_metric", "tf_manager"):
         yield from _selection_problems(model)
+        yield from _plateau_problems(model)
+    objectives = [each for trainer in model.shares for each in trainer.objectives]
+    if objectives and all(
+        isinstance(x, SelfCriticalObjective) and not x.sampled for x in objectives
+    ):
+        message = "this form never tries another output, so alone it cannot raise the reward"
+        hint = "set sampled=True, or add a CostObjective beside it"
+        yield Problem(message, Setting(objectives[0], "sampled"), hint)
+
+
+def _plateau_problems(model: Model) -> Iterator[Problem]:
+    right, better = ("max", "higher") if model.maximise else ("min", "lower")
+    for trainer in filter(waits_for_plateaus, model.shares):
+        if (mode := getattr(trainer.schedule, "keywords", {}).get("mode", right)) != right:
+            yield Problem(
+                f'{model.main_metric} is better when {better}, so mode="{mode}" lowers the rate '
+                "while the model improves",
+                Setting(trainer.schedule, "mode"),
+                "leave it out",
+            )
 
 
 def _selection_problems(model: Model) -> Iterator[Problem]:
@@ -114,8 +139,8 @@ def length_problems(plan: Plan) -> Iterator[Problem]:
         )
     for trainer in model.shares:
         schedule, updates = trainer.schedule, plan.planned_updates
-        if steps and plan.updates_of(trainer) == 0:
-            message = f"the run ends after {steps} steps, before this trainer's first update"
+        if steps and (plan.batches_of(trainer) or 0) < trainer.batches_per_update:
+            message = f"the run ends after {steps} steps, before this trainer's first full update"
             yield Problem(message, Setting(trainer, "batches_per_update"), related=(length,))
         elif isinstance(schedule, LinearDecay) and updates is None and not schedule.total_steps:
             message = "the run has no set length, so this schedule needs total_steps"
@@ -128,3 +153,21 @@ def length_problems(plan: Plan) -> Iterator[Problem]:
                 None,
                 length,
             )
+        elif isinstance(schedule, Schedule) and updates:
+            sampled = range(1, updates + 1, max(1, updates // _SAMPLED_UPDATES))
+            with model.blaming(schedule, "trying the schedule"):
+                rates = [schedule.factor(update, updates) for update in sampled]
+            yield from idle_problems(trainer, rates, updates)
+
+
+def idle_problems(trainer: GenericTrainer, rates: list[float], updates: int) -> Iterator[Problem]:
+    """`rates` are spread evenly over the run's `updates`."""
+    floor = _NO_RATE * max(rates, default=0.0)
+    idle = sum(rate <= floor for rate in rates)
+    if idle > max(1, _MOST_IDLE_SHARE * len(rates)):
+        is_set = getattr(trainer.schedule, "total_steps", None) is not None
+        yield Problem(
+            f"the learning rate is 0 for {idle / len(rates):.0%} of the run's {updates} updates",
+            Setting(trainer.schedule, "total_steps" if is_set else None),
+            "a schedule counts updates, not epochs; make it as long as the run, or the run shorter",
+        )

@@ -15,7 +15,8 @@ from runner._storage import atomic
 from runner.errors import RunnerError, SettingError
 from runner.experiment._model import Model
 
-_FORMAT_VERSION = 1
+# Format 2 added the names of the optimizers' parameters.
+_FORMAT_VERSION = 2
 _KEPT = 2
 _NAME = re.compile(r"step-(\d+)\.pt")
 

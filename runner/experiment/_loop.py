@@ -1,5 +1,7 @@
 """The training loop: steps, logs, validations and checkpoints, and then the test sets."""
 
+import copy
+import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -42,6 +44,10 @@ class Loop:
         self._validation = Timer(plan.model.main.validation_period)
         self._started = time.monotonic()
 
+    @property
+    def step(self) -> int:
+        return self._state.step
+
     def restore(self) -> Scores | None:
         """Load the last checkpoint. If the run is already finished, return its scores."""
         state, say = self._state, self._console.say
@@ -51,7 +57,7 @@ class Loop:
             return finished["tests"]
         saved = self._checkpoints.latest(lambda text: say(f"warning: {text}"))
         with self._model.blaming(None, "resuming"):
-            state.load_state_dict(saved["state"])
+            state.load_state_dict(saved["state"], say)
         self._started -= saved["seconds"]
         self._metrics_offset = saved["metrics_offset"]
         # Or jobs that are shorter than the period would never validate.
@@ -71,6 +77,8 @@ class Loop:
                 self._metrics = stack.enter_context(closing(log))
                 # An average of the slots as they were would hide a later, better checkpoint.
                 weights_file(folder / AVERAGE).unlink(missing_ok=True)
+            if self._workers.by_leader(lambda: folder.manifest.get("rescore")):
+                self._rescore()
             with self._console.progress(state.step, self._plan.planned_steps):
                 self._train()
             return self._finish()
@@ -101,6 +109,7 @@ class Loop:
                     self._save()
                     saving.restart()
             state.catch_up()
+            state.require_an_update()
             self._console.say(f"Training ended at step {state.step} ({reason}).")
             if self._model.validation_sets and state.validated_at != state.step:
                 self._validate()
@@ -129,6 +138,8 @@ class Loop:
             self._console.say(f"Averaged the {len(state.best.names)} best checkpoints.")
             dataset = model.validation_sets[-1]
             self._keep("validation", dataset, self._evaluate(dataset, "average")[1])
+        elif state.best.since_best and not state.best.has_moved:
+            self._console.say(f"{model.main_metric} never moved, so the last weights are kept.")
         elif best := state.best.best:
             self._console.say(f"The best {model.main_metric} was {best[0]:.4g}, at step {best[1]}.")
         scores = {}
@@ -185,7 +196,7 @@ class Loop:
         name = state.best.offer(score, state.step)
         if name is not None and self._workers.leads:
             state.best.write(self._folder, name, Weights.of(model.graph))
-        if state.best.since_best == 0:
+        if name == state.best.names[0]:
             self._write_parts()
             self._keep("validation", dataset, outputs)
         self._save()
@@ -195,15 +206,57 @@ class Loop:
         if state.best.since_best == 0:
             self._console.say(f"This is the best {model.main_metric} so far.")
 
-    def _evaluate(self, dataset: Dataset, kind: str) -> tuple[dict[str, float], Outputs]:
+    def _rescore(self) -> None:
+        """Score the kept weights again, since the resume may have changed what a score means."""
+        state, model, folder = self._state, self._model, self._folder
+        kept = state.best.kept if model.validation_sets else {}
+        current = copy.deepcopy(Weights.of(model.graph))
+        scores = [self._score_kept(name, step)[0] for name, (_, step) in kept.items()]
+        has_changed = scores != [score for score, _ in kept.values()]
+        if has_changed:
+            state.best.rescore(scores)
+            score, step = state.best.kept[state.best.names[0]]
+            for updater in state.updaters.values():
+                updater.restart_plateau(score)
+            if (outputs := self._score_kept(state.best.names[0], step)[1]) is not None:
+                self._write_parts()
+                self._keep("validation", model.validation_sets[-1], outputs)
+        current.load_into(model.graph)
+        if self._workers.leads:
+            manifest = {key: value for key, value in folder.manifest.items() if key != "rescore"}
+            if has_changed:
+                state.best.point_at_best(folder)
+                manifest["scores"] = manifest["scores"] | {"since": state.step}
+                folder.write_manifest(manifest | {"rescore": True})  # Until the state is saved.
+        self._save()
+        if self._workers.leads:
+            folder.write_manifest(manifest)
+
+    def _score_kept(self, name: str, step: int) -> tuple[float, Outputs | None]:
+        """Load the weights that were kept at `step`, and give their score and outputs."""
         model = self._model
-        reseed(model.seed, kind, self._workers.rank, device=model.hardware.device)
+        if not weights_file(self._folder / name).is_file():
+            return math.nan, None
+        with model.blaming(None, "loading the best weights"):
+            Weights.read(self._folder / name).load_into(model.graph)
+        metrics, outputs = self._evaluate(model.validation_sets[-1], "rescoring", step)
+        return self._workers.gather(metrics[model.main_metric or ""])[0], outputs
+
+    def _evaluate(
+        self, dataset: Dataset, kind: str, weights_of: int | None = None
+    ) -> tuple[dict[str, float], Outputs]:
+        """`weights_of` is the step of earlier weights that are validated again."""
+        model = self._model
+        purpose = kind if weights_of is None else "validation"
+        reseed(model.seed, purpose, self._workers.rank, device=model.hardware.device)
         results = self._plan.inferences[dataset].run(self._workers)
         outputs = output_series(model, dataset, results)
         metrics = metrics_of(model, dataset, results, outputs)
-        heading = f"step {self._state.step}  {kind} on {dataset.name}"
+        step = self._state.step if weights_of is None else weights_of
+        heading = f"step {step}  {kind} on {dataset.name}"
         self._console.say(f"{heading}:  {format_metrics(metrics) or 'nothing to score'}")
-        self._record({"kind": kind, "dataset": dataset.name}, metrics)
+        labels = {} if weights_of is None else {"weights_of": weights_of}
+        self._record({"kind": kind, "dataset": dataset.name, **labels}, metrics)
         return metrics, outputs
 
     def _record(self, labels: dict[str, Any], metrics: Mapping[str, float]) -> None:

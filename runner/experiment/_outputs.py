@@ -117,7 +117,8 @@ class OutputFiles:
     def _inputs(self, tests: Sequence[Dataset]) -> Iterator[Path]:
         """A trained model does not build its datasets, so the INI's own texts count too."""
         folder, document = self._folder, self.model.builder.document
-        names = [*self.model.input_files(tests), *_named_files(document)]
+        yield from filter(Path.is_file, map(Path, self.model.input_files(tests)))
+        names = list(_named_files(document))
         homes = {Path()}
         if self.data_ini is not None:
             names += _named_files(self.data_ini)

@@ -1,5 +1,6 @@
 """What training will work on: the encoded data, the trained parameters and the run's length."""
 
+import math
 from functools import cached_property
 
 from runner._workers import Workers
@@ -13,7 +14,7 @@ from runner.graph import Node
 from runner.graph._walk import fields_of
 from runner.trainers import GenericTrainer
 from runner.trainers._engine import Engine
-from runner.trainers._selection import trained_parameters
+from runner.trainers._selection import frozen_norms, trained_parameters
 from runner.trainers._updater import Updater
 
 
@@ -72,6 +73,8 @@ class Plan:
             self.planned_updates,
             compile=main.compile and not rehearsal,  # A check must take seconds.
             recompute=main.recompute_activations,
+            frozen_norms=frozen_norms(self.parameters, model.graph),
+            rehearsal=rehearsal,
         )
         updaters = {}
         for trainer, parameters in self.parameters.items():
@@ -99,10 +102,15 @@ class Plan:
             )
         return min(limits, default=None)
 
-    def updates_of(self, trainer: GenericTrainer) -> int | None:
+    def batches_of(self, trainer: GenericTrainer) -> int | None:
         if self.planned_steps is None:
             return None
-        return round(self.planned_steps * self.model.shares[trainer]) // trainer.batches_per_update
+        return round(self.planned_steps * self.model.shares[trainer])
+
+    def updates_of(self, trainer: GenericTrainer) -> int | None:
+        """The batches that are left at the end make one more update."""
+        batches = self.batches_of(trainer)
+        return None if batches is None else math.ceil(batches / trainer.batches_per_update)
 
     @property
     def planned_updates(self) -> int | None:

@@ -1,6 +1,7 @@
 """What makes a run folder stand alone: writing it, and reading a model's pieces back from it."""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,14 @@ from runner.experiment._provenance import provenance
 from runner.experiment._settings import TRAINING_KEYS
 from runner.experiment._written_paths import follow
 from runner.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The step from which a run goes on, and whether its INI, data or code has changed."""
+
+    step: int
+    has_changed: bool
 
 
 def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], list[str]]:
@@ -65,8 +74,9 @@ def file_hashes(model: Model) -> dict[str, str]:
     return {name: file_digest(path) for name, path in (files | modules).items()}
 
 
-def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = None) -> None:
+def record_run(folder: RunFolder, plan: Plan, resumed: Resumed | None = None) -> None:
     """Write everything but the results. The manifest comes last, and vouches for the rest."""
+    earlier = folder.manifest if resumed else None
     model = plan.model
     builder, document = model.builder, model.builder.document
     sections, python_values = writable_sections(document)
@@ -97,11 +107,14 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
     for relative, source in builder.user_files().items():
         _copy(folder, source, f"{CODE}/{Path(relative).parent}")
     write_text(folder / RESOLVED_INI, text)
+    scores, hashes = _scores(model), data_hashes(plan)
+    rescore = _compare_scores(scores, hashes, earlier, resumed) if earlier and resumed else False
     folder.write_manifest(
         {
             "time": document.time,
             "seed": model.seed,
-            "scores": _scores(model),
+            "scores": scores,
+            **({"rescore": True} if rescore else {}),
             "vocabularies": saved,
             "files": copies,
             "pipeline": _pipeline(model, [*reversed(model.validation_sets), *plan.corpora]),
@@ -112,7 +125,7 @@ def record_run(folder: RunFolder, plan: Plan, earlier: dict[str, Any] | None = N
             ),
             "defaults": {name: keys for name, keys in defaults.items() if keys},
             "outputs": _outputs_inside(folder, model),
-            "data": data_hashes(plan),
+            "data": hashes,
             "listed": listed_hashes(plan),
             "hashes": file_hashes(model),
             "starts": [*starts, provenance(model, folder, len(starts), withheld)],
@@ -230,6 +243,25 @@ def _scores(model: Model) -> dict[str, Any]:
             each.name: getattr(each.evaluator, "definition", 1) for each in model.evaluations
         },
     }
+
+
+def _compare_scores(
+    scores: dict[str, Any], hashes: dict[str, Any], earlier: dict[str, Any], resumed: Resumed
+) -> bool:
+    """Whether the kept weights must be scored again. Notes in `scores` which ones are void."""
+    old, dataset = earlier["scores"], scores["validation"]
+    redefined = any(
+        old.get("definitions", {}).get(name, 1) != number
+        for name, number in scores["definitions"].items()
+    )
+    is_other_data = old["validation"] != dataset or earlier["data"].get(dataset) != hashes.get(
+        dataset
+    )
+    if redefined or (is_other_data and resumed.has_changed):
+        scores["since"] = resumed.step
+    elif "since" in old:
+        scores["since"] = old["since"]
+    return redefined or resumed.has_changed or "rescore" in earlier
 
 
 def _pipeline(model: Model, datasets: list[Dataset]) -> str | None:

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from runner._run_folder import LOG, ORIGINAL_INI, RunFolder
 from runner._workers import Workers
@@ -11,7 +12,7 @@ from runner.experiment._changes import changes_since_start
 from runner.experiment._console import Console
 from runner.experiment._loop import Loop, Scores
 from runner.experiment._plan import Plan
-from runner.experiment._record import record_run
+from runner.experiment._record import Resumed, record_run
 
 
 @dataclass(frozen=True)
@@ -23,25 +24,31 @@ class Start:
     allow_changes: bool = False
 
 
+class Admission(NamedTuple):
+    resumes: bool
+    has_changed: bool = False
+
+
 def train(plan: Plan, start: Start, workers: Workers, console: Console) -> Scores:
     model, folder = plan.model, RunFolder(plan.model.main.output)
     with ExitStack() as stack:
 
-        def open_folder() -> bool:
+        def open_folder() -> Admission:
             stack.enter_context(folder.locked())
-            resumes = admit(folder, plan, start, console)
+            admission = admit(folder, plan, start, console)
             stack.enter_context(console.logging_to(folder / LOG))
-            return resumes
+            return admission
 
         try:
-            resumes = workers.by_leader(open_folder)
+            resumes, has_changed = workers.by_leader(open_folder)
             with model.active("training"):
                 loop = Loop(plan, folder, workers, console)
                 if resumes and (scores := loop.restore()) is not None:
                     return scores
                 # Only now: had the checkpoint not fitted, the old record would be needed.
                 if resumes:
-                    workers.by_leader(lambda: record_run(folder, plan, folder.manifest))
+                    resumed = Resumed(loop.step, has_changed)
+                    workers.by_leader(lambda: record_run(folder, plan, resumed))
                 return loop.run()
         except OSError as error:
             raise folder.write_failure(error) from error
@@ -50,7 +57,7 @@ def train(plan: Plan, start: Start, workers: Workers, console: Console) -> Score
             raise
 
 
-def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> bool:
+def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> Admission:
     """Under the folder's lock: refuse, begin a new run, or say that there is one to resume."""
     model = plan.model
     with model.blaming(None, "writing the run folder", passing=OSError):
@@ -60,7 +67,7 @@ def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> bool
                 raise SettingError.gather(changes)
             for change in changes:
                 console.say(f"Going on although {change.message}.")
-            return True
+            return Admission(resumes=True, has_changed=bool(changes))
         # Without a log, training never began: `--init` made the folder, or a kill came first.
         began = (folder / LOG).exists() or not folder.holds_run
         restarts = start.resume and (folder.holds_run or (folder / ORIGINAL_INI).exists())
@@ -72,4 +79,4 @@ def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> bool
         if home := folder.set_aside([Path(path).resolve() for path in model.input_files()]):
             console.say(f"Moved the earlier run to {home}.")
         record_run(folder, plan)
-    return False
+    return Admission(resumes=False)

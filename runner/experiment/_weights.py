@@ -89,9 +89,9 @@ class Weights:
             "vocabularies": json.dumps(self.vocabularies),
         }
         tensors = {key: tensor.contiguous().cpu() for key, tensor in self.tensors.items()}
-        with atomic(path) as scratch:
-            # Written by Python, so that a full disk is an OSError like any other.
-            scratch.write_bytes(save(tensors, metadata))
+        # Written by Python, so that a full disk is an OSError like any other.
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            file.writelines(_with_sorted_header(save(tensors, metadata)))
 
     def load_into(
         self,
@@ -111,7 +111,7 @@ class Weights:
         }
         wanted = graph.weights(chosen)
         stored_parts = [part for part, _ in found.values()]
-        added = _added_since(self.format, dict.fromkeys(stored_parts))
+        added = added_since(self.format, dict.fromkeys(stored_parts))
         added = {key: tensor for key, tensor in added.items() if key not in found}
         known = found.keys() | added.keys()
         absent = [name for name, tensor in wanted.items() if id(tensor) not in known]
@@ -163,7 +163,15 @@ def summarised(names: Sequence[str]) -> str:
     return shown + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _added_since(version: int, parts: Iterable[Part]) -> dict[int, Tensor]:
+def _with_sorted_header(stored: bytes) -> list[bytes | memoryview]:
+    """Equal weights must give equal bytes, and safetensors writes metadata in a random order."""
+    end = 8 + int.from_bytes(stored[:8], "little")
+    header = json.dumps(json.loads(stored[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # The tensors stay aligned.
+    return [len(header).to_bytes(8, "little"), header, memoryview(stored)[end:]]
+
+
+def added_since(version: int, parts: Iterable[Part]) -> dict[int, Tensor]:
     """The parameters, by their `id`, that a file of this format version may lack."""
     return {
         id(parameter): parameter

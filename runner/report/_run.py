@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,8 @@ class Run:
             self._definitions: dict[str, int] = dict(scores.get("definitions", {}))
             # Up to this step, the run was validated on other data or by another definition.
             self._since: int = scores.get("since", -1)
+            # From format 2 on, a run keeps its latest weights while the score has never moved.
+            self._keeps_last_of_flat = manifest["format"] > 1
 
     def verify(self) -> None:
         """Read all that a table shows, and raise `RunnerError` if a file is damaged."""
@@ -152,7 +155,10 @@ class Run:
     @cached_property
     def validations(self) -> list[tuple[int, float]]:
         """Each step at which the main metric chose checkpoints, and its value."""
-        return self._scores("validation")
+        # A resume that made the earlier scores void has scored the kept weights again.
+        again = self._records_of("rescoring")
+        kept = {x["weights_of"]: _number(x[self.metric]) for x in again if x["step"] >= self._since}
+        return sorted((kept | dict(self._scores("validation"))).items())
 
     @cached_property
     def best(self) -> tuple[int, float] | None:
@@ -161,7 +167,10 @@ class Run:
         candidates = averages[-1:] if averages and self.is_finished else self.validations
         sign = 1 if self.maximise else -1
         known = [each for each in candidates if not math.isnan(each[1])]
-        return max(known, key=lambda each: sign * each[1], default=None)
+        best = max(known, key=lambda each: sign * each[1], default=None)
+        if best is None or not self._keeps_last_of_flat:
+            return best
+        return [best, *takewhile(lambda each: each[1] == best[1], known)][-1]
 
     @property
     def tests(self) -> dict[tuple[str, str], float]:
@@ -198,13 +207,17 @@ class Run:
         return path.read_bytes().splitlines() if path.is_file() else []
 
     def _scores(self, kind: str) -> list[tuple[int, float]]:
+        records = (each for each in self._records_of(kind) if each["step"] > self._since)
+        return [(each["step"], _number(each[self.metric])) for each in records]
+
+    def _records_of(self, kind: str) -> list[dict[Any, Any]]:
+        """Those that hold the main metric on the set that chooses checkpoints."""
         # Most lines are of training, and parsing them would take most of the time.
         marker = f'"kind": "{kind}"'.encode()
         return [
-            (each["step"], _number(each[self.metric]))
+            each
             for each in _parsed([line for line in self._lines if marker in line])
             if self.metric and each["dataset"] == self._validation_set and self.metric in each
-            if each["step"] > self._since
         ]
 
 

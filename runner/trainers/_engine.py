@@ -17,6 +17,8 @@ from runner.trainers._gradients import scale_all, values_of
 from runner.trainers._objective import Objective
 
 _LEADS = {"cuda": 2}
+# A float16 gradient that is not finite under so small a loss scale is no overflow.
+_LOWEST_SCALE = 2.0**-10
 
 
 class Engine:
@@ -36,12 +38,18 @@ class Engine:
         planned_updates: int | None,
         compile: bool = False,
         recompute: bool = False,
+        frozen_norms: Sequence[nn.Module] = (),
+        rehearsal: bool = False,
     ) -> None:
         self.graph, self.hardware, self.workers = graph, hardware, workers
         self.updates, self.planned_updates = 0, planned_updates
         self.scaler = torch.amp.GradScaler(
-            hardware.device.type, enabled=hardware.dtype == torch.float16
+            hardware.device.type,
+            # A rehearsal has one try, which must not be lost to an overflow.
+            init_scale=_LOWEST_SCALE if rehearsal else 2.0**16,
+            enabled=hardware.dtype == torch.float16,
         )
+        self._frozen_norms = frozen_norms
         self.lead = _LEADS.get(hardware.device.type, 0)
         self._spoiled = torch.zeros((), device=hardware.device)
         self._blocks = BlockOptions(graph, compile, recompute)
@@ -55,6 +63,10 @@ class Engine:
         """On the device, 1 if this or an earlier number was not finite, which ends all updates."""
         return self._spoiled.add_(~watched.isfinite()).clamp_(max=1)
 
+    def is_at_lowest_scale(self) -> Tensor:
+        """On the device, whether float16's loss scale has fallen as far as can help."""
+        return self.scaler.scale(torch.ones((), device=self.hardware.device)) <= _LOWEST_SCALE
+
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
@@ -67,6 +79,8 @@ class Engine:
         sizes = None
         if len(batches) > 1 and len(objectives) > 1:
             sizes = self._sizes_ahead(objectives, batches)
+        for norm in self._frozen_norms:
+            norm.eval()  # It then uses its running statistics, and leaves them as they are.
         sums = []
         for number, batch in enumerate(batches, 1):
             waits = number < len(batches) and isinstance(self._model, DistributedDataParallel)

@@ -1,7 +1,7 @@
 """Which parameters a trainer updates, and at what rates."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,30 @@ def trained_parameters(trainer: GenericTrainer, graph: Graph) -> Parameters:
         raise SettingError("this trainer has no parameter left to train", Setting(trainer))
     parameter_groups(trainer, chosen, graph)  # A pattern that matches nothing is refused here.
     return chosen
+
+
+def frozen_norms(trained: Mapping[GenericTrainer, Parameters], graph: Graph) -> list[nn.Module]:
+    """The layers with running statistics that are frozen, and that no other trainer trains."""
+    everything = {k: v for k, v in graph.weights().items() if isinstance(v, nn.Parameter)}
+    frozen: set[str] = set()
+    for trainer in trained:
+        frozen.update(name for each in trainer.freeze for name in graph.parameters_matching(each))
+        if trainer.var_scopes is not None:
+            scoped = {name for each in trainer.var_scopes for name in _in_scope(everything, each)}
+            frozen |= everything.keys() - scoped
+    frozen = frozen.difference(*trained.values())
+    ids = {id(everything[name]) for name in frozen}
+    return [norm for part in graph.parts for norm in _frozen_norms(part, ids, False)]
+
+
+def _frozen_norms(module: nn.Module, frozen: set[int], inherited: bool) -> Iterator[nn.Module]:
+    """A module without parameters is frozen if the one around it is."""
+    own = set(map(id, module.parameters()))
+    is_frozen = own <= frozen if own else inherited
+    if is_frozen and getattr(module, "track_running_stats", False):
+        yield module
+    for child in module.children():
+        yield from _frozen_norms(child, frozen, is_frozen)
 
 
 def parameter_groups(

@@ -1,7 +1,8 @@
 """A trainer at work: its optimizer, its schedule and the batches that wait for an update."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,14 @@ from runner.monitoring import record
 from runner.schedules import Schedule
 from runner.trainers._engine import Engine
 from runner.trainers._gradients import clip, norms_of, penalise, values_of
+from runner.trainers._optimizer_state import OptimizerState
 from runner.trainers._selection import Parameters, parameter_groups
 from runner.trainers._trainers import GenericTrainer
 
 # The losses, the norm of each gradient, and a number that is finite if the update was sound.
 Numbers = Readback[tuple[Tensor, Tensor, Tensor]]
+# `bias`, `bias_ih_l0` and `in_proj_bias` are biases. `debiased.weight` is none.
+_BIAS = re.compile(r"[._]bias(es)?(_\w*)?(\.\d+)?$", re.IGNORECASE)
 
 
 class NotFinite(Exception):
@@ -53,15 +57,21 @@ class Update:
             raise NotFinite(self.trainer, self._batches, culprit)
         return measured
 
+    @property
+    def overflowed(self) -> bool:
+        """Whether float16's loss scaling skipped it."""
+        return not self._numbers.wait()[1].isfinite().all()
+
 
 class Updater:
     def __init__(self, trainer: GenericTrainer, parameters: Parameters, engine: Engine) -> None:
         self.trainer, self.parameters, self._engine = trainer, parameters, engine
         self.optimizer = _optimizer(trainer, parameter_groups(trainer, parameters, engine.graph))
+        self._optimizer_state = OptimizerState(self.optimizer, parameters)
         self._peaks = [group.get("lr", 0.0) for group in self.optimizer.param_groups]
         self._scheduler: LRScheduler | None = None
         self._fields = fields_of(objective.loss for objective in trainer.objectives)
-        self._penalised = [p for name, p in parameters.items() if "bias" not in name.lower()]
+        self._penalised = [p for name, p in parameters.items() if not _BIAS.search(name)]
         # Batches wait, not gradients: trainers then never mix theirs, and all use fresh weights.
         self._pending: list[Batch] = []
 
@@ -69,8 +79,8 @@ class Updater:
         """`maximise` is the direction of the main metric, which a scheduler on plateaus needs."""
         schedule = self.trainer.schedule
         if isinstance(schedule, Deferred):
-            on_plateau = schedule.function is ReduceLROnPlateau
-            defaults = {"mode": "max" if maximise else "min"} if on_plateau else {}
+            mode = "max" if maximise else "min"
+            defaults = {"mode": mode} if waits_for_plateaus(self.trainer) else {}
             self._scheduler = schedule(self.optimizer, **defaults)
 
     @property
@@ -87,6 +97,12 @@ class Updater:
         """Take a batch, which may complete an update."""
         self._pending.append(batch)
         if len(self._pending) < self.trainer.batches_per_update:
+            return None
+        return self.flush()
+
+    def flush(self) -> Update | None:
+        """Update from the batches that wait, however few they are."""
+        if not self._pending:
             return None
         batches, self._pending = self._pending, []
         try:
@@ -109,8 +125,9 @@ class Updater:
         gradients = list(map(values_of, reached.values()))
         norms = norms_of(gradients) if reached else measured.new_zeros(0)
         norm = norms.norm()
-        # With loss scaling an overflow is routine: the scaler skips the update.
-        watched = measured.sum() if scaled else measured.sum() + norm
+        # With loss scaling an overflow is routine: the scaler skips the update and tries a
+        # lower scale, for as long as that can help.
+        watched = measured.sum() + (norm.where(engine.is_at_lowest_scale(), 0) if scaled else norm)
         numbers = Readback((measured, norms, watched), engine.hardware.device)
         update = Update(trainer, batches, list(reached), numbers)
         if reached:
@@ -127,26 +144,48 @@ class Updater:
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(score)
 
+    def restart_plateau(self, best: float) -> None:
+        """Make a scheduler on plateaus forget the scores so far, but for this one."""
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.best = self._scheduler.mode_worse if math.isnan(best) else best
+            self._scheduler.num_bad_epochs = 0
+
+    def rehearsed_rates(self, updates: int) -> list[float]:
+        """The highest rate of each coming update under one of torch's schedulers. It is used up."""
+        if self._scheduler is None or isinstance(self._scheduler, ReduceLROnPlateau):
+            return []
+        rates = []
+        for _ in range(updates):
+            rates.append(max(float(group["lr"]) for group in self.optimizer.param_groups))
+            self._scheduler.step()
+        return rates
+
     def state_dict(self) -> dict[str, Any]:
         return {
-            "optimizer": self.optimizer.state_dict(),
+            **self._optimizer_state.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "options": self._options(),
             "pending": [_stored(batch, self._fields) for batch in self._pending],
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._scheduler is not None and state["options"] != self._options():
+    def load_state_dict(self, state: Mapping[str, Any], added: Container[str] = ()) -> bool:
+        """Return whether the optimizer's state fitted. If it did not, the optimizer starts afresh.
+
+        Args:
+            added: The parameters that the model did not have when the state was saved.
+        """
+        fits = self._optimizer_state.load_state_dict(state, added)
+        if self._scheduler is not None and (not fits or state["options"] != self._options()):
             message = "a resumed run cannot change this scheduler, or the optimizer under it"
             raise SettingError(message, Setting(self.trainer, "schedule"))
-        saved = dict(state["optimizer"])
-        # The options are the INI's, which a resume may change. Only a scheduler keeps state there.
         if self._scheduler is None and type(self.optimizer).__module__.startswith("torch."):
-            saved["param_groups"] = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict(saved)
+            # A schedule may have been taken away, and must not leave its last rate behind.
+            for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+                group["lr"] = peak
         if self._scheduler is not None and state["scheduler"] is not None:
             self._scheduler.load_state_dict(state["scheduler"])
         self._pending = [_restored(batch, self._fields) for batch in state["pending"]]
+        return fits
 
     def _options(self) -> str:
         """The plain settings that a scheduler's saved state would override."""
@@ -176,6 +215,12 @@ class Updater:
             optimizer.step()
         elif not engine.spoiled_by(watched):
             optimizer.step()
+
+
+def waits_for_plateaus(trainer: GenericTrainer) -> bool:
+    """Whether its scheduler follows the validation scores."""
+    kind = getattr(trainer.schedule, "function", None)
+    return isinstance(kind, type) and issubclass(kind, ReduceLROnPlateau)
 
 
 def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -58,7 +58,7 @@ def test_the_suffix_that_a_writer_adds_counts(project):
     project.append(VECTORS)
     reads = (
         'test.series=["source", "x"]',
-        'test.data=["test.src", ("x.npy", readers.numpy_file_reader)]',
+        'test.data=["test.src", ("x.npy", readers.single_tensor)]',
     )
     writes = "runners=[<greedy>, <vectors>]", 'test.outputs=[("vectors", "x")]'
     assert errors(project, *reads, *writes) == ["writing 'x.npy' would overwrite an input"]
