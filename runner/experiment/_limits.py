@@ -63,7 +63,7 @@ def length_setting(reader: Part | None) -> Setting:
     """The argument that sets the length at which this part's data is cut."""
     owner = reader and (reader.built_by or reader)
     named = (each for each in _LENGTH_ARGUMENTS if getattr(owner, each, None) is not None)
-    return Setting(owner, next(named, None))
+    return Setting(owner, next(named, None), remark="the limit is set here")
 
 
 def find_cuts(nodes: Iterable[Node], corpus: Corpus) -> list[Cut]:
@@ -130,7 +130,8 @@ def _refusal(
     hint = "split it into shorter examples"
     if part.max_positions is None:
         hint += ", or give the part that reads the series a max_length, which replaces this limit"
-    yield Problem(message, Setting(part), hint, location=dataset.locate(field.series, index))
+    setting = Setting(part, remark="the part is defined here")
+    yield Problem(message, setting, hint, location=dataset.locate(field.series, index))
 
 
 def tagged_fields(runner: Runner) -> list[Field]:
@@ -142,16 +143,29 @@ def tagged_fields(runner: Runner) -> list[Field]:
 
 
 def unsplittable_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
-    """Labels of subwords or characters would not line up if their text were split between words."""
-    for cut in cuts:
-        if cut.in_pieces and isinstance(cut.field, Tokens) and cut.field.vocabulary.segments:
+    """An error for the examples that a labeler can read neither whole nor in pieces."""
+    for cut in (each for each in cuts if each.in_pieces):
+        series = cut.field.series
+        # Labels of subwords or characters would not line up if their text were split between words.
+        if isinstance(cut.field, Tokens) and cut.field.vocabulary.segments:
+            refused, limit = cut.indices, cut.limit
+        else:
+            examples = map(_splittable, dataset.subset(cut.indices).get_series(series))
+            lengths = zip(cut.indices, map(len, examples), strict=True)
+            refused = [index for index, length in lengths if length > MAX_POSITIONS]
+            limit = f"{MAX_POSITIONS:,} positions"
+        if refused:
             yield Problem(
-                f"{len(cut.indices):,} of the examples in series '{cut.field.series}' of "
-                f"'{dataset.name}' are longer than {cut.limit}, so they cannot be tagged in full",
+                f"{len(refused):,} of the examples in series '{series}' of '{dataset.name}' are "
+                f"longer than {limit}, so they cannot be tagged in full",
                 cut.setting,
-                "split them, or raise the limit",
-                location=dataset.locate(cut.field.series, cut.indices[0]),
+                "split them into shorter examples",
+                location=dataset.locate(series, refused[0]),
             )
+
+
+def _splittable(example: Any) -> Any:
+    return example.split() if isinstance(example, str) else example
 
 
 def halved(dataset: Dataset, runner: Runner) -> tuple[Dataset, list[int]]:
@@ -162,7 +176,7 @@ def halved(dataset: Dataset, runner: Runner) -> tuple[Dataset, list[int]]:
     counts = []
     for row in zip(*map(dataset.get_series, names), strict=True):
         example = {
-            name: each.split() if name in tagged and isinstance(each, str) else each
+            name: _splittable(each) if name in tagged else each
             for name, each in zip(names, row, strict=True)
         }
         middle = len(example[tagged[0]]) // 2

@@ -124,6 +124,12 @@ def test_a_tagger_of_characters_refuses_what_it_cannot_split():
         tags(EmbeddedSequence(letters, "source", 4, max_length=3), train, {"source": ["ab ab"]})
 
 
+def test_a_tagger_refuses_a_line_of_too_many_pieces():
+    encoder = EmbeddedSequence(VOCABULARY, "source", 4, max_length=3)
+    with pytest.raises(RunnerError, match="longer than 50,000 positions"):
+        tags(encoder, {"source": ["a"], "target": ["a"]}, {"source": ["a " * 50_001]})
+
+
 @pytest.mark.parametrize(
     ("changes", "exponent"),
     [([], 0), (["beam.max_steps=2"], 0), (["beam.length_normalization=0.7"], 0.7)],
