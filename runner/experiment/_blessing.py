@@ -9,6 +9,7 @@ from runner._workers import Workers
 from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import Problem, RunnerError, Setting, SettingError
+from runner.evaluators import MeanSquaredErrorEvaluator, PairwiseMeanSquaredErrorEvaluator
 from runner.experiment._check_settings import idle_problems, warning
 from runner.experiment._checkpoints import require_storable, stateful_objects
 from runner.experiment._faults import explain_not_finite
@@ -28,6 +29,7 @@ from runner.graph._walk import parts_of
 from runner.search._decoding import step_limit
 from runner.trainers._updater import NotFinite
 
+_SQUARED_ERRORS = (MeanSquaredErrorEvaluator, PairwiseMeanSquaredErrorEvaluator)
 _REHEARSED_STEPS = 6
 _REHEARSED_RATES = 20_000
 
@@ -122,7 +124,9 @@ def _read_references(model: Model, dataset: Dataset, produced: Iterable[str]) ->
             with model.blaming(dataset, f"reading the references of {each.name}"):
                 while chunk := list(islice(references, 1000)):
                     if is_ours:
-                        each.evaluator([[] for _ in chunk], chunk)
+                        # A squared error needs as many numbers as its reference has.
+                        is_numeric = isinstance(each.evaluator, _SQUARED_ERRORS)
+                        each.evaluator(chunk if is_numeric else [[] for _ in chunk], chunk)
 
 
 def _untrained(plan: Plan, reached: set[str]) -> Iterator[Problem]:

@@ -18,6 +18,7 @@ from runner.encoders import (
     TransformerEncoder,
 )
 from runner.errors import RunnerError, SettingError
+from runner.evaluators import MSE
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
 from runner.graph._walk import fields_of
@@ -287,3 +288,11 @@ def test_minus_100_is_ignored_however_it_is_written(tags):
     assert vocabulary.words[4:] == ["1"]
     decoder = SequenceLabeler(vocabulary, "target", [encoder()])
     assert compute([decoder.targets], data)[0].tolist() == [[4, 0]]
+
+
+def test_a_regressor_can_be_validated_by_its_squared_error():
+    decoder, data = regressor(), task(count_of_a, 8)
+    main = {"val_dataset": Dataset("validation", data), "evaluation": [("out", "target", MSE)]}
+    trainer, runner = CrossEntropyTrainer([decoder]), RegressionRunner("out", decoder)
+    metrics = fit(trainer, [runner], data, data, 1, **main)[1]
+    assert metrics["out/MeanSquaredError"] == pytest.approx(metrics["out/mse"], rel=1e-4)
