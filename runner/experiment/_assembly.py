@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from runner._hardware import PROCESS_LOCK, isolated
@@ -83,7 +84,9 @@ def assemble_for_training(
                     outputs = bless_runners(inference)
                     written += files.rehearse(dataset, outputs) if dataset in tests else []
         if not _has_errors(builder):
-            _report(builder, _check_metric.metric_problems(model))
+            # A resume cannot change the main metric or a scheduler, so it must not be stopped.
+            for problem in *_check_metric.metric_problems(model), *_check_settings.plateau_problems(model):
+                builder.report(replace(problem, severity="warning") if resuming else problem)
     _report(builder, _check_paths.written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return plan, summarize(plan, statistics)

@@ -83,7 +83,6 @@ def training_problems(model: Model) -> Iterator[Problem]:
                 yield Problem("this scheduler needs a val_dataset", Setting(trainer, "schedule"))
     elif model.is_sound("runners", "evaluation", "minimize_metric", "tf_manager"):
         yield from _selection_problems(model)
-        yield from _plateau_problems(model)
     objectives = [each for trainer in model.shares for each in trainer.objectives]
     if objectives and all(
         isinstance(x, SelfCriticalObjective) and not x.sampled for x in objectives
@@ -93,7 +92,7 @@ def training_problems(model: Model) -> Iterator[Problem]:
         yield Problem(message, Setting(objectives[0], "sampled"), hint)
 
 
-def _plateau_problems(model: Model) -> Iterator[Problem]:
+def plateau_problems(model: Model) -> Iterator[Problem]:
     right, better = ("max", "higher") if model.maximise else ("min", "lower")
     for trainer in filter(waits_for_plateaus, model.shares):
         if (mode := getattr(trainer.schedule, "keywords", {}).get("mode", right)) != right:

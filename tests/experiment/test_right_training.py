@@ -45,7 +45,7 @@ def classify(folder, module=None, name="layer", data=None, main=None, **options)
     """An experiment that tells `a` from `b`, through `module`."""
     torch.manual_seed(0)
     words = EmbeddedSequence(Vocabulary(["a", "b"]), "x", 4)
-    layer = SequenceModule(words, module or nn.Linear(4, 4))
+    layer = SequenceModule(module or nn.Linear(4, 4), words)
     pooled = SequenceAveragePooling(layer)
     classifier = Classifier([pooled], Vocabulary(["a", "b"]), "y", layers=[])
     layer.configure(name)
@@ -184,7 +184,7 @@ def test_an_old_best_score_does_not_outlive_its_meaning(tmp_path, monkeypatch, w
     with monkeypatch.context() as patch:
         if what == "definition":
             patch.setattr(type(evaluators.Accuracy), "definition", 1)
-            patch.setattr(type(evaluators.Accuracy), "__call__", lambda *_: 100.0)
+            patch.setattr(type(evaluators.Accuracy), "__call__", lambda _, x, y: 1 + (x == y))
         experiment(straight, 10).train()
     labels = swapped if what == "data" else straight
     resumed = experiment(labels, 30)
