@@ -85,7 +85,10 @@ def assemble_for_training(
                     written += files.rehearse(dataset, outputs) if dataset in tests else []
         if not _has_errors(builder):
             # A resume cannot change the main metric or a scheduler, so it must not be stopped.
-            for problem in *_check_metric.metric_problems(model), *_check_settings.plateau_problems(model):
+            for problem in (
+                *_check_metric.metric_problems(model),
+                *_check_settings.plateau_problems(model),
+            ):
                 builder.report(replace(problem, severity="warning") if resuming else problem)
     _report(builder, _check_paths.written_file_problems(files, tests, written))
     builder.raise_errors(strict)

@@ -8,12 +8,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from runner import Experiment
+from runner.report._run import Run
 
 STORED = sorted((Path(__file__).parent / "stored").iterdir())
-# The model with one head gains parameters, so it trains on differently; see test_one_head.py.
-UNCHANGED_MODELS = [path for path in STORED if not path.name.endswith("one-head")]
+PLAIN, _, TAGGER = STORED  # test_one_head.py resumes the second.
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
@@ -30,8 +31,26 @@ def test_it_loads_without_its_data(expected):
     assert scores == pytest.approx(expected["scores"], abs=1e-3)
 
 
-@pytest.mark.parametrize("expected", UNCHANGED_MODELS, ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize("expected", [PLAIN], indirect=True)
 def test_it_resumes_to_the_same_end(expected):
     scores = Experiment("run", quiet=True).train(resume=True)
     assert "Resuming from step" in Path("run/experiment.log").read_text()
     assert scores["validation"] == pytest.approx(expected["resumed"], abs=1e-3)
+
+
+@pytest.mark.parametrize("expected", [TAGGER], indirect=True)
+def test_it_resumes_with_two_rates_a_waiting_batch_and_a_redefined_score(expected):
+    scores = Experiment("run", quiet=True).train(resume=True)
+    weights = load_file("run/variables.data.final.safetensors")
+    norms = {name: float(tensor.norm()) for name, tensor in weights.items()}
+    assert norms == pytest.approx(expected["final_norms"], abs=1e-3)
+    # The release gave these perfect outputs 0.33, and the weights of step 10 0.125.
+    assert scores["validation"]["target/F1 measure"] == 1
+    assert dict(Run(Path("run")).validations)[10] > 0.2
+
+
+@pytest.mark.parametrize("expected", [TAGGER], indirect=True)
+def test_its_optimizer_starts_afresh_if_other_parameters_are_trained(expected):
+    changes = ['trainer.freeze=["encoder"]', "max_steps=12"]
+    Experiment("run", config_changes=changes, quiet=True).train(resume=True, allow_changes=True)
+    assert "Adam starts afresh" in Path("run/experiment.log").read_text()
