@@ -85,7 +85,7 @@ async def _unless_gone(request: Request, future: Future[Answer]) -> Answer:
     """Wait for the answer, but only for as long as the client does."""
     answered = asyncio.wrap_future(future)
     # Once the body has been read, the only message still to come is that the client has gone.
-    gone = asyncio.ensure_future(request.receive())
+    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answered, gone], return_when=asyncio.FIRST_COMPLETED)
     finally:
