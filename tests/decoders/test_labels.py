@@ -291,7 +291,7 @@ def test_minus_100_is_ignored_however_it_is_written(tags):
 
 
 def test_a_regressor_can_be_validated_by_its_squared_error():
-    decoder, data = regressor(), task(count_of_a, 8)
+    decoder, data = regressor(), task(count_of_a, 40)
     main = {"val_dataset": Dataset("validation", data), "evaluation": [("out", "target", MSE)]}
     trainer, runner = CrossEntropyTrainer([decoder]), RegressionRunner("out", decoder)
     metrics = fit(trainer, [runner], data, data, 1, **main)[1]
