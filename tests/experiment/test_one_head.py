@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from runner import Experiment
@@ -63,3 +64,12 @@ def test_new_weights_must_have_the_projections(old_run):
     Weights(old.tensors, old.vocabularies).write("new")
     with pytest.raises(RunnerError, match=f"lacks '{QUERY}.weight'"):
         Experiment.load("run", checkpoints=["new"])
+
+
+def test_an_old_run_resumes_and_trains_its_identities(old_run):
+    before = load_file("run/variables.data.final.safetensors")
+    Experiment("run", config_changes=["max_steps=152"], quiet=True).train(resume=True)
+    after = load_file("run/variables.data.final.safetensors")
+    assert 0 < (after[f"{QUERY}.weight"] - torch.eye(8)).abs().max() < 0.1
+    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 0.1
+    assert "afresh" not in Path("run/experiment.log").read_text()
