@@ -18,6 +18,7 @@ from runner.feeding._batch import Batch
 from runner.graph._walk import fields_of
 from runner.monitoring import record
 from runner.schedules import Schedule
+from runner.secrets import hide, is_secret_name
 from runner.trainers._engine import Engine
 from runner.trainers._gradients import clip, norms_of, penalise, values_of
 from runner.trainers._optimizer_state import OptimizerState
@@ -192,8 +193,11 @@ class Updater:
         plain = (int, float, str, tuple)
         sections = (self.trainer.optimizer, self.trainer.schedule)
         keywords = [getattr(each, "keywords", {}).items() for each in sections]
-        options = [sorted((k, v) for k, v in each if isinstance(v, plain)) for each in keywords]
-        return repr([self._peaks, options])
+        options = [
+            sorted((k, v) for k, v in each if isinstance(v, plain) and not is_secret_name(k))
+            for each in keywords
+        ]
+        return hide(repr([self._peaks, options]))
 
     def _follow_schedule(self) -> None:
         if isinstance(schedule := self.trainer.schedule, Schedule):
