@@ -39,7 +39,7 @@ def _g2p(folder: Path) -> list[str]:
 def _translation(folder: Path) -> list[str]:
     for split, count in ("train", 1500), ("val", 2), ("test_2016_flickr", 2):
         for language in "en", "de":
-            words = _words(3 * count, (split, language))
+            words = _words(4 * count, (split, language))  # BLEU counts runs of four.
             lines = [words[start::count] for start in range(count)]
             text_writer()(str(folder / f"multi30k/{split}.{language}.gz"), lines)
     return ["batch_tokens=64"]

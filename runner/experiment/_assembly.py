@@ -52,6 +52,10 @@ def assemble_for_training(
     if model.is_sound("output", "postprocess"):
         _report(builder, _check_paths.output_problems(files, tests))
     _report(builder, _check_settings.training_problems(model))
+    if model.is_sound("runners", "evaluation", "minimize_metric", "tf_manager"):
+        # A resume cannot change a scheduler, so a run that has begun with this mistake may go on.
+        for problem in _check_settings.plateau_problems(model) if model.validation_sets else ():
+            builder.report(replace(problem, severity="warning") if resuming else problem)
     if model.is_sound("runners", "postprocess"):
         _report(builder, _check_series.evaluation_problems(model))
     with model.active("preparing"):
@@ -84,12 +88,7 @@ def assemble_for_training(
                     outputs = bless_runners(inference)
                     written += files.rehearse(dataset, outputs) if dataset in tests else []
         if not _has_errors(builder):
-            # A resume cannot change the main metric or a scheduler, so it must not be stopped.
-            for problem in (
-                *_check_metric.metric_problems(model),
-                *_check_settings.plateau_problems(model),
-            ):
-                builder.report(replace(problem, severity="warning") if resuming else problem)
+            _report(builder, _check_metric.metric_problems(model))
     _report(builder, _check_paths.written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return plan, summarize(plan, statistics)

@@ -30,17 +30,18 @@ def metric_problems(model: Model) -> Iterator[Problem]:
     cannot = f"{main.name} cannot choose a checkpoint on '{dataset.name}'"
     if (label := _only_label(references)) is not None:
         hint = "shuffle the examples before you split them, or check which column is read"
-        yield Problem(f"{cannot}: '{label}' is the only class in '{main.reference}'", setting, hint)
+        yield warning(f"{cannot}: '{label}' is the only class in '{main.reference}'", setting, hint)
         return
-    score = _unbeaten_score(main.evaluator, references[:: max(1, len(references) // _SAMPLE)])
+    # A user's evaluator may count its calls, or be slow.
+    if not type(main.evaluator).__module__.startswith("runner."):
+        return
+    sample = references[:: max(1, len(references) // _SAMPLE)]
     # What the metric looks for may be rare, so only all of the references are proof.
-    is_ours = type(main.evaluator).__module__.startswith("runner.")
-    if score is not None and is_ours:
-        score = _unbeaten_score(main.evaluator, references)
-    if score is not None:
+    if _unbeaten_score(main.evaluator, sample) is None:
+        return
+    if (score := _unbeaten_score(main.evaluator, references)) is not None:
         message = f"{cannot}: the references themselves score {score:.4g}, as wrong outputs do"
-        hint = "end `evaluation` with a metric that suits this data"
-        yield Problem(message, setting, hint) if is_ours else warning(message, setting, hint)
+        yield warning(message, setting, "end `evaluation` with a metric that suits this data")
 
 
 def _only_label(references: list[Any]) -> str | None:

@@ -63,7 +63,8 @@ ERRORS = [
     ('_ids=["source"]', '_ids=["source"]\noverwrite=True\nsave_file="test.src"', "an input"),
     ("epochs=2", "epochs=2\nthreads=99999999999", "at most 1024"),
     ("[<greedy>]", "[<greedy>, <greedy>]", "two runners"),
-    ("optimizer=<adam>", "optimizer=<adam>\nbatches_per_update=21", "first update"),
+    ("optimizer=<adam>", "optimizer=<adam>\nbatches_per_update=21", "first full update"),
+    ('"out/test.out")', '"out/a"), ("target", "out/./a")', "two outputs"),
     ("optimizer=<adam>", 'optimizer=<adam>\nfreeze=["encodr"]', "did you mean 'encoder'"),
 ]  # fmt: skip
 WARNINGS = [
@@ -73,7 +74,6 @@ WARNINGS = [
     ("max_output_len=9", "max_output_len=3", "are cut to 3"),
     ('["test.src"]', '["train.src"]', "160 of the 160 examples"),
     ('("target", "out/', '("tagret", "out/', "did you mean 'target'"),
-    ('"out/test.out")', '"out/a"), ("target", "out/./a")', "two outputs"),
     (EVALUATION, f'("x", evaluators.BLEU), {EVALUATION}', "no runner makes series 'x'"),
     ("epochs=2", 'epochs=2\nval_preview_input_series=["sorce"]', "did you mean 'source'"),
 ]

@@ -237,9 +237,9 @@ def test_self_critical_training_that_never_explores_is_an_error(project):
         ("BIOF1Score", ["O O", "O"] * 10, "'O' is the only class"),
     ],
 )
-def test_a_main_metric_that_cannot_tell_outputs_apart_is_an_error(
+def test_a_main_metric_that_cannot_tell_outputs_apart_is_found(
     project, evaluator, references, message
 ):
     project.write("val.tgt", references)
-    (found,) = errors(project, f'evaluation=[("target", evaluators.{evaluator})]')
-    assert message in found
+    (found,) = project.diagnostics(f'evaluation=[("target", evaluators.{evaluator})]')
+    assert message in found.message
