@@ -62,13 +62,14 @@ def _unbeaten_score(evaluator: Callable[[Any, Any], Any], references: list[Any])
     if len(set(map(repr, references))) == 1:
         return None  # Another example's output would not be wrong.
     middle = len(references) // 2
-    scores = []
-    for outputs in (
+    candidates: list[list[Any]] = [
         references,
         references[1:] + references[:1],
         references[middle:] + references[:middle],
         [[] for _ in references],
-    ):
+    ]
+    scores = []
+    for outputs in candidates:
         # An evaluator may refuse these, if its outputs have another form than its references.
         with suppress(Exception):
             scores.append(float(evaluator(outputs, references)))

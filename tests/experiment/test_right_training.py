@@ -241,5 +241,5 @@ def test_a_main_metric_that_cannot_tell_outputs_apart_is_found(
     project, evaluator, references, message
 ):
     project.write("val.tgt", references)
-    (found,) = project.diagnostics(f'evaluation=[("target", evaluators.{evaluator})]')
-    assert message in found.message
+    found = project.diagnostics(f'evaluation=[("target", evaluators.{evaluator})]')
+    assert [each.severity for each in found if message in each.message] == ["warning"]
