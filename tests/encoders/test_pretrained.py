@@ -98,7 +98,7 @@ def test_a_model_reads_up_to_its_true_limit(bert, tmp_path, kind, limit):
 
 
 def test_a_model_with_relative_positions_reads_long_input(bert, tmp_path):
-    model = other_architecture("xlnet", bert, tmp_path, d_head=4, d_inner=8)
+    model = other_architecture("xlnet", bert, tmp_path, d_model=8, n_head=2, d_head=4, d_inner=8)
     (encoded,) = compute([PretrainedEncoder(model, "words")], {"words": [["a"] * 600]})
     assert encoded.values.any(dim=2).tolist() == [[True] * 600]
 

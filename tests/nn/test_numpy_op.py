@@ -75,7 +75,10 @@ def test_without_a_gradient_the_result_is_a_constant_of_its_own():
         (as_op(DOUBLE, [DOUBLE, DOUBLE])(np.sin), "a tuple of 2"),
         (as_op([DOUBLE, DOUBLE], DOUBLE)(np.add), "takes 2 tensors"),
         (as_op(DOUBLE, DOUBLE, lambda shape: [3])(np.sin), r"shape \[2\], where \[3\]"),
-        (as_op(DOUBLE, DOUBLE, gradient=lambda x, g: g[:1])(np.sin), "gradient of sin gave shape"),
+        (
+            as_op(DOUBLE, DOUBLE, gradient=lambda x, g: g[:1])(np.sin),
+            "gradient of .*sin.* gave shape",
+        ),
         (as_op(DOUBLE, DOUBLE)(lambda x: x.sort()), "read-only"),
     ],
 )
