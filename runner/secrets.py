@@ -9,12 +9,17 @@ HIDDEN = "***"
 
 # Names that can only mean a secret.
 _CERTAIN_NAME = re.compile(
-    r"pass(word|wd|phrase)|(^|_)(secret|credentials?|authorization|cookie|webhook)($|_)"
-    r"|(api|access|private|license|account|subscription|auth)_?key"
-    r"|(api|access|auth|bearer|refresh|session|hf|hub|github|gitlab|bot)_?token"
+    r"(pass(word|wd|phrase)|secret|_pwd|(^|_)(credentials?|authorization|cookie|webhook)"
+    r"|(api|access|private|secret|license|account|subscription|auth)_?key"
+    r"|(api|access|auth|bearer|refresh|session|hf|hub|github|gitlab|bot)_?token)s?(?![a-z])"
 )
 # In a model, a "token" or a "key" is often something else, so the value has to decide.
-_POSSIBLE_NAME = re.compile(r"(^|_)(token|key|auth|pass|pw|pat|sig|signature|jwt|dsn)($|_)")
+_POSSIBLE_NAME = re.compile(r"(token|(^|_)(key|auth|pass|pw|pat|sig|signature|jwt|dsn))\d*($|_)")
+# These are a model's tokens and a table's keys, whatever their values are.
+_SETTING_NAME = re.compile(
+    r"(^|_)((pad|padding|bos|eos|unk|unknown|sep|cls|mask|blank|start|end|stop|lang|sub)_?token"
+    r"|(sort|text|label|source|target|src|tgt|input|output|group|index|id)_key)(_id)?$"
+)
 # `TOKEN_FILE` and `KEY_COLUMN` say where something is, and are no secrets themselves.
 _HARMLESS_ENDING = re.compile(r"_(file|path|dir|folder|column|field|name|size|len|length|sock)$")
 
@@ -23,12 +28,15 @@ _URL_PASSWORD = re.compile(r"://[^\s/:@\"']*:([^\s/\"']+)@")
 _URL_TOKEN_AS_USER = re.compile(r"https?://([^\s/:@\"']+)(?::x-oauth-basic)?@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w.-]{1,40})=([^\s&#;\"']+)")
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]{1,80})[\"']?\s?=\s?[\"']?([^\s&;\"',]+)")
+_QUOTED_VALUE = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(?:["']\s?:|\s?=)\s?["']([^"'\n]+)["']""")
+_URL_WEBHOOK = re.compile(r"https://[\w.-]+/(?:services(?=/T[A-Z0-9]+/B)|api/webhooks)/([\w/-]+)")
+# A name such as `sk-en-transformer-2024` begins as a key does, but has no long random stretch.
 _VENDOR_TOKEN = re.compile(
-    r"(?<![\w/.-])((?:hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA)(?=[\w-]*[A-Z0-9]{2})"
-    r"[\w-]{16,})(?![\w/.])"
+    r"(?<![\w/.-])((?:(?:hf_|sk-)(?=[\w-]*[A-Za-z0-9]{16})|gh[opsu]_|github_pat_|glpat-|xox[bp]-"
+    r"|AKIA)(?=[\w-]*[A-Z0-9]{2})[\w-]{16,})(?![\w/]|\.\w)"
 )
 # `{NAME}` and `$NAME` in an INI file only stand for a secret, and `<name>` is a section.
-_NO_SECRET = re.compile(r"\{\w+\}|\$\w+|<[\w.]+>|None|True|False|\*+")
+_NO_SECRET = re.compile(r"(\w+ )?\{\w+\}|\$\w+|<[\w.]+>|None|True|False|\*+")
 _SHORTEST_TO_SEARCH_FOR = 6  # Shorter texts would be found in innocent places.
 
 
@@ -37,7 +45,8 @@ def is_secret_name(name: str) -> bool:
     """Whether a variable or argument of this name may hold a secret, like `MY_TOKEN`."""
     words = _words(name)
     return is_certain_name(name) or bool(
-        _POSSIBLE_NAME.search(words) and not _HARMLESS_ENDING.search(words)
+        _POSSIBLE_NAME.search(words)
+        and not (_HARMLESS_ENDING.search(words) or _SETTING_NAME.search(words))
     )
 
 
@@ -60,6 +69,8 @@ def find(text: str) -> list[tuple[int, int]]:
         *_URL_TOKEN_AS_USER.finditer(text),
         *(each for each in _URL_PARAMETER.finditer(text) if is_secret_name(each[1])),
         *(each for each in _ASSIGNMENT.finditer(text) if is_secret(each[1], each[2])),
+        *(each for each in _QUOTED_VALUE.finditer(text) if is_secret(each[1], each[2])),
+        *_URL_WEBHOOK.finditer(text),
         *_VENDOR_TOKEN.finditer(text),
     ]
     spans = (match.span(match.re.groups) for match in matches)

@@ -43,6 +43,15 @@ def leaks(folder, *texts):
         (f'password="{SECRET}"', {}, 'password="{S_PASSWORD_SECRET}"'),
         ('pad_token="<pad>"', {}, 'pad_token="<pad>"'),
         ('key="text"', {}, 'key="text"'),
+        ('hf_tokenizer="bert-base"', {}, 'hf_tokenizer="bert-base"'),
+        ('name="sk-en-transformer-2024"', {}, 'name="sk-en-transformer-2024"'),
+        ("x=$TEXT_KEY", {"TEXT_KEY": "sentence"}, 'x="sentence"'),
+        ("mask_token=$MASK", {"MASK": "MASK"}, 'mask_token="MASK"'),
+        ("x=$MYTOKEN", {"MYTOKEN": SECRET}, 'x="{MYTOKEN}"'),
+        ("x=$MYSQL_PWD", {"MYSQL_PWD": SECRET}, 'x="{MYSQL_PWD}"'),
+        ("x=$SECRETKEY", {"SECRETKEY": SECRET}, 'x="{SECRETKEY}"'),
+        ('x="sk-proj-a1B2c3D4e5F6g7H8i9J0"', {}, 'x="{S_X_SECRET}"'),
+        ('x="https://host/services/T01/B02/abc"', {}, 'x="https://host/services/{S_X_SECRET}"'),
         ("x=$MAX_TOKENS", {"MAX_TOKENS": "4096"}, "x=4096"),
         ("x=$TOKEN_FILE", {"TOKEN_FILE": "a/b.txt"}, 'x="a/b.txt"'),
         ('x="ssh://git@host:22/a"', {}, 'x="ssh://git@host:22/a"'),
@@ -70,6 +79,14 @@ def test_hiding_leaves_the_rest_of_a_text(monkeypatch):
     hidden = "GET https://me:***@host/?token=***&page=2 failed with ***, pad_token=<pad>"
     assert secrets.hide(text) == hidden
     assert secrets.hide("db://me:abcde@host", keep_length=True) == "db://me:*****@host"
+
+
+def test_a_secret_that_only_a_comment_or_a_diff_holds_is_hidden():
+    assert secrets.hide('-h={"Authorization": "Bearer old"}') == '-h={"Authorization": "***"}'
+    assert secrets.hide('# password="two words"') == '# password="***"'
+    assert secrets.hide("# It was hf_a1B2c3D4e5F6g7H8i9J0.") == "# It was ***."
+    harmless = 'h={"Authorization": "Bearer {MINE}", "pad_token": "x"}'
+    assert secrets.hide(harmless) == harmless
 
 
 def test_a_run_keeps_no_secret_and_asks_for_those_that_it_needs(project, monkeypatch):
