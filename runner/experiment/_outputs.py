@@ -26,7 +26,9 @@ from runner.experiment._record import read_recorded
 from runner.experiment._written_paths import is_writing_key, written_paths
 
 # The values of these keys are no files, though a file may happen to have the same name.
-_NAMING_KEYS = re.compile(r"name|series|evaluation|postprocess|output|.+_(ids?|series)")
+_NAMING_KEYS = re.compile(
+    r"name|series|evaluation|postprocess|output|freeze|learning_rates|var_scopes|.+_(ids?|series)"
+)
 
 
 @dataclass(frozen=True)

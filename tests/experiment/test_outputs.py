@@ -53,6 +53,13 @@ def test_an_experiment_replaces_what_its_own_runs_wrote(project):
     assert len(project.lines("result")) == 10
 
 
+def test_neither_a_pattern_of_parameters_nor_a_variable_makes_an_output_an_input(project):
+    project.append('[vars]\nresult="result"')
+    changes = 'test.outputs=[("target", $result)]', 'trainer.learning_rates=[("*", 1e-3)]'
+    project.experiment(*SHORT, *changes).train()
+    assert errors(project, *changes, 'output="second"') == []
+
+
 def test_the_suffix_that_a_writer_adds_counts(project):
     np.save("x.npy", np.zeros((10, 2), "float32"))
     project.append(VECTORS)
