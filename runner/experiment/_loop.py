@@ -48,10 +48,16 @@ class Loop:
     def step(self) -> int:
         return self._state.step
 
-    def restore(self) -> Scores | None:
-        """Load the last checkpoint. If the run is already finished, return its scores."""
+    def restore(self, has_other_validation: bool = False) -> Scores | None:
+        """Load the last checkpoint. If the run is already finished, return its scores.
+
+        Other validation data reopens a finished run, since the old data chose its best weights
+        and may have ended it.
+        """
         state, say = self._state, self._console.say
         finished = self._workers.by_leader(lambda: self._folder.manifest.get("finished"))
+        if has_other_validation:
+            finished = None
         if finished and finished["limits"] == self._limits():
             say(f"Nothing to resume: the run finished at step {finished['step']}.")
             return finished["tests"]

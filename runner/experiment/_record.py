@@ -30,6 +30,7 @@ class Resumed:
 
     step: int
     has_changed: bool
+    has_other_validation: bool
 
 
 def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], list[str]]:
@@ -62,6 +63,17 @@ def listed_hashes(plan: Plan) -> dict[str, dict[str, str]]:
         }
         for dataset in dict.fromkeys([*plan.corpora, *plan.inferences])
     }
+
+
+def has_other_validation(plan: Plan, folder: RunFolder) -> bool:
+    """Whether the data that chooses the checkpoint differs from what the run last used."""
+    earlier, name = folder.manifest, _scores(plan.model)["validation"]
+    listed = listed_hashes(plan)
+    return (
+        earlier["scores"]["validation"] != name
+        or earlier["data"].get(name) != data_hashes(plan).get(name)
+        or earlier.get("listed", listed).get(name) != listed.get(name)
+    )
 
 
 def file_hashes(model: Model) -> dict[str, str]:
@@ -107,8 +119,8 @@ def record_run(folder: RunFolder, plan: Plan, resumed: Resumed | None = None) ->
     for relative, source in builder.user_files().items():
         _copy(folder, source, f"{CODE}/{Path(relative).parent}")
     write_text(folder / RESOLVED_INI, text)
-    scores, hashes = _scores(model), data_hashes(plan)
-    rescore = _compare_scores(scores, hashes, earlier, resumed) if earlier and resumed else False
+    scores = _scores(model)
+    rescore = _compare_scores(scores, earlier, resumed) if earlier and resumed else False
     folder.write_manifest(
         {
             "time": document.time,
@@ -125,7 +137,7 @@ def record_run(folder: RunFolder, plan: Plan, resumed: Resumed | None = None) ->
             ),
             "defaults": {name: keys for name, keys in defaults.items() if keys},
             "outputs": _outputs_inside(folder, model),
-            "data": hashes,
+            "data": data_hashes(plan),
             "listed": listed_hashes(plan),
             "hashes": file_hashes(model),
             "starts": [*starts, provenance(model, folder, len(starts), withheld)],
@@ -245,19 +257,14 @@ def _scores(model: Model) -> dict[str, Any]:
     }
 
 
-def _compare_scores(
-    scores: dict[str, Any], hashes: dict[str, Any], earlier: dict[str, Any], resumed: Resumed
-) -> bool:
+def _compare_scores(scores: dict[str, Any], earlier: dict[str, Any], resumed: Resumed) -> bool:
     """Whether the kept weights must be scored again. Notes in `scores` which ones are void."""
-    old, dataset = earlier["scores"], scores["validation"]
+    old = earlier["scores"]
     redefined = any(
         old.get("definitions", {}).get(name, 1) != number
         for name, number in scores["definitions"].items()
     )
-    is_other_data = old["validation"] != dataset or earlier["data"].get(dataset) != hashes.get(
-        dataset
-    )
-    if redefined or (is_other_data and resumed.has_changed):
+    if redefined or resumed.has_other_validation:
         scores["since"] = resumed.step
     elif "since" in old:
         scores["since"] = old["since"]

@@ -12,7 +12,7 @@ from runner.experiment._changes import changes_since_start
 from runner.experiment._console import Console
 from runner.experiment._loop import Loop, Scores
 from runner.experiment._plan import Plan
-from runner.experiment._record import Resumed, record_run
+from runner.experiment._record import Resumed, has_other_validation, record_run
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Start:
 class Admission(NamedTuple):
     resumes: bool
     has_changed: bool = False
+    has_other_validation: bool = False
 
 
 def train(plan: Plan, start: Start, workers: Workers, console: Console) -> Scores:
@@ -40,14 +41,14 @@ def train(plan: Plan, start: Start, workers: Workers, console: Console) -> Score
             return admission
 
         try:
-            resumes, has_changed = workers.by_leader(open_folder)
+            resumes, has_changed, revalidates = workers.by_leader(open_folder)
             with model.active("training"):
                 loop = Loop(plan, folder, workers, console)
-                if resumes and (scores := loop.restore()) is not None:
+                if resumes and (scores := loop.restore(revalidates)) is not None:
                     return scores
                 # Only now: had the checkpoint not fitted, the old record would be needed.
                 if resumes:
-                    resumed = Resumed(loop.step, has_changed)
+                    resumed = Resumed(loop.step, has_changed, revalidates)
                     workers.by_leader(lambda: record_run(folder, plan, resumed))
                 return loop.run()
         except OSError as error:
@@ -67,7 +68,8 @@ def admit(folder: RunFolder, plan: Plan, start: Start, console: Console) -> Admi
                 raise SettingError.gather(changes)
             for change in changes:
                 console.say(f"Going on although {change.message}.")
-            return Admission(resumes=True, has_changed=bool(changes))
+            revalidates = bool(changes) and has_other_validation(plan, folder)
+            return Admission(True, has_changed=bool(changes), has_other_validation=revalidates)
         # Without a log, training never began: `--init` made the folder, or a kill came first.
         began = (folder / LOG).exists() or not folder.holds_run
         restarts = start.resume and (folder.holds_run or (folder / ORIGINAL_INI).exists())

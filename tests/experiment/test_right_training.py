@@ -196,6 +196,24 @@ def test_an_old_best_score_does_not_outlive_its_meaning(tmp_path, monkeypatch, w
     assert "rescore" not in json.loads((tmp_path / "run.json").read_text())
 
 
+def test_other_validation_data_reopens_a_run_that_the_old_data_ended(tmp_path):
+    def experiment(labels):
+        series = {"x": [["a"], ["b"]] * 4, "y": labels * 4}
+        main = {
+            "val_dataset": Dataset("val", series),
+            "evaluation": [("y", evaluators.Accuracy)],
+            "validation_period": 10,
+            "max_steps": 100,
+            "patience": 2,
+        }
+        return classify(tmp_path, data=series, main=main)
+
+    experiment([["a"], ["b"]]).train()
+    resumed = experiment([["b"], ["a"]])
+    resumed.train(resume=True, allow_changes=True)
+    assert resumed.predict(["a", "b"]) == ["b", "a"]
+
+
 def test_equal_weights_give_equal_bytes(tmp_path):
     weights = Weights({"b": torch.ones(3), "ä": torch.zeros(2, 2)}, {"part": "print"})
     for number in range(12):
