@@ -1,7 +1,7 @@
 """One label for each token of the input."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +55,9 @@ class _Labeler(TextDecoder):
         limit = getattr(inputs[0], "max_length", None) if inputs else None
         self.targets = Tags(**vars(labels), text=text, per_token=per_token, input_limit=limit)
         self.aligned_fields = [*inputs, self.targets]
-        self.cost = Fetch(self._cost, states=self, targets=self.targets)
+        # A pretrained encoder keeps a state of zeros for each word that it cuts off.
+        self._padded_input: Any = next((x for x in inputs if getattr(x, "cuts", False)), None)
+        self.cost = Fetch(self._cost, states=self, targets=self.targets, cut=self._padded_input)
         self.train_loss = self.runtime_loss = self.cost
         self.logits = Fetch.across_models(ensemble_logits, logits=Fetch(self._logits, states=self))
         self.xents = Fetch(self._xents, states=self, logits=self.logits, targets=self.targets)
@@ -75,8 +77,11 @@ class _Labeler(TextDecoder):
     def _logits(self, states: States) -> Tensor:
         return nn.functional.linear(states.values, *self._output_layer()).float()
 
-    def _cost(self, states: States, targets: Tensor) -> Loss:
+    def _cost(self, states: States, targets: Tensor, cut: tuple[Tensor, ...] | None) -> Loss:
         targets = _laid_over(states, targets)
+        if cut is not None:
+            unread = self._padded_input.unread(cut).repeat_interleave(self.targets.per_token, 1)
+            targets = targets.masked_fill(unread, PAD)
         mask = targets != PAD
         rows, targets, scales = map(Packing(mask).pack, (states.values, targets, mask))
         total = projected_cross_entropy(rows, *self._output_layer(), targets, scales)

@@ -66,6 +66,11 @@ class _Pieces(Field):
         starts = [each[_HEADER : _HEADER + each[_WORD_COUNT]] for each in encoded]
         return (*padded(pieces, self.tokenizer.pad_token_id or 0), *padded(starts, -1))
 
+    def unread(self, collated: tuple[Tensor, ...]) -> Tensor:
+        """Which words come after the last one that has a piece, as those past a cut do."""
+        has_piece = collated[2] >= 0
+        return has_piece.flip(1).cumsum(1).flip(1) == 0
+
     def length(self, encoded: np.ndarray) -> int:
         return int(encoded[_WORD_COUNT])
 

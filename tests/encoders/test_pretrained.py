@@ -51,6 +51,15 @@ def test_it_feeds_a_labeler(bert):
     assert accuracy_after_training(decoder, runner, task(200), task(20), 60) == 1
 
 
+def test_a_labeler_does_not_learn_from_words_past_the_cut(bert):
+    encoder = PretrainedEncoder(bert, "source", trainable=False, max_length=5)
+    decoder = SequenceLabeler(VOCABULARY, "target", [encoder])
+    words = list("abcabc")
+    (long,) = compute([decoder.cost], {"source": [words], "target": [words]})
+    (short,) = compute([decoder.cost], {"source": [words[:3]], "target": [words[:3]]})
+    torch.testing.assert_close(tuple(long), tuple(short))
+
+
 def test_a_long_example_is_refused_or_cut(bert):
     data = {"words": [["a"], ["b"] * 200]}
     with pytest.raises(SettingError, match=r"example 2 .* 202 pieces"):
