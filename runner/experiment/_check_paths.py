@@ -64,13 +64,26 @@ def _clashes(targets: Iterable[Target]) -> Iterator[Problem]:
         file = Path(path).resolve()
         for other_file, other_path, other_setting in earlier:
             related = (replace(other_setting, remark="the other one is here"),)
-            if file == other_file:
+            if file == other_file and _are_same_outputs(setting, other_setting):
+                yield warning(f"two outputs are written to '{path}'", setting, None, *related)
+            elif file == other_file:
                 message = f"two outputs are written to '{path}', so one of them would be lost"
                 yield Problem(message, setting, related=related)
             elif file.is_relative_to(other_file) or other_file.is_relative_to(file):
                 message = f"'{path}' and '{other_path}' need one name for a file and for a folder"
                 yield Problem(message, setting, related=related)
         earlier.append((file, path, setting))
+
+
+def _are_same_outputs(one: Setting, other: Setting) -> bool:
+    """Whether both are one series for the same examples, so that nothing is lost."""
+    if not (isinstance(one.owner, Dataset) and isinstance(other.owner, Dataset)):
+        return False
+    first, second = one.owner.content_hash(), other.owner.content_hash()
+    shared = first.keys() & second.keys()
+    has_same_examples = bool(shared) and all(first[name] == second[name] for name in shared)
+    series = one.owner.outputs[one.index[0]].series, other.owner.outputs[other.index[0]].series
+    return has_same_examples and series[0] == series[1]
 
 
 def _saved_parts(model: Model) -> Iterator[Target]:

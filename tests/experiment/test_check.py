@@ -64,7 +64,6 @@ ERRORS = [
     ("epochs=2", "epochs=2\nthreads=99999999999", "at most 1024"),
     ("[<greedy>]", "[<greedy>, <greedy>]", "two runners"),
     ("optimizer=<adam>", "optimizer=<adam>\nbatches_per_update=21", "first full update"),
-    ('"out/test.out")', '"out/a"), ("target", "out/./a")', "two outputs"),
     ("optimizer=<adam>", 'optimizer=<adam>\nfreeze=["encodr"]', "did you mean 'encoder'"),
 ]  # fmt: skip
 WARNINGS = [

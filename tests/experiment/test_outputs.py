@@ -94,11 +94,12 @@ def test_a_data_ini_replaces_its_own_outputs_alone(project, capsys):
 
 
 @pytest.mark.parametrize(
-    ("paths", "message"),
-    [(("a", "./a"), "one of them would be lost"), (("a", "a/b"), "for a file and for a folder")],
+    ("path", "message"),
+    [("./a", "one of them would be lost"), ("a/b", "for a file and for a folder")],
 )
-def test_outputs_that_cannot_all_exist_are_refused(project, paths, message):
-    (found,) = errors(project, outputs(*paths))
+def test_outputs_that_cannot_all_exist_are_refused(project, path, message):
+    other = f'validation.outputs=[("target", "{path}")]', "test_datasets=[<test>, <validation>]"
+    (found,) = errors(project, outputs("a"), *other)
     assert message in found
 
 
