@@ -29,6 +29,7 @@ _URL_TOKEN_AS_USER = re.compile(r"https?://([^\s/:@\"']+)(?::x-oauth-basic)?@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w.-]{1,40})=([^\s&#;\"']+)")
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]{1,80})[\"']?\s?=\s?[\"']?([^\s&;\"',]+)")
 _QUOTED_VALUE = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(?:["']\s?:|\s?=)\s?["']([^"'\n]+)["']""")
+_ODBC_PASSWORD = re.compile(r";\s?pwd=([^\s;\"']+)", re.IGNORECASE)
 _URL_WEBHOOK = re.compile(r"https://[\w.-]+/(?:services(?=/T[A-Z0-9]+/B)|api/webhooks)/([\w/-]+)")
 # A name such as `sk-en-transformer-2024` begins as a key does, but has no long random stretch.
 _VENDOR_TOKEN = re.compile(
@@ -70,6 +71,7 @@ def find(text: str) -> list[tuple[int, int]]:
         *(each for each in _URL_PARAMETER.finditer(text) if is_secret_name(each[1])),
         *(each for each in _ASSIGNMENT.finditer(text) if is_secret(each[1], each[2])),
         *(each for each in _QUOTED_VALUE.finditer(text) if is_secret(each[1], each[2])),
+        *_ODBC_PASSWORD.finditer(text),
         *_URL_WEBHOOK.finditer(text),
         *_VENDOR_TOKEN.finditer(text),
     ]

@@ -49,6 +49,8 @@ def leaks(folder, *texts):
         ("mask_token=$MASK", {"MASK": "MASK"}, 'mask_token="MASK"'),
         ("x=$MYTOKEN", {"MYTOKEN": SECRET}, 'x="{MYTOKEN}"'),
         ("x=$MYSQL_PWD", {"MYSQL_PWD": SECRET}, 'x="{MYSQL_PWD}"'),
+        ("x=$DB", {"DB": "Server=h;Uid=me;Pwd=hunter22;"}, 'x="{DB}"'),
+        ("x=$DB", {"DB": "redis://:p4ss%40word@h:1/0"}, 'x="{DB}"'),
         ("x=$SECRETKEY", {"SECRETKEY": SECRET}, 'x="{SECRETKEY}"'),
         ('x="sk-proj-a1B2c3D4e5F6g7H8i9J0"', {}, 'x="{S_X_SECRET}"'),
         ('x="https://host/services/T01/B02/abc"', {}, 'x="https://host/services/{S_X_SECRET}"'),
