@@ -126,3 +126,35 @@ def test_a_part_that_cannot_be_traced_is_named(train):
     with pytest.raises(RunnerError, match="int8 is for Transformers"):
         export("out", "exported", int8=True)
     assert not Path("exported").exists()
+
+
+LOOKING_AHEAD = """
+import torch
+
+class Window(torch.nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        layers = [torch.nn.LazyConv1d(4, 3, padding=1) for _ in range(depth)]
+        self.layers = torch.nn.Sequential(*layers)
+
+    def forward(self, states):
+        return self.layers(states.transpose(1, 2)).transpose(1, 2)
+"""
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_module_that_looks_ahead_is_exported_only_if_padding_does_not_matter(project, depth):
+    project.write("own.py", [LOOKING_AHEAD])
+    project.append(f"[window]\nclass=own.Window\ndepth={depth}")
+    project.append(
+        "[own]\nclass=encoders.SequenceModule\ninput_sequence=<embedded>\nmodule=<window>"
+    )
+    project.append('[tags]\nclass=decoders.SequenceLabeler\nencoders=[<own>]\ndata_id="target"')
+    changes = "tags.vocabulary=<words>", "greedy.decoder=<tags>", "trainer.decoders=[<tags>]"
+    project.experiment(*changes, "max_steps=1").train()
+    if depth == 1:  # One layer sees zeros past the end, with padding or without.
+        assert export("out", "exported").agreement == 1
+    else:
+        with pytest.raises(RunnerError, match="'own' cannot be exported"):
+            export("out", "exported")
+        assert not Path("exported").exists()
