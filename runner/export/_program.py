@@ -33,6 +33,7 @@ from runner.vocabulary._subwords import Subwords
 
 _FILE = "model.pt2"
 _TOLERANCE = 1e-3
+_DIFFERS = "its outputs change with padding or batch size; a module that looks ahead needs `mask`"
 
 
 class _Module(nn.Module):
@@ -136,7 +137,9 @@ class Program:
             for batch in batches[1:]:
                 inputs = module.flat(batch)
                 found, expected = runnable(*inputs), module(*inputs)
-                torch.testing.assert_close(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+                torch.testing.assert_close(
+                    found, expected, rtol=_TOLERANCE, atol=_TOLERANCE, msg=_DIFFERS
+                )
         return program
 
     def _refusal(self, error: Exception, batches: Sequence[Batch]) -> SettingError:

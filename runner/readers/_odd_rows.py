@@ -24,7 +24,8 @@ _SUMMARY = re.compile(
 
 def example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -> Iterator[Row]:
     """The same rows. One of units or of totals is an error, and so are sentences set in rows."""
-    sample = list(islice(rows, _SAMPLE_ROWS))
+    first_rows = list(islice(rows, _SAMPLE_ROWS))
+    sample = [row for row in first_rows if any(row[1])]  # An empty row says nothing of the others.
     _refuse_sentences(path, sample)
     numeric = _numeric_columns(sample[1:-1] if len(sample) > 3 else sample[1:])
     if len(sample) > 3:
@@ -32,9 +33,9 @@ def example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -
     others = [column for column in numeric if column != place][-_OTHER_SUMS:]
     sums = [_Sum(column) for column in numeric if column == place or column in others]
     if not sums:
-        yield from chain(sample, rows)
+        yield from chain(first_rows, rows)
         return
-    for row, following in pairwise(chain(sample, rows, [None])):
+    for row, following in pairwise(chain(first_rows, rows, [None])):
         assert row is not None
         for running in sums:
             if (value := _number(_cell(row, running.column))) is None:

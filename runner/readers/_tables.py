@@ -146,7 +146,7 @@ class _ColumnReader(RecordReader):
             strict=True,
         )
         number, width = 1, 0
-        blank_lines: list[int] = []
+        blank_rows: list[tuple[int, int]] = []  # The line and the number of cells of each.
         try:
             for cells in rows:
                 names_delimiter = number == 1 and re.fullmatch("sep=.?", "".join(cells))  # Excel's.
@@ -154,12 +154,13 @@ class _ColumnReader(RecordReader):
                 is_empty_example = is_quoted and len(cells) == (width or 1)
                 if ("".join(cells).strip() or is_empty_example) and not names_delimiter:
                     width = width or len(cells)
-                    # In a table of one column, a blank line is how an empty cell is saved.
-                    yield from ((line, [""]) for line in blank_lines if width == 1)
-                    blank_lines = []
+                    # A row of empty cells is saved as bare delimiters, or in a table of one column
+                    # as a blank line. Skipping it would shift the outputs of the later rows.
+                    yield from ((line, [""] * width) for line, size in blank_rows if size == width)
+                    blank_rows = []
                     yield number, cells
                 elif width or (isinstance(self.column, int) and not names_delimiter):
-                    blank_lines.append(number)
+                    blank_rows.append((number, len(cells) or 1))
                 number = rows.line_num + 1
         except csv.Error as error:
             line = next(islice(read_lines(path, self.encoding), number - 1, None))

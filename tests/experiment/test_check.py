@@ -73,6 +73,7 @@ WARNINGS = [
     ("max_output_len=9", "max_output_len=3", "are cut to 3"),
     ('["test.src"]', '["train.src"]', "160 of the 160 examples"),
     ('("target", "out/', '("tagret", "out/', "did you mean 'target'"),
+    ('"out/test.out")', '"out/a"), ("target", "out/./a")', "two outputs"),
     (EVALUATION, f'("x", evaluators.BLEU), {EVALUATION}', "no runner makes series 'x'"),
     ("epochs=2", 'epochs=2\nval_preview_input_series=["sorce"]', "did you mean 'source'"),
 ]

@@ -37,8 +37,8 @@ def load(tmp_path):
         (
             '\ufeffsep=,\r\nid, text ,\r\n1,"a,\r\n""b""",\r\n,,\r\n\r\n2,c\r\n3,',
             readers.csv_reader("text"),
-            [["a,", '"b"'], ["c"], []],
-            [3, 7, 8],
+            [["a,", '"b"'], [], ["c"], []],
+            [3, 5, 7, 8],
         ),
         ('t\na\n""\nb\n""\n', readers.csv_reader("t"), [["a"], [], ["b"], []], [2, 3, 4, 5]),
         ("\nt\na\n\nb\n\n\n", readers.tsv_reader("t"), [["a"], [], ["b"]], [3, 4, 5]),
