@@ -18,10 +18,10 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
-from runner.experiment._checkpoints import Checkpoints
-from runner.experiment._loop import Loop
-from runner.experiment._state import TrainingState
-from runner.experiment._weights import Weights
+from runner.run_folder.weights import Weights
+from runner.training.checkpoint import Checkpoints
+from runner.training.loop import Loop
+from runner.training.step import TrainingState
 from tests.support import Project
 
 KINDS = {

@@ -8,7 +8,8 @@ import difflib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from importlib import import_module
+from typing import Any, Literal
 
 __all__ = [
     "DataError",
@@ -20,6 +21,7 @@ __all__ = [
     "Setting",
     "SettingError",
 ]
+
 
 Severity = Literal["error", "warning"]
 
@@ -153,3 +155,18 @@ def _as_setting(setting: str | Setting | None) -> Setting:
 
 def _prefix(location: Location | None) -> str:
     return f"{location}: " if location else ""
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a module, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise SettingError(
+            f"this needs the package '{error.name}', which is not installed",
+            hint=f"install runner with its '{extra}' extra: pip install '.[{extra}]' in its folder",
+        ) from None
+
+
+def warning(message: str, setting: Setting, hint: str | None = None, *related: Setting) -> Problem:
+    return Problem(message, setting, hint, related, severity="warning")

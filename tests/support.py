@@ -15,7 +15,7 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.schedules import LinearDecay
 from runner.trainers import CrossEntropyTrainer
 from runner.vocabulary import Vocabulary

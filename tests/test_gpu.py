@@ -11,9 +11,9 @@ from benchmarks.slivers import EXAMPLES
 from runner import Experiment
 from runner.decoders import ModuleDecoder
 from runner.errors import RunnerError
-from runner.experiment._state import TrainingState
 from runner.runners import ModuleRunner
 from runner.trainers import CrossEntropyTrainer
+from runner.training.step import TrainingState
 from tests.support import distance, fit
 
 pytestmark = pytest.mark.gpu

@@ -101,13 +101,13 @@ def _write_for_loop(recipe: Recipe, variable: str, change: str, folder: Path) ->
     corpus, feed = plan.corpora[plan.leading], plan.new_feeds()[plan.leading]
     everything = corpus.take(range(len(corpus)))
     tensors = {field.series: everything[field] for field in corpus.fields}
-    steps, dtype = recipe["main.max_steps"], plan.model.hardware.dtype
+    steps, dtype = recipe["main.max_steps"], plan.assembly.hardware.dtype
     given = {
         "ids": tensors["text"],
         "lengths": (tensors["text"] != 0).sum(dim=1),
         "labels": tensors["label"],
         "batches": [torch.from_numpy(feed.next().indices) for _ in range(steps)],
-        "weights": [each.detach() for each in plan.model.graph.parameters()],
+        "weights": [each.detach() for each in plan.assembly.graph.parameters()],
         "rate": recipe["adam.lr"],
         "period": recipe["main.logging_period"],
         "bfloat16": dtype == torch.bfloat16,

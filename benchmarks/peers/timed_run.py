@@ -19,15 +19,15 @@ def write_cost(path: str, started: float) -> None:
 
 
 def main() -> int:
-    from runner.cli import _main  # CTranslate2's side imports this module, and has no `runner`.
+    from runner.cli import _main
 
     cost, tune_process = sys.argv.pop(1), _main.tune_process
 
     def tune_and_watch() -> None:
         tune_process()  # It must come before torch is imported, as it does in the command.
-        from runner.experiment._trained import Trained
+        from runner.inference import Predictor
 
-        outputs = Trained.outputs
+        outputs = Predictor.outputs
 
         def timed(*arguments: Any) -> Any:
             started = time.perf_counter()
@@ -35,7 +35,7 @@ def main() -> int:
             write_cost(cost, started)
             return results
 
-        Trained.outputs = timed
+        Predictor.outputs = timed
 
     _main.tune_process = tune_and_watch
     return _main.main()

@@ -1,12 +1,16 @@
 """Attention for the recurrent decoder."""
 
-from runner.attention._base import BaseAttention
+from runner.attention._base import Attended, BaseAttention, Query
 from runner.attention._combination import FlatMultiAttention, HierarchicalMultiAttention
-from runner.attention._constant import StatefulContext
-from runner.attention._coverage import CoverageAttention
-from runner.attention._dot_product import MultiHeadAttention, ScaledDotProdAttention
-from runner.attention._feed_forward import Attention
+from runner.attention._single import (
+    Attention,
+    CoverageAttention,
+    MultiHeadAttention,
+    ScaledDotProdAttention,
+    StatefulContext,
+)
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "Attention",
     "BaseAttention",

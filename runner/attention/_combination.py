@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from runner.arguments import NonEmpty, PositiveInt
 from runner.attention._base import Attended, BaseAttention, Query
-from runner.attention._feed_forward import Memory
+from runner.attention._single import Memory
 from runner.errors import Setting, SettingError
 from runner.graph import Grid, Part, SequencePart, SpatialPart, States, states_of
-from runner.nn import dense, masked_softmax, tanh
-from runner.nn._additive import additive_energies
+from runner.nn import additive_energies, dense, masked_softmax, tanh
 
 
 class _Source(nn.Module):

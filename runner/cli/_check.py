@@ -10,7 +10,7 @@ from runner.cli._reporting import (
     show_error,
     write_json,
 )
-from runner.config.display import as_json, printable
+from runner.config.diagnostics import as_json, printable
 from runner.errors import RunnerError
 from runner.experiment import Experiment
 from runner.sweep import Sweep

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from runner._run_folder import is_run_file
-from runner._sweep_folder import RECORD, STUDY, SweepFolder
 from runner.cli._reporting import is_stdout, require_writable, write_result
-from runner.config.display import printable
+from runner.config.diagnostics import printable
 from runner.errors import RunnerError
 from runner.report import Comparison, Significance, compare
+from runner.run_folder.layout import is_run_file
+from runner.run_folder.sweep import RECORD, STUDY, SweepFolder
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -5,9 +5,8 @@ import os
 import re
 
 from runner.cli._reporting import is_stdout, require_writable, write_result
-from runner.config.display import printable
-from runner.describe import describe_class, describe_experiment, describe_parts, reference
-from runner.describe._parts import KINDS
+from runner.config.diagnostics import printable
+from runner.describe import KINDS, describe_class, describe_experiment, describe_parts, reference
 from runner.errors import RunnerError
 
 

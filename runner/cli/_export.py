@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from runner.config.display import printable
+from runner.config.diagnostics import printable
 from runner.experiment import Experiment
 from runner.export import export
 

@@ -1,15 +1,75 @@
 """From arguments to an exit status: 0 success, 1 a mistake, failure or Ctrl-C, 2 wrong usage."""
 
+import atexit
+import ctypes
+import gc
+import io
+import json
 import os
+import platform
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
 
-from runner._sweep_folder import STOPPED
+from runner import secrets
 from runner.cli._parser import parse
-from runner.cli._process import follow_sweep, tune_process
 from runner.cli._reporting import show_error
 from runner.errors import RunnerError, is_strict
+from runner.run_folder.sweep import STOPPED, TRIAL_VARIABLE
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+class _StreamWithoutSecrets(io.TextIOWrapper):
+    """What a trial prints is kept in the sweep's folder, tracebacks and users' prints too."""
+
+    def __init__(self, descriptor: int, known: list[str]) -> None:
+        file = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(io.BufferedWriter(file), "utf-8", "backslashreplace", line_buffering=True)
+        self._known = known
+
+    def write(self, text: str) -> int:
+        super().write(secrets.hide(text, self._known))
+        return len(text)
+
+
+def follow_sweep() -> bool:
+    """A sweep holds its trials' standard input open. However it ends, they save and stop.
+
+    Returns whether this process is a trial.
+    """
+
+    def wait() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if (known := os.environ.pop(TRIAL_VARIABLE, None)) is None:
+        return False
+    sys.stdout, sys.stderr = (_StreamWithoutSecrets(each, json.loads(known)) for each in (1, 2))
+    threading.Thread(target=wait, daemon=True).start()
+    return True
+
+
+def tune_process() -> None:
+    # Importing torch makes a million lasting objects, which the collector would keep revisiting.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # oneDNN and torch each keep 1,024 compiled kernels, one for each shape. Those of a search take
+    # 500 MB, and their turnover fragments the heap without end.
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(cache, "128")
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        # By default glibc gives each large tensor fresh pages and returns them when it is freed.
+        # Faulting them in again takes a third of a training step.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_TOP_PAD, 16 << 20)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

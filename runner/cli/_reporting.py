@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner._storage import why_unwritable
-from runner.config.display import printable, render, wants_color
+from runner.config.diagnostics import printable, render, wants_color
 from runner.errors import Diagnostic, RunnerError
+from runner.storage import why_unwritable
 
 
 def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
@@ -30,7 +30,7 @@ def show_error(error: RunnerError, with_traceback: bool) -> None:
 
 def show_scores(scores: Iterable[tuple[str, Mapping[str, float]]], json_path: str | None) -> None:
     """One line a metric; in JSON, one flat object a dataset."""
-    from runner.experiment._metrics import as_json_numbers
+    from runner.training.hooks import as_json_numbers
 
     objects = []
     for dataset, metrics in scores:
@@ -51,7 +51,7 @@ def write_json(path: str, value: Any) -> None:
 
 
 def write_result(path: str, text: str) -> None:
-    from runner.writers._files import opened
+    from runner.writers import opened
 
     if is_stdout(path):
         print(text, end="")

@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner._storage import is_stream
+from runner.checking.check import check_data
+from runner.checking.data import cut_problems
 from runner.cli._reporting import (
     is_stdout,
     require_json_path,
@@ -18,23 +19,27 @@ from runner.cli._reporting import (
     show_diagnostics,
     show_scores,
 )
-from runner.config.display import printable
-from runner.dataset import Dataset
-from runner.dataset._files import NumberedLines
+from runner.config.diagnostics import printable
+from runner.console import Console
+from runner.dataset import Dataset, NumberedLines
 from runner.errors import RunnerError
-from runner.experiment import _inputs
-from runner.experiment._assembly import check_data
-from runner.experiment._check_data import cut_problems
-from runner.experiment._console import Console
-from runner.experiment._data_file import Slice, run_data_file
-from runner.experiment._inference import Inference
-from runner.experiment._outputs import OutputFiles
-from runner.experiment._source import Source
-from runner.experiment._trained import Trained
-from runner.readers._lines import MAX_LINE_LENGTH, lines_of, read_lines
+from runner.inference import (
+    Predictor,
+    Slice,
+    n_best_runner,
+    root_series,
+    run_data_file,
+    runner_of,
+    scoring_runner,
+    target_series,
+)
+from runner.readers import MAX_LINE_LENGTH, lines_of, read_lines
 from runner.runners import Runner
-from runner.writers import AutoWriter
-from runner.writers._text import as_line
+from runner.running.dataset_run import DatasetRun
+from runner.running.outputs import OutputFiles
+from runner.source import ExperimentSource
+from runner.storage import is_stream
+from runner.writers import AutoWriter, as_line
 
 # Lines of a pipe that are sorted into batches together. Memory stays flat however many follow.
 _CHUNK = 10_000
@@ -43,7 +48,7 @@ _SUFFIXES = ("", ".npy", ".npz")
 
 
 def execute(options: argparse.Namespace) -> int:
-    source = Source(options.model, options.set, options.var, options.variant)
+    source = ExperimentSource(options.model, options.set, options.var, options.variant)
     if options.data is None:
         _run_on_series(source, options)
         return 0
@@ -64,23 +69,23 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _run_on_series(source: Source, options: argparse.Namespace) -> None:
+def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> None:
     files, outputs = dict(options.input), options.output
     inputs = [options.model, *files.values(), *filter(None, [options.score])]
     _require_free(list(outputs.values()), inputs)
-    trained = Trained.from_source(source, options.checkpoint, options.strict)
+    predictor = Predictor.from_source(source, options.checkpoint, options.strict)
     for name in (path + x for path in outputs.values() if not is_stdout(path) for x in _SUFFIXES):
-        if not is_stream(name) and (cause := OutputFiles(trained.model).why_forbidden(name)):
+        if not is_stream(name) and (cause := OutputFiles(predictor.assembly).why_forbidden(name)):
             raise RunnerError(cause)
-    trained.load(options.checkpoint)
+    predictor.load(options.checkpoint)
     if options.int8:
-        trained.use_int8()
-    outputs = outputs or {trained.model.runners[0].output_series: "-"}
-    runners = _runners(trained, list(outputs), options)
-    target = _inputs.target_series(trained.pipeline, runners) if options.score else None
+        predictor.use_int8()
+    outputs = outputs or {predictor.assembly.runners[0].output_series: "-"}
+    runners = _runners(predictor, list(outputs), options)
+    target = target_series(predictor.pipeline, runners) if options.score else None
     if target is not None:
         files[target] = options.score
-    missing = [each for each in _inputs.root_series(trained.pipeline, runners) if each not in files]
+    missing = [each for each in root_series(predictor.pipeline, runners) if each not in files]
     if not options.input and len(missing) == 1:
         files[missing[0]] = "-"
     elif not options.input and (missing or not files):
@@ -94,9 +99,9 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
     files = {series: path for series, path in files.items() if path != "-"}
     streams = piped and not files and all(map(is_stdout, outputs.values()))
 
-    builder, done = trained.model.builder, 0
+    builder, done = predictor.assembly.builder, 0
 
-    def vet(inference: Inference) -> None:
+    def vet(inference: DatasetRun) -> None:
         shown = len(builder.diagnostics) if done else 0
         if not done:
             check_data(inference, options.strict)
@@ -109,10 +114,10 @@ def _run_on_series(source: Source, options: argparse.Namespace) -> None:
     for lines in _chunks(_CHUNK if streams else None) if piped else [[]]:
         given = {series: NumberedLines(lines, done + 1) for series in piped}
         if target is not None and target in files:
-            dataset = _with_targets(trained, runners, given, files, target)
+            dataset = _with_targets(predictor, runners, given, files, target)
         else:
-            dataset = trained.dataset(runners, given, files)
-        results = trained.outputs(runners, dataset, vet)
+            dataset = predictor.dataset(runners, given, files)
+        results = predictor.outputs(runners, dataset, vet)
         for series, path in outputs.items():
             _write(path, _formatted(results[series], done, options))
         done += len(dataset)
@@ -137,7 +142,7 @@ def _require_free(outputs: list[str], inputs: list[str]) -> None:
 
 
 def _with_targets(
-    trained: Trained,
+    predictor: Predictor,
     runners: list[Runner],
     piped: Mapping[str, Sequence[str]],
     files: dict[str, str],
@@ -147,12 +152,12 @@ def _with_targets(
     path = files[target]
 
     def in_format() -> Dataset:
-        return trained.dataset(runners, piped, files)
+        return predictor.dataset(runners, piped, files)
 
     def as_lines() -> Dataset:
         others = {series: each for series, each in files.items() if series != target}
         lines = NumberedLines(read_lines(path), name=path)
-        return trained.dataset(runners, {**piped, target: lines}, others)
+        return predictor.dataset(runners, {**piped, target: lines}, others)
 
     if not Path(path).is_file():  # A glob, or a pipe that can be read only once.
         return as_lines() if piped and Path(path).exists() else in_format()
@@ -171,13 +176,13 @@ def _with_targets(
         raise
 
 
-def _runners(trained: Trained, series: list[str], options: argparse.Namespace) -> list[Runner]:
+def _runners(predictor: Predictor, series: list[str], options: argparse.Namespace) -> list[Runner]:
     if options.n_best is None and not options.score:
-        return trained.runners_for(series)
-    runner = _inputs.runner_of(trained.model.runners, series[0])
+        return predictor.runners_for(series)
+    runner = runner_of(predictor.assembly.runners, series[0])
     if options.score:
-        return [_inputs.scoring_runner(runner)]
-    return [_inputs.n_best_runner(runner, options.n_best)]
+        return [scoring_runner(runner)]
+    return [n_best_runner(runner, options.n_best)]
 
 
 def _chunks(size: int | None) -> Iterator[list[str]]:

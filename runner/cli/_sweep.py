@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from runner.cli._reporting import show_diagnostics
-from runner.config._overrides import is_bare
-from runner.config.display import printable
+from runner.config import is_bare
+from runner.config.diagnostics import printable
 from runner.config.printing import format_value
 from runner.config.reading import parse_value
 from runner.errors import RunnerError

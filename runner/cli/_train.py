@@ -6,10 +6,10 @@ import time
 
 from torch import distributed
 
-from runner._workers import Workers
 from runner.cli._reporting import require_json_path, show_diagnostics, show_scores
 from runner.config import ConfigBuildException
 from runner.experiment import Experiment
+from runner.workers import Workers
 
 _GRACE_SECONDS = 5
 

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.arguments import Count
-from runner.dataset import Dataset, load
-from runner.dataset._files import read_given_lines
+from runner.dataset import Dataset, load, read_given_lines
 from runner.errors import Problem, Setting, SettingError, did_you_mean
-from runner.readers import LineReader, Reader, UtfPlainTextReader
-from runner.readers._records import RecordReader
+from runner.readers import LineReader, Reader, RecordReader, UtfPlainTextReader
 
 _Preprocessor = Callable[[Any], Any]
 _LAZY_BUFFER = 5000

@@ -1,10 +1,14 @@
-"""The old home of a few settings of `[main]`."""
+"""Neural Monkey's `tf_manager`: a section that holds a few of the settings of `[main]`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
+import torch
+
 from runner.arguments import Count, PositiveInt, Range
-from runner.errors import SettingError
+from runner.errors import Problem, Setting, SettingError, warning
+from runner.settings import Main
 
 
 @dataclass
@@ -35,3 +39,54 @@ class TensorFlowManager:
         if self.enable_tf_debug:
             hint = "run under Python's debugger: python -m pdb -m runner train ..."
             raise SettingError("there is no TensorFlow to debug", "enable_tf_debug", hint=hint)
+
+
+@dataclass(kw_only=True)
+class CompatibleMain(Main):
+    """`[main]` as it is built: it takes the keys that it lacks from `tf_manager`, if it has one."""
+
+    tf_manager: TensorFlowManager | None = None
+
+    def __post_init__(self) -> None:
+        self._inherited: set[str] = set()
+        if (manager := self.tf_manager) is None:
+            return
+        offered = {
+            "threads": min(manager.num_threads, torch.get_num_threads()) or None,
+            "save_n_best": manager.save_n_best,
+            "minimize_metric": manager.minimize_metric,
+        }
+        for key, value in offered.items():
+            if getattr(self, key) is None:
+                setattr(self, key, value)
+                self._inherited.add(key)
+
+    def setting_of(self, key: str) -> Setting:
+        """Where the value of a key was written."""
+        return Setting(self.tf_manager if key in self._inherited else None, key)
+
+    @staticmethod
+    def keys_behind(key: str) -> tuple[str, ...]:
+        """The keys in an INI file that can give `key` its value."""
+        return (key, "tf_manager") if key in ("save_n_best", "minimize_metric") else (key,)
+
+    def old_setting_problems(self, training: bool) -> Iterator[Problem]:
+        if (manager := self.tf_manager) is None:
+            return
+        if not manager.gpu_allow_growth:
+            message = "torch takes GPU memory as it needs it, whatever gpu_allow_growth says"
+            yield warning(message, Setting(manager, "gpu_allow_growth"))
+        if training and manager.num_sessions != 1:
+            hint = "an ensemble is made of trained checkpoints, by `runner run`"
+            yield Problem("training needs num_sessions=1", Setting(manager, "num_sessions"), hint)
+
+    def require_ensemble_size(self, checkpoints: int) -> None:
+        manager = self.tf_manager
+        if manager is not None and manager.num_sessions not in (1, checkpoints):
+            message = f"an ensemble of {manager.num_sessions} needs as many checkpoints"
+            raise SettingError(f"{message}, not {checkpoints}", Setting(manager, "num_sessions"))
+
+    def limit_gpu_memory(self, device: torch.device) -> None:
+        if self.tf_manager is not None and device.type == "cuda":
+            fraction = float(self.tf_manager.per_process_gpu_memory_fraction)
+            torch.cuda.set_per_process_memory_fraction(fraction, device)

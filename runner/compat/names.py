@@ -1,4 +1,13 @@
-"""Old dotted paths, each with today's. Both are written without the package's name."""
+"""Neural Monkey's dotted names and argument spellings, each with today's.
+
+Names are written without the package's prefix. The tables are plain data.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from runner.arguments import Range
 
 # Old modules, and the names in each that their package now exports.
 _FLATTENED = {
@@ -94,7 +103,7 @@ OLD_NAMES: dict[str, str] = {
         for name in _INITIALIZERS.split()
         for spelling in (f"tf.{name}_initializer", f"tf.initializers.{name}")
     },
-    "functions.inverse_sigmoid_decay": "compat.functions.inverse_sigmoid_decay",
+    "functions.inverse_sigmoid_decay": "compat.tensorflow.inverse_sigmoid_decay",
     "config.utils.dataset_from_files": "compat.legacy_data.dataset_from_files",
     "dataset.dataset_from_files": "compat.legacy_data.dataset_from_files",
     "dataset.from_files": "compat.legacy_data.load_dataset_from_files",
@@ -109,7 +118,7 @@ OLD_NAMES: dict[str, str] = {
     "util.word2vec.get_word2vec_initializer": "vocabulary.get_word2vec_initializer",
     "util.word2vec.word2vec_vocabulary": "vocabulary.word2vec_vocabulary",
     "functions.noam_decay": "compat.tensorflow.noam_decay",
-    "functions.piecewise_function": "compat.functions.piecewise_function",
+    "functions.piecewise_function": "compat.tensorflow.piecewise_function",
     "model.gradient_blocking.SpatialStatefulView": "encoders.BlockedGradientMap",
     "model.gradient_blocking.StatefulView": "encoders.BlockedGradientVector",
     "model.gradient_blocking.TemporalStatefulView": "encoders.BlockedGradientSequence",
@@ -141,8 +150,8 @@ OLD_NAMES: dict[str, str] = {
     "tf.train.GradientDescentOptimizer": "compat.tensorflow.gradient_descent",
     "tf.train.MomentumOptimizer": "compat.tensorflow.momentum",
     "tf.train.RMSPropOptimizer": "compat.tensorflow.rms_prop",
-    "tf.train.get_global_step": "compat.functions.GlobalStep",
-    "tf.train.get_or_create_global_step": "compat.functions.GlobalStep",
+    "tf.train.get_global_step": "compat.tensorflow.GlobalStep",
+    "tf.train.get_or_create_global_step": "compat.tensorflow.GlobalStep",
     "tf_manager.TensorFlowManager": "compat.manager.TensorFlowManager",
     "trainers.cross_entropy_trainer.xent_objective": "trainers.CostObjective",
     "trainers.rl_trainer.rl_objective": "trainers.ReinforceObjective",
@@ -170,4 +179,30 @@ OLD_PARAMETERS: dict[str, str] = {
     "Attention/attn_query_projection": "query.weight",
     "attn_key_projection": "key.weight",
     "attn_similarity_v": "energy.weight",
+}
+
+_KeepProbability = Annotated[float, Range(above=0, at_most=1)]
+
+
+@dataclass(frozen=True)
+class OldArgument:
+    new_name: str
+    # What the old value must be. None: the same as the new one.
+    annotation: Any = None
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+def _drop_probability(keep: float | list[float]) -> float | list[float]:
+    return [1.0 - item for item in keep] if isinstance(keep, list) else 1.0 - keep
+
+
+OLD_ARGUMENTS = {
+    "dropout_keep_prob": OldArgument("dropout", _KeepProbability, _drop_probability),
+    "attention_dropout_keep_prob": OldArgument(
+        "attention_dropout", _KeepProbability | list[_KeepProbability], _drop_probability
+    ),
+    "self_attention_dropout_keep_prob": OldArgument(
+        "self_attention_dropout", _KeepProbability, _drop_probability
+    ),
+    "supress_unk": OldArgument("suppress_unk"),
 }

@@ -1,5 +1,7 @@
-"""TensorFlow 1's optimizers, initializers and activations, as torch's."""
+"""TensorFlow 1's optimizers, schedules, initializers and activations, as torch's."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -9,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from runner.arguments import Deferred, Fraction, NonNegativeFloat, PositiveFloat, PositiveInt
+from runner.arguments import Count, Deferred, Fraction, NonNegativeFloat, PositiveFloat, PositiveInt
+from runner.errors import Setting, SettingError
 from runner.schedules import InverseSquareRoot, Schedule
 
 relu, elu, sigmoid, tanh = torch.relu, torch.nn.functional.elu, torch.sigmoid, torch.tanh
 relu6, selu, swish = torch.nn.functional.relu6, torch.selu, torch.nn.functional.silu
 softplus, softsign = torch.nn.functional.softplus, torch.nn.functional.softsign
+
+float32 = "float32"
 
 
 def leaky_relu(features: Tensor) -> Tensor:
@@ -231,4 +236,59 @@ def _initializer(
     return Deferred(fill, generator=generator, **keywords)
 
 
-float32 = "float32"
+class GlobalStep:
+    """Stands for the number of updates made so far."""
+
+    kind_description = "the step, tf.train.get_or_create_global_step"
+
+
+class _OfStep(Schedule):
+    def __init__(self, share: Callable[[int], float]) -> None:
+        super().__init__()
+        self._share = share
+
+    def decay(self, update: int, planned: int | None) -> float:
+        return self._share(update - 1)
+
+
+def inverse_sigmoid_decay(
+    param: GlobalStep | type[GlobalStep],
+    rate: PositiveFloat,
+    min_value: NonNegativeFloat = 0.0,
+    max_value: NonNegativeFloat = 1.0,
+    name: str | None = None,
+    dtype: Literal["float32"] = "float32",
+) -> DecayingRate:
+    """rate / (rate + exp(step / rate)), rescaled to run from `max_value` to `min_value`."""
+
+    def value(step: int) -> float:
+        falling = rate * math.exp(-step / rate)
+        return min_value + (max_value - min_value) * falling / (falling + 1)
+
+    return _rate(value, max(min_value, max_value))
+
+
+def piecewise_function(
+    param: GlobalStep | type[GlobalStep],
+    values: list[NonNegativeFloat],
+    changepoints: list[Count],
+    name: str | None = None,
+    dtype: Literal["float32"] = "float32",
+) -> DecayingRate:
+    """`values[i]` while the step is below `changepoints[i]`, and then the last value."""
+    if len(values) != len(changepoints) + 1:
+        raise SettingError(
+            f"there must be one value more than changepoints: {len(changepoints) + 1}, "
+            f"not {len(values)}",
+            "values",
+            related=[Setting(None, "changepoints", remark="they are listed here")],
+        )
+    if changepoints != sorted(changepoints):
+        raise SettingError("these must be in rising order", "changepoints")
+    return _rate(lambda step: values[bisect_right(changepoints, step)], max(values))
+
+
+def _rate(value: Callable[[int], float], peak: float) -> DecayingRate:
+    rate = DecayingRate(peak, _OfStep(lambda step: value(step) / (peak or 1)))
+    rate.schedule.built_by = rate
+    return rate

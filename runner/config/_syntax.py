@@ -1,12 +1,27 @@
-"""What the parsers produce: values as they were written, before variables are expanded."""
+"""What the parsers share: limits, source text, mistakes, and the tree of a value as written."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
-from runner.errors import Diagnostic, Location
+from runner.errors import Diagnostic, Location, Note, did_you_mean
+
+MAX_BYTES: Final = 4_000_000  # a file together with all that it includes
+MAX_FILES: Final = 200
+MAX_LINE_LENGTH: Final = 1_000_000
+MAX_NESTING: Final = 50
+MAX_INCLUDE_DEPTH: Final = 20
+MAX_INHERITANCE_DEPTH: Final = 100
+MAX_VARIABLE_DEPTH: Final = 50  # a chain of variables, each of which uses one further down
+MAX_EXPANSION: Final = 10_000_000  # characters that variables and inheritance copy, in all
+MAX_FORMAT_WIDTH: Final = 1000
+MAX_DIAGNOSTICS: Final = 100
+
+_LINE_END = re.compile(r"\r\n?|\n")
+_RESAVE = "save the file with the encoding UTF-8"
 
 KEY = re.compile(r"[\w.-]+")
 SECTION_NAME = re.compile(r"[^\s\[\]:](?:[^\[\]:\r\n]*[^\s\[\]:])?")
@@ -17,6 +32,127 @@ CHARACTERS = {"TAB": "\t", "NEWLINE": "\n", "QUOTE": '"'}
 DICT_KEY_TYPES = (str, int, float, type(None))
 
 VARS, DEFAULT, INCLUDE = SPECIAL_SECTIONS = ("vars", "DEFAULT", "include")
+
+
+class Mistake(Exception):
+    """Abandons the value or the file that is being read."""
+
+    def __init__(self, message: str, location: Location | None, hint: str | None = None) -> None:
+        self.diagnostic = Diagnostic(message, location, hint)
+
+
+class Report:
+    """Collects each mistake once, and counts how much variables and inheritance have copied."""
+
+    def __init__(self) -> None:
+        self._found: dict[Diagnostic, None] = {}
+        self._copied = 0
+        self.damaged = False  # sections may be missing or misnamed
+        self.incomplete = False  # text was lost, so any name may have been defined there
+
+    def add(self, diagnostic: Diagnostic) -> None:
+        if not self._full:
+            self._found[diagnostic] = None
+
+    def error(
+        self, message: str, location: Location | None, hint: str | None = None, *notes: Note
+    ) -> None:
+        self.add(Diagnostic(message, location, hint, notes))
+
+    def lose_text(self) -> None:
+        self.damaged = self.incomplete = True
+
+    def nearest(self, word: str, candidates: Iterable[str]) -> str | None:
+        """The nearest spelling, at a bounded cost."""
+        if self._full or len(word) > 100:
+            return None
+        return did_you_mean(word, islice(candidates, 1000))
+
+    def may_copy(self, size: int, location: Location) -> bool:
+        """Count a copy of `size` characters. The first one past the limit is an error."""
+        if self._copied <= MAX_EXPANSION < self._copied + size:
+            self.error(
+                f"variables and inheritance expand to over {MAX_EXPANSION:,} characters", location
+            )
+            self.damaged = True
+        self._copied += size
+        return self._copied <= MAX_EXPANSION
+
+    def diagnostics(self) -> list[Diagnostic]:
+        """The mistakes, file by file and line by line."""
+        files: dict[str, int] = {}
+
+        def position(diagnostic: Diagnostic) -> tuple[int, int, int]:
+            where = diagnostic.location or Location("", 0)
+            return files.setdefault(where.file, len(files)), where.line, where.column
+
+        found = sorted(islice(self._found, MAX_DIAGNOSTICS), key=position)
+        if self._full:
+            found.append(Diagnostic(f"more mistakes follow these {MAX_DIAGNOSTICS}"))
+        return found
+
+    @property
+    def _full(self) -> bool:
+        return len(self._found) > MAX_DIAGNOSTICS
+
+
+def brief(text: str) -> str:
+    """A user's text, short enough for a message."""
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+class SourceText:
+    """Rows and offsets count from 0. `folder` is what `{HERE}` means."""
+
+    def __init__(self, name: str, text: str, folder: Path, first_line: int = 1) -> None:
+        self.name = name
+        self.text = text
+        self.folder = folder
+        self.lines = _LINE_END.split(text)
+        self._first_line = first_line
+
+    def locate(self, row: int, start: int, end: int) -> Location:
+        length = max(end - start, 1)
+        return Location(self.name, row + self._first_line, start + 1, length, self.lines[row])
+
+
+def load(path: Path, room: int, named_at: Location | None) -> SourceText:
+    """Read a file of at most `room` bytes, or raise the `Mistake` that prevents it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(room + 1)
+    except FileNotFoundError:
+        others = map(str, path.parent.glob("*.ini"))
+        hint = did_you_mean(str(path), others)
+        raise Mistake(f"the file '{path}' does not exist", named_at, hint) from None
+    except IsADirectoryError:
+        raise Mistake(f"'{path}' is a folder, not an INI file", named_at) from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise Mistake(f"cannot read '{path}': {reason}", named_at) from None
+    if len(content) > room:
+        message = f"'{path}' is too large: an INI and its includes may have {MAX_BYTES:,} bytes"
+        raise Mistake(message, named_at)
+    if b"\0" in content:
+        message = "this is not UTF-8 text: it has zero bytes, as UTF-16 and binary files do"
+        raise Mistake(message, Location(str(path), 1), _RESAVE)
+    try:
+        source = SourceText(str(path), content.decode("utf-8-sig"), path.parent.resolve())
+    except UnicodeDecodeError as error:
+        raise _undecodable(path, error) from None
+    for row, line in enumerate(source.lines):
+        if len(line) > MAX_LINE_LENGTH:
+            message = f"this line is longer than {MAX_LINE_LENGTH:,} characters"
+            raise Mistake(message, source.locate(row, 0, 1))
+    return source
+
+
+def _undecodable(path: Path, error: UnicodeDecodeError) -> Mistake:
+    before = _LINE_END.split(error.object[: error.start].decode())
+    source = SourceText(str(path), error.object.decode(errors="replace"), path.parent)
+    offset = len(before[-1])
+    location = source.locate(len(before) - 1, offset, offset + 1)
+    return Mistake(f"the byte 0x{error.object[error.start]:02x} is not UTF-8", location, _RESAVE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +229,7 @@ class Assignment:
 
 
 @dataclass
-class Block:
+class WrittenSection:
     """A section as written. `assignments` is keyed by lower-case key and by variant."""
 
     name: str

@@ -1,12 +1,21 @@
-"""A value against an annotation, both before its references are built and after."""
+"""Checks a value against an annotation, and says what is wrong and how to fix it."""
 
+import glob
 import inspect
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from runner.arguments import Constraint, Deferred, Readable
-from runner.config._annotations import (
+from runner.config.diagnostics import at_value
+from runner.config.document import Document, Entry
+from runner.config.printing import format_value
+from runner.config.signatures import (
     MAPPINGS,
     NONE,
     SCALARS,
@@ -14,14 +23,68 @@ from runner.config._annotations import (
     alternatives,
     bare_alternatives,
     base_of,
+    class_in_words,
     deferred_result,
+    in_words,
+    inspect_callee,
+    is_deferred,
     is_plain,
     may_be,
+    result_of,
 )
-from runner.config._files import file_fault
-from runner.config._items import Index, leaves
-from runner.config._signatures import inspect_callee, is_deferred, result_of
-from runner.config.values import INVALID
+from runner.config.values import INVALID, ClassSymbol, Index, ObjectRef, item_at, leaves
+from runner.errors import Diagnostic, RunnerError, did_you_mean
+
+_MAX_SHOWN = 80
+_CONSTANTS = {"true": True, "false": False, "none": None, "yes": True, "no": False}
+
+
+def file_fault(text: str, *, is_glob: bool) -> str | None:
+    """Why the files cannot be read, or None."""
+    try:
+        paths = [Path(text)] if text and Path(text).exists() else []
+        if is_glob and not paths:
+            matches = map(Path, glob.glob(text))  # noqa: PTH207
+            paths = [match for match in matches if not match.is_dir()]
+        for path in paths:
+            if path.is_dir():
+                return f"'{path}' is a folder, not a file"
+            if not os.access(path, os.R_OK):
+                return f"the file '{path}' cannot be read"
+    except (OSError, ValueError) as error:
+        return f"'{text}' cannot be read: {getattr(error, 'strerror', error)}"
+    if paths:
+        return None
+    if is_glob and glob.escape(text) != text:
+        return f"no file matches '{text}'"
+    return f"the file '{text}' does not exist"
+
+
+def exists(path: Path) -> bool:
+    with suppress(OSError):
+        return path.exists()
+    return False
+
+
+def file_hint(text: str, folders: Sequence[Path]) -> str | None:
+    """How a path that does not exist was probably meant. `folders` start with the INI file's."""
+    path = Path(text)
+    if exists(path):
+        return None
+    if text.startswith("~"):
+        return f'"~" is not expanded; write "{{HOME}}{text[1:]}"'
+    if any(exists(folder / path) for folder in folders[:1]):
+        return f'paths start at the working directory; beside the INI file is "{{HERE}}/{text}"'
+    with suppress(OSError, ValueError):
+        nearest = Path()
+        for part in path.parts:
+            if not (nearest / part).exists():
+                names = [child.name for child in nearest.iterdir()]
+                part = next(iter(get_close_matches(part, names, n=1)), part)
+            nearest /= part
+        if nearest.exists():
+            return f'did you mean "{nearest}"?'
+    return None if path.is_absolute() else f"paths start at the working directory, {Path.cwd()}"
 
 
 @dataclass(frozen=True)
@@ -209,3 +272,103 @@ def _distance(verdict: Verdict) -> tuple[int, int]:
     """The alternative that was meant has the fewest items of a wrong type, and the deepest."""
     depths = [len(fault.index) for fault in verdict.faults if fault.kind == "type"]
     return len(depths), -min(depths, default=0)
+
+
+def explain_fault(fault: Fault, entry: Entry, judge: Judge, document: Document) -> Diagnostic:
+    written, inside = item_at(entry.value, fault.index)
+    subject = f"an item of '{entry.key}'" if fault.index else f"'{entry.key}'"
+    hint = None
+    if fault.kind == "file":
+        message, hint = fault.detail, file_hint(fault.value, document.folders)
+    elif fault.kind == "constraint":
+        message = f"{subject} must be {fault.detail}, not {shown(fault.value)}"
+    elif fault.kind == "arguments":
+        message, hint = f"{shown(written)} needs arguments: {fault.detail}", _own_section(written)
+    else:
+        given = _given(fault.value, fault.value if inside else written)
+        message = f"{subject} must be {in_words(fault.expected)}, not {given}"
+        hint = None if inside else next(_fixes(fault, written, judge, document), None)
+    return at_value(entry, fault.index, message, hint)
+
+
+def unquoted(text: str) -> Any:
+    """The number or constant that a string spells, or else the string."""
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", text):
+        return float(text)
+    return text
+
+
+def shown(value: Any) -> str:
+    try:
+        text = format_value(value)
+    except (TypeError, ValueError, RunnerError):
+        text = getattr(value, "__name__", None) or class_in_words(type(value))
+    return text if len(text) <= _MAX_SHOWN else f"{text[: _MAX_SHOWN - 1]}…"
+
+
+def _given(value: Any, written: Any) -> str:
+    if isinstance(value, Unbuilt):
+        exact = value.exact and isinstance(value.annotation, type)
+        kind = class_in_words(value.annotation) if exact else in_words(value.annotation)
+    elif isinstance(value, Deferred):
+        kind = in_words(Deferred[result_of(value.function)])  # type: ignore[misc]
+    elif isinstance(value, type) or inspect.isroutine(value):
+        kind = "a class" if isinstance(value, type) else "a function"
+    else:
+        kind = "a bool" if isinstance(value, bool) else class_in_words(type(value))
+    if isinstance(written, ObjectRef | ClassSymbol):
+        return f"{written}, which is {kind}"
+    if value is None or isinstance(value, bool):
+        return str(value)
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    return f"the {kind.split()[-1]} {shown(value)}" if type(value) in SCALARS else kind
+
+
+def _fixes(fault: Fault, written: Any, judge: Judge, document: Document) -> Iterator[str]:
+    value, members = fault.value, bare_alternatives(fault.expected)
+
+    def fits(candidate: Any) -> bool:
+        return all(found.kind != "type" for found in judge(candidate, fault.expected).faults)
+
+    if isinstance(written, str):
+        constant = unquoted(written)
+        if not isinstance(constant, str) and fits(constant):
+            text = written if type(constant) in (int, float) else constant
+            yield f"drop the quotes: {text}"
+        if written in document.sections and not all(map(is_plain, members)):
+            yield f"a section is named in angle brackets: <{written}>"
+        choices = [item for one in members if base_of(one) is Literal for item in get_args(one)]
+        if hint := did_you_mean(written, [item for item in choices if isinstance(item, str)]):
+            yield hint
+    if fits([value]):
+        yield f"put it in a list: {shown([written])}"
+    if type(written) in (list, tuple):
+        other = tuple if isinstance(value, list) else list
+        if fits(other(value)):
+            yield f"write it as a {other.__name__}: {shown(other(written))}"
+        if len(value) == 1 and fits(value[0]):
+            yield f"drop the brackets: {shown(written[0])}"
+    if isinstance(written, float) and written.is_integer() and fits(int(written)):
+        yield f"write {shown(int(written))}"
+    if type(written) is int and written in (0, 1) and fits(bool(written)):
+        yield f"write {bool(written)}"
+    if (
+        type(written) in (int, float, ClassSymbol)
+        and not judge(str(written), fault.expected).faults
+    ):
+        yield f'text needs quotes: "{written}"'
+    makes_objects = isinstance(value, type) or inspect.isroutine(value)
+    if makes_objects and may_be(result_of(value), fault.expected):
+        yield _own_section(written)
+    is_dotted = isinstance(written, str) and re.fullmatch(r"\w+(\.\w+)+", written)
+    if is_dotted and not all(map(is_plain, members)):
+        yield f"the name of a class or function takes no quotes: {written}"
+
+
+def _own_section(written: Any) -> str:
+    return f"give it a section of its own, with class={shown(written)}, and name that as <section>"

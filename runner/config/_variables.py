@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from runner import secrets
-from runner.config._report import Mistake, Report, brief
-from runner.config._source import Source
 from runner.config._syntax import (
     CHARACTERS,
     DICT_KEY_TYPES,
+    MAX_FORMAT_WIDTH,
+    MAX_NESTING,
+    MAX_VARIABLE_DEPTH,
     Assignment,
     BareText,
     Collection,
     Constant,
+    Mistake,
     Node,
+    Report,
+    SourceText,
     Template,
     Unreadable,
     Variable,
+    brief,
 )
 from runner.config._value_parser import parse_whole
 from runner.config.document import OutsideValue, Place
-from runner.config.limits import MAX_FORMAT_WIDTH, MAX_NESTING, MAX_VARIABLE_DEPTH
 from runner.config.values import INVALID, ClassSymbol, ObjectRef
 
 _ITEM_SIZE = 10  # what any value counts towards the limit on expansion, besides its characters
@@ -241,7 +245,7 @@ def _dictionary(keys: list[Expanded], values: list[Any]) -> dict[Any, Any]:
 
 
 def _from_environment(name: str, text: str, folder: Path) -> Assignment:
-    source = Source("<environment>", f"{name}={text}", folder)
+    source = SourceText("<environment>", f"{name}={text}", folder)
     node = parse_whole(source, len(name) + 1)
     # Some tokens have the form `a.b.c`, and would be taken for the name of a class.
     is_name = isinstance(node, Constant) and isinstance(node.value, ClassSymbol)

@@ -1,4 +1,4 @@
-"""Checking a document and building its sections."""
+"""The `Builder`, which checks a document and builds its sections."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
@@ -6,18 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config._binding import ARGS
-from runner.config._checker import Checker
-from runner.config._constructing import Constructor
-from runner.config._names import Names
-from runner.config._placing import MAIN, DiagnosticLog, Placer
-from runner.config._planning import Plan, Planner, gets_name
-from runner.config._signatures import NO_DEFAULT, Callee, Parameter, inspect_callee
-from runner.config._user_modules import UserModules
+from runner.config._building import Checker, Constructor
+from runner.config._planning import ARGS, Planner, SectionPlan, gets_name
+from runner.config.diagnostics import MAIN, DiagnosticLog, Placer
 from runner.config.document import Document, Section
-from runner.config.exceptions import ConfigBuildException, ConfigInvalidValueException
+from runner.config.names import Names, UserModules
+from runner.config.signatures import NO_DEFAULT, Callee, Parameter, inspect_callee
 from runner.config.values import INVALID, ObjectRef
-from runner.errors import Diagnostic, Location, Problem, did_you_mean
+from runner.errors import Diagnostic, Location, Problem, RunnerError, did_you_mean
+
+
+class ConfigBuildException(RunnerError):
+    """An experiment, or a section of it, could not be built."""
+
+
+class ConfigInvalidValueException(ConfigBuildException):
+    """`build_object` or `instantiate_class` found a mistake before building anything."""
 
 
 class Builder:
@@ -35,7 +39,7 @@ class Builder:
         self.document = document
         self.objects: dict[str, Any] = dict(existing or {})
         self.failed_keys: list[str] = []
-        self._main_plan: Plan | None = None
+        self._main_plan: SectionPlan | None = None
         self._log = DiagnosticLog(document.diagnostics)
         # The INI file's folder comes first, so that a run folder uses its own copies.
         self._modules = UserModules([*document.folders, Path.cwd()])
@@ -178,10 +182,10 @@ class Builder:
         if any(strict or item.severity == "error" for item in self.diagnostics):
             raise ConfigBuildException(sorted(dict.fromkeys(self.diagnostics), key=_position))
 
-    def _plan_of(self, name: str) -> Plan | None:
+    def _plan_of(self, name: str) -> SectionPlan | None:
         return self._main_plan if name == MAIN else self._checker.plans.get(name)
 
-    def _plan_main(self, schema: Callable[..., Any], skip: Collection[str]) -> Plan:
+    def _plan_main(self, schema: Callable[..., Any], skip: Collection[str]) -> SectionPlan:
         callee = replace(inspect_callee(schema), title=f"[{MAIN}]")
         section = self.document.sections.get(MAIN)
         if section is None:
@@ -192,7 +196,7 @@ class Builder:
                 place = self.document.sections[near[0]].location if near else start
                 self.add([Diagnostic("there is no section [main]", place, hint)])
             required = [name for name, item in callee.keywords.items() if item.required]
-            return Plan(missing=[name for name in required if name not in skip])
+            return SectionPlan(missing=[name for name in required if name not in skip])
         skipped = {key.lower() for key in skip}
         entries = [entry for entry in section.entries.values() if entry.key.lower() not in skipped]
         plan = self._main_plan = self._planner.plan_call(section, entries, callee, skip)

@@ -1,20 +1,303 @@
-"""From an INI file, or a dict of sections, to a `Document`. Nothing is imported or run."""
+"""From an INI file to a `Document`: includes, variants, overrides and inheritance.
 
+Nothing is imported or run.
+"""
+
+import os
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config._inheritance import resolve_sections
-from runner.config._layers import Layers, assignments_of
-from runner.config._overrides import parse_overrides
-from runner.config._python_values import blocks_from_mapping
-from runner.config._report import Report
-from runner.config._source import Source
-from runner.config._syntax import DEFAULT, VARS, Assignment, Unreadable
+from runner.config._sections import blocks_from_mapping, parse_file, parse_overrides
+from runner.config._syntax import (
+    DEFAULT,
+    INCLUDE,
+    MAX_BYTES,
+    MAX_FILES,
+    MAX_INCLUDE_DEPTH,
+    MAX_INHERITANCE_DEPTH,
+    SPECIAL_SECTIONS,
+    VARS,
+    Assignment,
+    Mistake,
+    Report,
+    SourceText,
+    Unreadable,
+    WrittenSection,
+    brief,
+    load,
+    variables_in,
+)
 from runner.config._value_parser import parse_whole
 from runner.config._variables import Scope
-from runner.config.document import Document, current_time
-from runner.errors import RunnerError
+from runner.config.document import Document, Entry, Section, current_time
+from runner.config.values import INVALID
+from runner.errors import Location, RunnerError
+
+_INCLUDE_FORM = 'write files=["model.ini"]'
+
+
+class Layers:
+    """Gathers `blocks`, in which variants are chosen and every key is assigned once."""
+
+    def __init__(
+        self,
+        overrides: dict[str, WrittenSection],
+        variants: Sequence[str],
+        time: str,
+        report: Report,
+    ) -> None:
+        self.blocks: dict[str, WrittenSection] = {}
+        self.files: list[Path] = []
+        self.folders: list[Path] = []
+        self.environment: dict[str, str] = {}
+        self._overrides = overrides
+        self._variants = variants
+        self._time = time
+        self._report = report
+        # A later variant beats an earlier one, and `big_gpu` beats `big`.
+        order = [name for variant in variants for name in _fallbacks(variant)]
+        self._ranks = {name: rank for rank, name in enumerate([None, *order])}
+        self._written_variants: set[str] = set()
+        self._used_variables: set[str] = set()
+        self._room = MAX_BYTES
+        self._seen: set[str] = set()
+        self._including: dict[str, Path] = {}
+
+    def add_file(
+        self, path: Path, named_at: Location | None = None, outer: Sequence[Assignment] = ()
+    ) -> SourceText | None:
+        """Add a file, unless it is already there. `outer` holds its includers' variables."""
+        identity = _identity(path)
+        if identity in self._seen and identity not in self._including:
+            return None
+        try:
+            self._refuse_endless_includes(path, identity, named_at)
+            self._seen.add(identity)
+            source = load(path, self._room, named_at)
+        except Mistake as mistake:
+            self._report.add(mistake.diagnostic)
+            self._report.lose_text()
+            return None
+        self._room -= len(source.text.encode())
+        self.files.append(Path(identity))
+        if source.folder not in self.folders:
+            self.folders.append(source.folder)
+        self._including[identity] = path
+        self.add(parse_file(source, self._report), path.parent, outer, main=named_at is None)
+        del self._including[identity]
+        return source
+
+    def add(
+        self,
+        written: dict[str, WrittenSection],
+        base: Path,
+        outer: Sequence[Assignment],
+        main: bool,
+    ) -> None:
+        """Add the sections of one file, over those of the files that it includes."""
+        blocks = {name: self._choose_variants(block) for name, block in written.items()}
+        if main and INCLUDE in self._overrides:
+            _lay(self._choose_variants(self._overrides[INCLUDE]), blocks)
+        if include := blocks.pop(INCLUDE, None):
+            self._include(include, base, [*assignments_of(blocks, VARS), *outer])
+        for block in blocks.values():
+            _lay(block, self.blocks)
+
+    def finish(self) -> None:
+        """Apply the overrides, and report the variables and variants that matched nothing."""
+        defined = {variable.key for variable in assignments_of(self.blocks, VARS)}
+        for name, block in self._overrides.items():
+            if name != INCLUDE:
+                _lay(self._choose_variants(block), self.blocks)
+        if self._report.incomplete or any(block.damaged for block in self.blocks.values()):
+            return
+        known = sorted(defined | self._used_variables)
+        folded = {name.lower() for name in known}
+        for variable in assignments_of(self._overrides, VARS):
+            if variable.key.lower() not in folded:
+                message = f"the variable '{brief(variable.key)}' is neither defined nor used"
+                hint = self._report.nearest(variable.key, known)
+                self._report.error(message, variable.location, hint)
+        written = sorted(self._written_variants)
+        for variant in self._variants:
+            if self._written_variants.isdisjoint(_fallbacks(variant)):
+                text = f"--variant {variant}"
+                hint = self._report.nearest(variant, written) or (
+                    f"the variants are {brief(', '.join(written))}"
+                    if written
+                    else f"a key of this variant is written key[{brief(variant)}]=value"
+                )
+                location = Location("<command line>", 1, 11, len(variant), text)
+                self._report.error(f"no key has the variant '{brief(variant)}'", location, hint)
+
+    def _choose_variants(self, block: WrittenSection) -> WrittenSection:
+        override = self._overrides.get(block.name)
+        replaced = override.assignments if override and override is not block else {}
+        best: dict[str, Assignment] = {}
+        for (key, variant), assignment in block.assignments.items():
+            self._used_variables.update(variables_in(assignment.node))
+            if variant is not None:
+                self._written_variants.add(variant)
+            if isinstance(assignment.node, Unreadable) and (key, None) not in replaced:
+                for mistake in assignment.node.mistakes:
+                    self._report.add(mistake)
+            if variant in self._ranks and (
+                key not in best or self._ranks[variant] > self._ranks[best[key].variant]
+            ):
+                best[key] = assignment
+        return replace(block, assignments={(key, None): chosen for key, chosen in best.items()})
+
+    def _include(self, block: WrittenSection, base: Path, variables: list[Assignment]) -> None:
+        if block.parent is not None:
+            self._report.error(f"[{INCLUDE}] cannot inherit", block.parent_location)
+        files = block.assignments.pop(("files", None), None)
+        for other in block.assignments.values():
+            message = f"[{INCLUDE}] has no key '{brief(other.key)}'"
+            self._report.error(message, other.location, _INCLUDE_FORM)
+        if block.damaged or block.assignments:
+            self._report.lose_text()
+        if files is not None:
+            for name, location in self._file_names(files, variables):
+                self.add_file(base / name, location, variables)
+
+    def _file_names(
+        self, files: Assignment, variables: list[Assignment]
+    ) -> list[tuple[str | Path, Location]]:
+        definitions = [*variables, *assignments_of(self._overrides, VARS)]
+        scope = Scope(definitions, self._time, self._report)
+        found = scope.expand(files)
+        self.environment.update(scope.environment)
+        names = found.value if isinstance(found.value, list | tuple) else [found.value]
+        if len(names) > MAX_FILES:
+            self._report.error(f"more than {MAX_FILES} files are included", found.place.location)
+        elif all(isinstance(name, str | Path) for name in names):
+            places = found.place.items or [found.place] * len(names)
+            return [(name, place.location) for name, place in zip(names, places, strict=True)]
+        elif found.value is not INVALID:
+            self._report.error("'files' must list paths", found.place.location, _INCLUDE_FORM)
+        self._report.lose_text()
+        return []
+
+    def _refuse_endless_includes(self, path: Path, identity: str, at: Location | None) -> None:
+        if identity in self._including:
+            chain = [*self._including.values(), path][list(self._including).index(identity) :]
+            raise Mistake(f"includes form a cycle: {' → '.join(map(str, chain))}", at)
+        if len(self._including) > MAX_INCLUDE_DEPTH:
+            raise Mistake(f"includes are nested more than {MAX_INCLUDE_DEPTH} deep", at)
+        if len(self._seen) >= MAX_FILES:
+            raise Mistake(f"more than {MAX_FILES} files are included", at)
+
+
+def assignments_of(blocks: dict[str, WrittenSection], name: str) -> list[Assignment]:
+    return list(blocks[name].assignments.values()) if name in blocks else []
+
+
+def _identity(path: Path) -> str:
+    try:
+        return os.path.realpath(path)
+    except ValueError:  # No file has this name, as opening it will tell.
+        return str(path)
+
+
+def _lay(block: WrittenSection, blocks: dict[str, WrittenSection]) -> None:
+    under = blocks.setdefault(block.name, block)
+    if under is block:
+        return
+    under.assignments.update(block.assignments)
+    under.damaged |= block.damaged
+    if not block.from_override:
+        under.location = block.location
+    if block.parent is not None:
+        under.parent, under.parent_location = block.parent, block.parent_location
+
+
+def _fallbacks(variant: str) -> list[str]:
+    pieces = variant.split("_")
+    return ["_".join(pieces[: count + 1]) for count in range(len(pieces))]
+
+
+def resolve_sections(
+    blocks: dict[str, WrittenSection], scope: Scope, report: Report
+) -> dict[str, Section]:
+    """The ordinary sections, each with all of its values."""
+    parents = _parents(blocks, report)
+    sections = {}
+    for name, block in blocks.items():
+        if name in SPECIAL_SECTIONS:
+            continue
+        lineage = [block]
+        while lineage[-1].name in parents:
+            lineage.append(blocks[parents[lineage[-1].name]])
+        if DEFAULT in blocks:
+            lineage.append(blocks[DEFAULT])
+        sections[name] = _section(lineage, parents.get(name), scope, report)
+    return sections
+
+
+def _section(
+    lineage: list[WrittenSection], parent: str | None, scope: Scope, report: Report
+) -> Section:
+    own = lineage[0]
+    damaged = any(block.damaged for block in lineage)
+    section = Section(own.name, own.location, {}, parent, damaged, own.from_override)
+    taken = set()
+    for block in lineage:
+        for key, assignment in block.assignments.items():
+            found = scope.expand(assignment)
+            if block is not own and not report.may_copy(found.size, own.location):
+                section.damaged = True
+                return section
+            if key not in taken:
+                taken.add(key)
+                section.entries[assignment.key] = Entry(
+                    assignment.key,
+                    found.value,
+                    assignment.location,
+                    found.place,
+                    inherited_default=block.name == DEFAULT,
+                    from_override=assignment.from_override,
+                    uses_time=found.uses_time,
+                    outside_values=found.outside_values,
+                    bare=found.bare,
+                )
+    return section
+
+
+def _parents(blocks: dict[str, WrittenSection], report: Report) -> dict[str, str]:
+    """Each child's parent, without the links that lead nowhere, in a circle or too far."""
+    parents = {}
+    for name, block in blocks.items():
+        if block.parent in (None, DEFAULT):
+            continue
+        if special := next((n for n in (name, block.parent) if n in SPECIAL_SECTIONS), None):
+            report.error(f"[{special}] takes no part in inheritance", block.parent_location)
+        elif block.parent in blocks:
+            parents[name] = block.parent
+            continue
+        elif not report.incomplete:
+            message = f"there is no section [{brief(str(block.parent))}] to inherit from"
+            others = (other for other in blocks if other != name)
+            report.error(message, block.parent_location, report.nearest(str(block.parent), others))
+        block.damaged = report.damaged = True
+
+    for name in list(parents):
+        path = [name]
+        while path[-1] in parents and len(path) <= MAX_INHERITANCE_DEPTH + 1:
+            path.append(parents[path[-1]])
+            if path[-1] == name:
+                break
+        if len(path) > 1 and path[-1] == name:
+            message = f"inheritance forms a cycle: {' → '.join(map(brief, path))}"
+        elif len(path) > MAX_INHERITANCE_DEPTH + 1 and len(set(path)) == len(path):
+            message = f"inheritance is more than {MAX_INHERITANCE_DEPTH} levels deep"
+        else:
+            continue  # A cycle further up is cut at one of its own members.
+        report.error(message, blocks[name].parent_location)
+        blocks[name].damaged = report.damaged = True
+        del parents[name]
+    return parents
 
 
 def read(
@@ -74,7 +357,7 @@ def parse_value(text: str) -> Any:
     Raises:
         RunnerError: If the text is not a value.
     """
-    source = Source("<value>", text.strip(), Path.cwd())
+    source = SourceText("<value>", text.strip(), Path.cwd())
     node = parse_whole(source)
     if isinstance(node, Unreadable):
         raise RunnerError(node.mistakes)

@@ -1,8 +1,11 @@
-"""The values of the language that plain Python has no type for."""
+"""The values of the INI language that Python has no type for, and walks over nested values."""
 
 import enum
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
+
+Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -54,3 +57,33 @@ class _Invalid(enum.Enum):
 
 # Stands for a value whose mistake is already reported, so that its users stay silent.
 INVALID: Final = _Invalid.INVALID
+
+
+def leaves(value: Any, index: Index = ()) -> Iterator[tuple[Index, Any]]:
+    if type(value) not in (list, tuple, dict):
+        yield index, value
+        return
+    for position, item in enumerate(value.values() if type(value) is dict else value):
+        yield from leaves(item, (*index, position))
+
+
+def references(value: Any) -> list[tuple[Index, ObjectRef]]:
+    return [(index, leaf) for index, leaf in leaves(value) if isinstance(leaf, ObjectRef)]
+
+
+def map_leaves(value: Any, change: Callable[[Index, Any], Any], index: Index = ()) -> Any:
+    if type(value) is dict:
+        return {
+            key: map_leaves(item, change, (*index, position))
+            for position, (key, item) in enumerate(value.items())
+        }
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, change, (*index, at)) for at, item in enumerate(value))
+    return change(index, value)
+
+
+def item_at(value: Any, index: Index) -> tuple[Any, Index]:
+    """The deepest item on the way to `index`, and the rest of the way."""
+    while index and type(value) in (list, tuple, dict):
+        value, index = list(value.values() if type(value) is dict else value)[index[0]], index[1:]
+    return value, index

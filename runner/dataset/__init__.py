@@ -1,11 +1,12 @@
 """Datasets: named series of equal length, read from files or derived from one another."""
 
-from runner.dataset._dataset import Dataset
-from runner.dataset._load import load, unopened
-from runner.dataset._mixture import mix
-from runner.dataset._options import BatchingScheme, Output
-from runner.dataset._torch import from_torch
+from runner.dataset._dataset import BatchingScheme, Dataset, LengthFilter, Output
+from runner.dataset._files import NumberedLines, read_given_lines
+from runner.dataset._load import Mixture, load, mix, unopened
+from runner.dataset._series import InMemory, Read
+from runner.dataset._torch import IndexedDataset, from_torch
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "BatchingScheme",
     "Dataset",

@@ -8,14 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from runner._storage import digest, file_digest
-from runner.dataset._keys import behaviour_key, combined
-from runner.dataset._series import InMemory, Series, picked
+from runner.dataset._series import InMemory, Series, behaviour_key, combined, picked
 from runner.errors import Location, RunnerError, SettingError, did_you_mean
-from runner.readers import LineReader, Reader
-from runner.readers._lines import line_blocks
-from runner.readers._listed import ListedFiles
-from runner.readers._records import RecordReader, at_line
+from runner.readers import LineReader, ListedFiles, Reader, RecordReader, at_line, line_blocks
+from runner.storage import digest, file_digest
 from runner.writers import text_writer
 
 

@@ -1,13 +1,64 @@
-"""A series: a known number of examples, which can be gone through any number of times."""
+"""A series of examples, its hash, and the recipe by which other inputs get the same treatment."""
 
+import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain, count, islice
 from typing import Any
 
-from runner._storage import digest
-from runner.dataset._keys import behaviour_key, combined, examples_hash
-from runner.errors import DataError, Location, SettingError
+import numpy as np
+
+from runner.errors import DataError, Location, Problem, Setting, SettingError
+from runner.readers import Reader, UtfPlainTextReader
+from runner.storage import digest
+
+Preprocessor = Callable[[Any], Any]
+SeriesFunction = Callable[[dict[str, Callable[[], Iterator[Any]]]], Iterable[Any]]
+
+
+def behaviour_key(function: object) -> str | None:
+    """Names what a built-in, deterministic reader or preprocessor does. None for any other.
+
+    Such a built-in has a `cache_key`: a string, which must change when its results do, or a tuple
+    of the steps that it is made of. A user's code, subclasses included, can change at any time.
+    """
+    is_ours = str(getattr(function, "__module__", "")).startswith("runner.")
+    # `functools.wraps` gives a user's function our module and our key.
+    if not is_ours or hasattr(function, "__wrapped__"):
+        return None
+    key = getattr(function, "cache_key", None)
+    return combined(*map(behaviour_key, key)) if isinstance(key, tuple) else key
+
+
+def combined(*keys: str | None) -> str | None:
+    return None if None in keys else digest(*keys)
+
+
+def examples_hash(examples: Iterable[Any]) -> str:
+    """The same for equal data in any process."""
+    running = hashlib.sha256()
+    for example in examples:
+        running.update(f"{_plain(example)!r}\n".encode())
+    return running.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [item if isinstance(item, str) else _plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return [(_plain(key), _plain(item)) for key, item in value.items()]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return _plain(array.tolist())
+        return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+    # Its `repr` may hold an address, which differs from run to run.
+    return type(value).__qualname__
 
 
 class Series:
@@ -187,3 +238,105 @@ def picked(examples: Iterable[Any], indices: Sequence[int]) -> list[Any]:
     numbered = enumerate(islice(examples, max(wanted) + 1))
     found = {index: example for index, example in numbered if index in wanted}
     return [found[index] for index in indices]
+
+
+class MissingSeriesError(KeyError):
+    """A recipe needs a series that is not there. The first argument is its name."""
+
+
+@dataclass(frozen=True)
+class Read:
+    patterns: tuple[str, ...] = ()
+    reader: Reader = UtfPlainTextReader
+
+    def sources(self) -> list[str]:
+        return []
+
+
+@dataclass(frozen=True)
+class PerExample:
+    function: Preprocessor
+    source: str
+
+    def sources(self) -> list[str]:
+        return [self.source]
+
+    def derive(self, available: Mapping[str, Series]) -> Series:
+        if self.source not in available:
+            raise MissingSeriesError(self.source)
+        return Mapped(self.function, available[self.source])
+
+
+class FromAll:
+    """A function of whole series. Which of `offered` it reads shows only when it runs."""
+
+    def __init__(self, function: SeriesFunction, offered: list[str]) -> None:
+        self._function, self._offered = function, offered
+        self._sources: list[str] | None = None
+
+    def sources(self) -> list[str]:
+        if self._sources is None:
+            factories = _Factories(dict.fromkeys(self._offered, ()))
+            # A function may object to empty data. By then it has asked for what it reads.
+            with suppress(Exception):
+                next(iter(self._function(factories)))
+            self._sources = factories.used
+        return self._sources
+
+    def derive(self, available: Mapping[str, Series]) -> Series:
+        offered = {name: available[name] for name in self._offered if name in available}
+        factories = _Factories(offered)
+        length = sum(1 for _ in self._function(factories))
+        self._sources = self._sources or factories.used
+        sources = [offered[name] for name in factories.used]
+        return Computed(partial(self._compute, offered), length, sources)
+
+    def _compute(self, offered: Mapping[str, Series]) -> Iterable[Any]:
+        return self._function(_Factories(offered))
+
+
+Recipe = Read | PerExample | FromAll
+
+
+class _Factories(dict[str, Callable[[], Iterator[Any]]]):
+    """An iterator factory for each series. It notes which ones are called."""
+
+    def __init__(self, series: Mapping[str, Iterable[Any]]) -> None:
+        super().__init__({name: partial(self._open, name, each) for name, each in series.items()})
+        self.used: list[str] = []
+
+    def __missing__(self, name: str) -> Callable[[], Iterator[Any]]:
+        raise MissingSeriesError(name)
+
+    def _open(self, name: str, examples: Iterable[Any]) -> Iterator[Any]:
+        if name not in self.used:
+            self.used.append(name)
+        return iter(examples)
+
+
+def unequal_lengths(
+    dataset: str, series: Mapping[str, Series], settings: Mapping[str, Setting]
+) -> list[Problem]:
+    """A problem for each series whose length is not that of the first."""
+
+    def described(name: str) -> str:
+        files = series[name].files()
+        shown = ", ".join(files if len(files) <= 3 else [*files[:2], f"{len(files) - 2} more"])
+        return f"'{name}' ({shown})" if files else f"'{name}'"
+
+    # A preprocessor's series has the length of its source, and would only repeat the problem.
+    names = [name for name, each in series.items() if not isinstance(each, Mapped)]
+    return [
+        Problem(
+            f"the series of dataset '{dataset}' differ in their number of examples: "
+            f"{described(name)} has {len(series[name])}, "
+            f"and {described(names[0])} has {len(series[names[0]])}",
+            settings.get(name, Setting()),
+            hint="each example needs one line in every file; a blank line counts, even at the end"
+            if series[name].files()
+            else None,
+            related=(settings[names[0]],) if settings else (),
+        )
+        for name in names[1:]
+        if len(series[name]) != len(series[names[0]])
+    ]

@@ -13,14 +13,12 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from runner._storage import digest
 from runner.arguments import NonEmpty, PositiveInt
-from runner.dataset._dataset import Dataset
-from runner.dataset._keys import examples_hash
+from runner.dataset._dataset import BatchingScheme, Dataset, OutputEntry
 from runner.dataset._load import is_unopened
-from runner.dataset._options import BatchingScheme, OutputEntry
-from runner.dataset._series import Series, picked
+from runner.dataset._series import Series, examples_hash, picked
 from runner.errors import Setting, SettingError, did_you_mean
+from runner.storage import digest
 
 _Row = tuple[Any, ...]
 

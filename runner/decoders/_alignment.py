@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.decoders._base import BaseDecoder
+from runner.decoders._base import BaseDecoder, Trace
 from runner.decoders._recurrent import Decoder
-from runner.decoders._trace import Trace
 from runner.errors import Setting, SettingError
 from runner.feeding import Array, ExampleError, Field, Tokens
-from runner.graph import Fetch, Loss, SequencePart
-from runner.graph._walk import fields_of
+from runner.graph import Fetch, Loss, SequencePart, fields_of
 
 # Keeps the logarithm of a weight that has rounded to zero finite.
 _LEAST_WEIGHT = 1e-20

@@ -1,4 +1,4 @@
-"""Decoders that write one token after another."""
+"""Decoders that write one token after another, and beam search as a part."""
 
 from typing import Any
 
@@ -6,20 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.decoders._base import TextDecoder
-from runner.decoders._trace import Trace
+from runner.arguments import NonNegativeFloat, PositiveInt
+from runner.decoders._base import TextDecoder, Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
-from runner.feeding import Tokens
-from runner.feeding._batch import Batch
-from runner.graph import Fetch, Loss
-from runner.graph._part import BATCH
-from runner.graph._walk import fields_of
-from runner.nn import Packing, dense, linear, projected_cross_entropy
-from runner.nn._layers import embedding_table
-from runner.search import Decoding, ensemble
-from runner.search._decoding import token_log_probs
-from runner.search._single import greedy_tokens
+from runner.feeding import Batch, Tokens
+from runner.graph import BATCH, Fetch, Loss, Part, fields_of
+from runner.nn import Packing, dense, embedding_table, linear, projected_cross_entropy
+from runner.search import (
+    Decoding,
+    Hypotheses,
+    beam_search,
+    ensemble,
+    greedy_tokens,
+    token_log_probs,
+)
 from runner.vocabulary import PAD, START, UNKNOWN, Vocabulary
 
 
@@ -176,3 +177,38 @@ class AutoregressiveDecoder(TextDecoder):
 
     def _xents(self, decodings: list[Decoding], targets: list[Tensor]) -> tuple[Tensor, Tensor]:
         return -token_log_probs(ensemble(decodings), targets[0]), targets[0] != PAD
+
+
+class BeamSearchDecoder(Part):
+    """Beam search over another decoder, or over an ensemble of it.
+
+    Args:
+        parent_decoder: The model.
+        beam_size: How many hypotheses are kept.
+        max_steps: The most tokens written; by default the parent's `max_output_len`.
+        length_normalization: The exponent of the length penalty, (5 + length) / 6. If it is not
+            given, hypotheses are ranked with 1, and n-best lists have plain log-probabilities.
+    """
+
+    kind_description = "a beam search decoder"
+
+    def __init__(
+        self,
+        parent_decoder: AutoregressiveDecoder,
+        beam_size: PositiveInt,
+        max_steps: PositiveInt | None = None,
+        length_normalization: NonNegativeFloat | None = None,
+    ) -> None:
+        super().__init__()
+        self.parent_decoder, self.vocabulary = parent_decoder, parent_decoder.vocabulary
+        self.beam_size, self.asked_normalization = beam_size, length_normalization
+        self.length_normalization = 1.0 if length_normalization is None else length_normalization
+        self.max_steps = max_steps or parent_decoder.max_output_len
+        self.hypotheses = Fetch.across_models(self._search, decodings=parent_decoder)
+
+    def forward(self) -> None:
+        """Nothing: a search spans the models of an ensemble, so it is the fetch `hypotheses`."""
+
+    def _search(self, decodings: list[Decoding]) -> Hypotheses:
+        decoding = ensemble(decodings)
+        return beam_search(decoding, self.beam_size, self.max_steps, self.length_normalization)

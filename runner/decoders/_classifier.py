@@ -1,25 +1,171 @@
-"""One label for each example."""
+"""One label for each example, and the fields that all decoders of labels share."""
 
-from typing import Annotated
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.decoders._base import TextDecoder
-from runner.decoders._labels import (
-    Label,
-    ensemble_logits,
-    only_labels,
-    require_whole_labels,
-    without_symbols,
-)
-from runner.errors import Setting
+from runner.errors import Setting, SettingError
+from runner.feeding import ExampleError, Tokens, text_tokens
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
-from runner.nn import Activation, dense
-from runner.nn._layers import Perceptron
-from runner.vocabulary import PAD, Vocabulary
-from runner.vocabulary._labels import Labels
+from runner.nn import Activation, Perceptron, dense
+from runner.readers import excerpt
+from runner.vocabulary import (
+    END,
+    IGNORED,
+    PAD,
+    SPECIAL_TOKENS,
+    START,
+    UNKNOWN,
+    FirstTokenLabels,
+    Labels,
+    Vocabulary,
+    whole_label,
+)
+
+# Finite, so that it can be written and read as a number.
+IMPOSSIBLE = -1e9
+
+
+@dataclass(frozen=True)
+class Label(Tokens):
+    """Each whole example as one id [batch], or PAD if it is to be ignored.
+
+    Training never hides a label as `<unk>`. Where a saved run knows a class only by its first
+    token, the example has a PAD after it until it is collated, so that a check can warn.
+    """
+
+    closed: bool = True
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        labels = (whole_label(text_tokens(each, index)) for index, each in enumerate(examples))
+        return [np.array(self._ids(label, index)) for index, label in enumerate(labels)]
+
+    def _ids(self, label: str, index: int) -> list[int]:
+        vocabulary, words = self.vocabulary, label.split()
+        if not label:
+            raise ExampleError("there is no label", index, hint=f"write {IGNORED} to ignore it")
+        if label in SPECIAL_TOKENS[:UNKNOWN]:
+            raise ExampleError(f"'{label}' is reserved, and cannot be a label", index)
+        if label == IGNORED:
+            return [PAD]
+        if label not in vocabulary and len(words) > 1:
+            if isinstance(vocabulary, FirstTokenLabels):
+                return [*vocabulary.encode(words[:1]), PAD]
+            if not vocabulary.closed and words[0] in vocabulary:
+                raise ExampleError(
+                    f"the label is {excerpt(label)}, which the vocabulary has split at its spaces",
+                    index,
+                    hint="use vocabulary.labels, or a word list that has the whole label",
+                )
+        return vocabulary.encode([label])
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        return super().collate(encoded)[:, 0]
+
+    def length(self, encoded: np.ndarray) -> None:  # type: ignore[override]
+        return None
+
+
+@dataclass(frozen=True)
+class Tags(Tokens):
+    """Labels laid over the positions of an input, with PAD wherever nothing is to be learnt.
+
+    Attributes:
+        text: The input, if it is plain text. The labels make room for its start and end symbols,
+            and are cut where it is.
+        per_token: How many labels each token of the input has.
+        input_limit: The number of positions at which the input is cut.
+    """
+
+    text: Tokens | None = None
+    per_token: int = 1
+    input_limit: int | None = None
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        if self.closed:
+            tags = (text_tokens(each, index) for index, each in enumerate(examples))
+            examples = [["<pad>" if tag == IGNORED else tag for tag in each] for each in tags]
+        rows = Tokens(self.series, self.vocabulary).encode(examples)
+        for index, row in enumerate(rows):
+            if len(row) % self.per_token:
+                message = f"{len(row)} labels cannot give {self.per_token} to each input token"
+                raise ExampleError(message, index)
+        return [self._lay_out(row) for row in rows]
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        return super().collate([self._learnt(row) for row in encoded])
+
+    def length(self, encoded: np.ndarray) -> int:
+        return len(self._learnt(encoded)) // self.per_token
+
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        return self._end is not None and len(encoded) > self._end
+
+    @property
+    def _end(self) -> int | None:
+        """The place at which `max_length` ends the labels, after those of a start symbol."""
+        starts = self.add_start or bool(self.text and self.text.add_start)
+        return self.max_length and self.max_length + starts * self.per_token
+
+    def _learnt(self, row: np.ndarray) -> np.ndarray:
+        if not self.is_cut(row):
+            return row
+        kept = row[: self._end]
+        # Labels stay as long as an input whose length is known, so that a check can compare them.
+        follows_input = self.text is not None or self.input_limit is not None
+        return np.pad(kept, (0, len(row) - len(kept))) if follows_input else kept
+
+    def _lay_out(self, row: np.ndarray) -> np.ndarray:
+        text = self.text
+        row = np.concatenate([row, self._symbol(END, self.add_end, bool(text and text.add_end))])
+        row = row[: self.input_limit and self.input_limit * self.per_token]
+        return np.concatenate(
+            [self._symbol(START, self.add_start, bool(text and text.add_start)), row]
+        )
+
+    def _symbol(self, symbol: int, learnt: bool, in_input: bool) -> np.ndarray:
+        count = self.per_token if learnt or in_input else 0
+        return np.full(count, symbol if learnt else PAD, np.int64)
+
+
+def require_whole_labels(vocabulary: Vocabulary, argument: str = "vocabulary") -> None:
+    if vocabulary.segments:
+        raise SettingError(
+            "this vocabulary splits tokens into pieces, but a label must be one entry",
+            argument,
+            hint="use a vocabulary of words, such as vocabulary.from_dataset",
+        )
+
+
+def without_symbols(logits: Tensor) -> Tensor:
+    """Logits [..., vocabulary] that give `<pad>`, `<s>` and `</s>` no chance."""
+    symbols = torch.arange(logits.shape[-1], device=logits.device) < UNKNOWN
+    return logits.masked_fill(symbols, IMPOSSIBLE)
+
+
+def only_labels(logits: Tensor, field: Tokens) -> Tensor:
+    """Logits that give no chance to what the model must not predict.
+
+    Losses use the logits as they were, so that an unknown label in a reference has a finite cost.
+    """
+    vocabulary, ids = field.vocabulary, torch.arange(logits.shape[-1], device=logits.device)
+    banned = ids <= UNKNOWN if vocabulary.closed else ids < UNKNOWN
+    if field.closed and IGNORED in vocabulary:
+        banned = banned | (ids == vocabulary.encode([IGNORED])[0])
+    return logits.masked_fill(banned, IMPOSSIBLE)
+
+
+def ensemble_logits(logits: list[Tensor]) -> Tensor:
+    """One model's logits, or the logarithm of several models' mean probabilities."""
+    if len(logits) == 1:
+        return logits[0]
+    return torch.stack(logits).log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))
 
 
 class Classifier(TextDecoder):

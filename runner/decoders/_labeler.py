@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.decoders._base import TextDecoder
-from runner.decoders._labels import Tags, ensemble_logits, only_labels, require_whole_labels
+from runner.decoders._classifier import Tags, ensemble_logits, only_labels, require_whole_labels
 from runner.encoders import (
     AttentiveEncoder,
     CNNTemporalView,
@@ -18,10 +18,8 @@ from runner.encoders import (
 )
 from runner.errors import Setting, SettingError
 from runner.feeding import Field, Tokens
-from runner.graph import Fetch, Loss, Part, SequencePart, States
-from runner.graph._walk import fields_of
-from runner.nn import Activation, Packing, dense, lengths_of, projected_cross_entropy
-from runner.nn._layers import Perceptron
+from runner.graph import Fetch, Loss, Part, SequencePart, States, fields_of
+from runner.nn import Activation, Packing, Perceptron, dense, lengths_of, projected_cross_entropy
 from runner.vocabulary import PAD, UNKNOWN, Vocabulary
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.decoders._base import BaseDecoder
-from runner.encoders._modules import ModuleInputs, call, input_nodes, rehearse
+from runner.encoders import ModuleInputs, call, input_nodes, rehearse
 from runner.errors import SettingError
 from runner.feeding import Array, Field
 from runner.graph import Fetch, Loss

@@ -1,37 +1,183 @@
-"""The recurrent decoder."""
+"""The recurrent decoder, with its choices of initial state and output projection."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from runner.arguments import Fraction, PositiveInt
-from runner.attention import BaseAttention
-from runner.attention._base import Attended, Query
+from runner.arguments import Fraction, NonEmpty, PositiveInt
+from runner.attention import Attended, BaseAttention, Query
 from runner.decoders._autoregressive import AutoregressiveDecoder
-from runner.decoders._initial_state import (
-    EncoderProjection,
-    concat_encoder_projection,
-    empty_initial_state,
-    joined_size,
-    linear_encoder_projection,
-)
-from runner.decoders._output_projection import OutputProjection, nonlinear_output
-from runner.decoders._trace import Trace
+from runner.decoders._base import Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import SettingError
-from runner.graph import Part, SequencePart, VectorPart
-from runner.nn import Cell, Dropout, Step, dense, shift_right
-from runner.nn._recurrence import Recurrence
-from runner.nn._recurrent import recurrent_cell
-from runner.nn._scan import LazyTensors
-from runner.nn._step import StepLayer
-from runner.nn._tensors import compute_dtype
+from runner.graph import Part, SequencePart, VectorPart, vector_of
+from runner.nn import (
+    Activation,
+    Cell,
+    Dropout,
+    LazyTensors,
+    Perceptron,
+    Recurrence,
+    Step,
+    StepLayer,
+    compute_dtype,
+    dense,
+    recurrent_cell,
+    shift_right,
+)
 from runner.search import Decoding
 from runner.vocabulary import END, PAD, START, Vocabulary
+
+
+@dataclass(frozen=True)
+class EncoderProjection:
+    """A way to make the recurrent decoder's first state from its encoders.
+
+    Args:
+        build: Makes, from the encoders and `rnn_size`, a module of the list of their values. If it
+            makes None, the first state is zeros.
+    """
+
+    kind_description = "an encoder projection"
+    build: Callable[[list[Part], int], nn.Module | None]
+
+
+def joined_size(encoders: list[Part]) -> int:
+    """The width of the encoders' vectors side by side."""
+    for encoder in encoders:
+        if not isinstance(encoder, VectorPart):
+            raise SettingError(
+                f"the first state needs a vector from each encoder, and '{encoder.name}' has none",
+                "encoders",
+                hint="an attention can read it without its being listed here",
+            )
+    if not encoders:
+        raise SettingError("this projection needs at least one encoder", "encoder_projection")
+    return sum(encoder.output_size for encoder in encoders)
+
+
+def _concatenation(encoders: list[Part], size: int) -> nn.Module:
+    if joined_size(encoders) != size:
+        raise SettingError(
+            f"the encoders' vectors have a joint width of {joined_size(encoders)}, not {size}",
+            "rnn_size",
+        )
+    return _Joined()
+
+
+empty_initial_state = EncoderProjection(lambda encoders, size: None)
+concat_encoder_projection = EncoderProjection(_concatenation)
+
+
+def linear_encoder_projection(dropout: Fraction = 0.0) -> EncoderProjection:
+    """A dense map of the encoders' vectors side by side.
+
+    Args:
+        dropout: Applies to the result.
+    """
+    return EncoderProjection(
+        lambda encoders, size: nn.Sequential(
+            _Joined(), dense(joined_size(encoders), size), Dropout(dropout)
+        )
+    )
+
+
+def nematus_projection(dropout: Fraction = 0.0) -> EncoderProjection:
+    """The tanh of a dense map of one encoder's mean state.
+
+    Args:
+        dropout: Applies to the mean state.
+    """
+
+    def build(encoders: list[Part], size: int) -> nn.Module:
+        if len(encoders) != 1 or not isinstance(encoders[0], SequencePart):
+            raise SettingError("nematus_projection needs exactly one sequence encoder", "encoders")
+        return nn.Sequential(_Mean(), Dropout(dropout), dense(encoders[0].size, size), nn.Tanh())
+
+    return EncoderProjection(build)
+
+
+class _Joined(nn.Module):
+    def forward(self, encoders: list[Any]) -> Tensor:
+        return torch.cat(list(map(vector_of, encoders)), dim=1)
+
+
+class _Mean(nn.Module):
+    def forward(self, encoders: list[Any]) -> Tensor:
+        states = encoders[0]
+        return states.values.sum(dim=1) / states.mask.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class OutputProjection:
+    """A way to make the recurrent decoder's vector before the logits.
+
+    Args:
+        build: Makes the module from the width of the joined inputs.
+        size: The width of what the module gives.
+    """
+
+    kind_description = "an output projection"
+    build: Callable[[int], nn.Module]
+    size: int
+
+
+def mlp_output(
+    layer_sizes: Annotated[list[PositiveInt], NonEmpty()],
+    activation: Activation = torch.tanh,
+    dropout: Fraction = 0.0,
+) -> OutputProjection:
+    """Dense layers, each followed by the activation and dropout.
+
+    Args:
+        layer_sizes: The width of each layer.
+        activation: Follows each layer.
+        dropout: Follows each activation.
+    """
+    return OutputProjection(
+        lambda width: Perceptron(width, layer_sizes, activation, dropout), layer_sizes[-1]
+    )
+
+
+def nonlinear_output(
+    output_size: PositiveInt, activation_fn: Activation = torch.tanh, dropout: Fraction = 0.0
+) -> OutputProjection:
+    """One dense layer, the activation and dropout.
+
+    Args:
+        output_size: The width of the layer.
+        activation_fn: Follows the layer.
+        dropout: Follows the activation.
+    """
+    return mlp_output([output_size], activation_fn, dropout)
+
+
+# A sum of dense maps of the three inputs is one dense map of them joined.
+nematus_output = nonlinear_output
+
+
+def maxout_output(maxout_size: PositiveInt, dropout: Fraction = 0.0) -> OutputProjection:
+    """The greater of the two halves of a dense layer of twice the size.
+
+    Args:
+        maxout_size: The width of the result.
+        dropout: Applies to the result.
+    """
+    return OutputProjection(lambda width: _Maxout(width, maxout_size, dropout), maxout_size)
+
+
+class _Maxout(nn.Module):
+    def __init__(self, input_size: int, size: int, dropout: float) -> None:
+        super().__init__()
+        self.dense, self.dropout = dense(input_size, 2 * size), Dropout(dropout)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.dropout(torch.maximum(*self.dense(inputs).chunk(2, dim=-1)))
 
 
 class _State(NamedTuple):

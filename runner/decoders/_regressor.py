@@ -12,8 +12,7 @@ from runner.decoders._base import BaseDecoder
 from runner.errors import Setting
 from runner.feeding import Array, ExampleError
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
-from runner.nn import Activation, dense
-from runner.nn._layers import Perceptron
+from runner.nn import Activation, Perceptron, dense
 
 
 class SequenceRegressor(BaseDecoder):

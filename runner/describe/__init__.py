@@ -1,6 +1,7 @@
 """What an INI file can name, and what an experiment is made of."""
 
 from runner.describe._experiment import Description, describe_experiment
-from runner.describe._parts import describe_class, describe_parts, reference
+from runner.describe._parts import KINDS, describe_class, describe_parts, reference
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = ["Description", "describe_class", "describe_experiment", "describe_parts", "reference"]

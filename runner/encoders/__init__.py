@@ -6,7 +6,6 @@ from runner.encoders._convolutional import (
     SequenceCNNEncoder,
 )
 from runner.encoders._embedded import EmbeddedFactorSequence, EmbeddedSequence
-from runner.encoders._fillers import SpatialFiller, StatefulFiller, TemporalFiller
 from runner.encoders._gradient_views import (
     BlockedGradientMap,
     BlockedGradientSequence,
@@ -17,14 +16,31 @@ from runner.encoders._gradient_views import (
 )
 from runner.encoders._image import CNNEncoder, CNNTemporalView
 from runner.encoders._imagenet import ImageNet
-from runner.encoders._modules import SequenceModule, VectorModule
-from runner.encoders._pooling import AttentiveEncoder, SequenceAveragePooling, SequenceMaxPooling
+from runner.encoders._modules import (
+    ModuleInputs,
+    SequenceModule,
+    VectorModule,
+    call,
+    input_nodes,
+    rehearse,
+)
+from runner.encoders._numbers import SpatialFiller, StatefulFiller, TemporalFiller
+from runner.encoders._pooling import (
+    AttentiveEncoder,
+    SequenceAveragePooling,
+    SequenceMaxPooling,
+    SequenceSplitter,
+)
 from runner.encoders._pretrained import PretrainedEncoder
-from runner.encoders._recurrent import FactoredEncoder, RecurrentEncoder, SentenceEncoder
-from runner.encoders._scan import ScanEncoder
-from runner.encoders._splitter import SequenceSplitter
+from runner.encoders._recurrent import (
+    FactoredEncoder,
+    RecurrentEncoder,
+    ScanEncoder,
+    SentenceEncoder,
+)
 from runner.encoders._transformer import TransformerEncoder
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "AttentiveEncoder",
     "BlockedGradientMap",

@@ -9,7 +9,7 @@ from runner.arguments import NonEmpty, PositiveInt
 from runner.errors import Setting, SettingError
 from runner.feeding import Tokens
 from runner.graph import SequencePart, States
-from runner.nn._layers import embedding_table
+from runner.nn import embedding_table
 from runner.vocabulary import PAD, Vocabulary
 
 

@@ -6,15 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.graph import (
-    Grid,
-    Part,
-    SequencePart,
-    SpatialPart,
-    States,
-    VectorPart,
-    vector_of,
-)
+from runner.graph import Grid, Part, SequencePart, SpatialPart, States, VectorPart, vector_of
 
 
 class _Reversal(torch.autograd.Function):

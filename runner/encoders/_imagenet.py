@@ -1,21 +1,34 @@
-"""A pretrained image network."""
+"""Pretrained image networks from timm, also under the names that TF-Slim gave them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from runner._storage import write_text
 from runner.arguments import PositiveInt, common_options
-from runner.encoders._backbones import Backbone
-from runner.encoders._fillers import whole_grid
-from runner.encoders._slim import SLIM_NETWORKS, Pixels, SlimNetwork
-from runner.errors import Setting, SettingError, did_you_mean
+from runner.encoders._numbers import whole_grid
+from runner.errors import Setting, SettingError, did_you_mean, require
 from runner.feeding import Array, ExampleError, Field
 from runner.graph import Grid, Initializer, Part, SpatialPart, VectorPart
+from runner.storage import write_text
+
+Pixels = Literal["0-255", "0-1", "vgg"]
+
+_ALEXNET = {
+    **{f"conv{number}": f"features.{at}" for number, at in enumerate([1, 4, 7, 9, 11], 1)},
+    **{f"pool{number}": f"features.{at}" for number, at in [(1, 2), (2, 5), (5, 12)]},
+    **{f"fc{number}": f"classifier.{at}" for number, at in [(6, 2), (7, 5), (8, 6)]},
+}
+
+_IMAGENET = {
+    "input_size": (3, 224, 224),
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+}
 
 # In a run folder, the network's name. Its weights are in the checkpoints.
 _NAME_FILE = "network_type.txt"
@@ -25,6 +38,124 @@ _RANGES = {
     "0-1": ((0.0, 0.0, 0.0), 1),
     "vgg": ((123.68, 116.779, 103.939), 255),
 }
+
+
+@dataclass(frozen=True)
+class SlimNetwork:
+    """`layers` maps end points, without the network's name, to the paths of modules."""
+
+    successor: str
+    image_size: int
+    pixels: Pixels
+    last_map: str
+    layers: dict[str, str]
+
+
+def _vgg(successor: str, depths: list[int]) -> SlimNetwork:
+    layers = {"fc6": "pre_logits.act1", "fc7": "pre_logits.act2", "fc8": "head.fc"}
+    index = -1
+    for block, depth in enumerate(depths, 1):
+        for number in range(1, depth + 1):
+            index += 2  # An end point is after the ReLU.
+            layers[f"conv{block}/conv{block}_{number}"] = f"features.{index}"
+        index += 1
+        layers[f"pool{block}"] = f"features.{index}"
+    return SlimNetwork(successor, 224, "vgg", layers["pool5"], layers)
+
+
+def _resnet(successor: str, depths: list[int]) -> SlimNetwork:
+    is_v2 = successor.startswith("resnetv2")
+    stem, head = ("stem.conv", "head.") if is_v2 else ("conv1", "")
+    layers = {"conv1": stem, "global_pool": f"{head}global_pool", "logits": f"{head}fc"}
+    for block, depth in enumerate(depths, 1):
+        stage = layers[f"block{block}"] = f"stages.{block - 1}" if is_v2 else f"layer{block}"
+        for unit in range(depth):
+            old = f"block{block}/unit_{unit + 1}/bottleneck_v2"
+            new = layers[old] = f"{stage}.blocks.{unit}" if is_v2 else f"{stage}.{unit}"
+            layers |= {f"{old}/conv{number}": f"{new}.conv{number}" for number in (1, 2, 3)}
+    return SlimNetwork(successor, 229, "0-1", "norm" if is_v2 else "layer4", layers)
+
+
+SLIM_NETWORKS = {
+    "alexnet_v2": SlimNetwork("alexnet", 224, "0-255", "features.12", _ALEXNET),
+    "vgg_16": _vgg("vgg16", [2, 2, 3, 3, 3]),
+    "vgg_19": _vgg("vgg19", [2, 2, 4, 4, 4]),
+    "resnet_v2_50": _resnet("resnetv2_50", [3, 4, 6, 3]),
+    "resnet_v2_101": _resnet("resnetv2_101", [3, 4, 23, 3]),
+    # Timm has no weights for the pre-activation network of this depth and width.
+    "resnet_v2_152": _resnet("resnet152", [3, 8, 36, 3]),
+}
+
+
+class Backbone(nn.Module):
+    """Gives the values of `layers`, or else the last map. Maps are [batch, height, width, size].
+
+    Args:
+        layers: For each argument that names one, the path of a module.
+    """
+
+    def __init__(self, name: str, pretrained: bool, layers: Mapping[str, str]) -> None:
+        super().__init__()
+        if name == "alexnet":
+            layers = {"spatial_layer": "features", **layers}
+        options = {} if layers else {"features_only": True, "out_indices": (-1,)}
+        network = _create(name, pretrained, options)
+        self.recipe = getattr(network, "pretrained_cfg", _IMAGENET)
+        self.channels_last = getattr(network, "output_fmt", None) == "NHWC"
+        self.paths: list[str] = []
+        if layers:
+            self.paths = [_module_path(network, "spatial_layer", layers)]
+            if "encoded_layer" in layers:
+                self.paths.append(_module_path(network, "encoded_layer", layers))
+            network = _extractor(network, self.paths, next(iter(layers)))
+        self.network = network
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        found = self.network(images)
+        values = [found[path] for path in self.paths] if self.paths else found[-1:]
+        if self.channels_last:
+            return values
+        return [each.permute(0, 2, 3, 1) if each.ndim == 4 else each for each in values]
+
+
+def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
+    timm = require("timm", "vision")
+    if name != "alexnet" and not timm.is_model(name):
+        hint = did_you_mean(name, timm.list_models()) or "timm.list_models() gives the names"
+        raise SettingError(f"timm has no model '{name}'", "network_type", hint=hint)
+    try:
+        if name == "alexnet":  # Timm lacks it.
+            models = require("torchvision.models", "vision")
+            return models.alexnet(weights="DEFAULT" if pretrained else None)
+        return timm.create_model(name, pretrained=pretrained, **options)
+    except Exception as error:  # Each of the libraries below has its own classes.
+        cause = str(error).strip().partition("\n")[0]
+        hint = "its weights are downloaded once; pretrained=False starts from random ones"
+        raise SettingError(
+            f"cannot load '{name}': {cause}", "network_type", hint=hint if pretrained else None
+        ) from error
+
+
+def _module_path(network: Any, argument: str, layers: Mapping[str, str]) -> str:
+    path = layers[argument] if argument in layers else network.feature_info[-1]["module"]
+    known = [name for name, _ in network.named_modules() if name]
+    if path not in known:
+        top = ", ".join(name for name, _ in network.named_children())
+        hint = did_you_mean(path, known) or f"a layer is a module's path; they begin with {top}"
+        raise SettingError(f"the network has no layer '{path}'", argument, hint=hint)
+    return path
+
+
+def _extractor(network: nn.Module, paths: list[str], argument: str) -> nn.Module:
+    for module in network.modules():
+        if isinstance(getattr(module, "inplace", None), bool):
+            vars(module)["inplace"] = False  # It would overwrite the layer before it.
+    extractor = require("timm.models", "vision").GraphExtractNet
+    try:
+        return extractor(network, list(dict.fromkeys(paths)), return_dict=True)
+    except (ValueError, TypeError, RuntimeError) as error:
+        cause = str(error).strip().partition(". ")[0]
+        raise SettingError(f"cannot read this layer: {cause}", argument) from error
 
 
 @dataclass(frozen=True)

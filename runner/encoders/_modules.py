@@ -14,8 +14,7 @@ from runner.arguments import NonEmpty, PositiveInt
 from runner.errors import Setting, SettingError
 from runner.feeding import Array, Field, Tokens
 from runner.graph import Node, Part, SequencePart, States, VectorPart, vector_of
-from runner.nn import lengths_of
-from runner.nn._recurrent import run_layer
+from runner.nn import lengths_of, run_layer
 from runner.vocabulary import UNKNOWN
 
 _TRIED_LENGTH = 8

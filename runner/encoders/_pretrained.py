@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner._extras import require
-from runner._storage import write_text
 from runner.arguments import Fraction, PositiveInt
-from runner.errors import Setting, SettingError
-from runner.feeding import ExampleError, Field
-from runner.feeding._padding import padded
+from runner.errors import Setting, SettingError, require
+from runner.feeding import ExampleError, Field, padded
 from runner.graph import Encoded, SequencePart, VectorPart
 from runner.nn import Dropout
+from runner.storage import write_text
 
 # Marks a run folder's copy, which has the tokenizer and the architecture but no weights.
 _WITHOUT_WEIGHTS = "weights-are-in-the-run"

@@ -7,8 +7,17 @@ from torch import Tensor, nn
 
 from runner.arguments import Fraction, PositiveInt, Range
 from runner.errors import SettingError
-from runner.graph import Encoded, Grid, SequencePart, SpatialPart, States, VectorPart, states_of
-from runner.graph._sizes import require_divisible, require_equal_sizes
+from runner.graph import (
+    Encoded,
+    Grid,
+    SequencePart,
+    SpatialPart,
+    States,
+    VectorPart,
+    require_divisible,
+    require_equal_sizes,
+    states_of,
+)
 from runner.nn import (
     Block,
     Dropout,
@@ -16,9 +25,9 @@ from runner.nn import (
     LayerNorm,
     Packing,
     TransformerAttention,
+    compute_dtype,
     sinusoids,
 )
-from runner.nn._tensors import compute_dtype
 
 
 class TransformerEncoder(SequencePart, VectorPart):

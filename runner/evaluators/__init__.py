@@ -1,16 +1,23 @@
 """Scores of outputs against references: classes to configure, and instances ready to use."""
 
-from runner.evaluators._base import Evaluator
-from runner.evaluators._bleu import BLEUEvaluator, SacreBLEUEvaluator
-from runner.evaluators._chrf import ChrFEvaluator, CorpusChrFEvaluator
-from runner.evaluators._edits import EditDistanceEvaluator, TEREvaluator, WEREvaluator
-from runner.evaluators._labels import (
+from runner.evaluators._base import Evaluator, subset_scorer
+from runner.evaluators._matches import (
     AccuracyEvaluator,
     AccuracySeqLevelEvaluator,
+    EditDistanceEvaluator,
     F1Evaluator,
     SequenceErrorEvaluator,
+    TEREvaluator,
+    WEREvaluator,
 )
-from runner.evaluators._ngrams import GLEUEvaluator, RougeEvaluator
+from runner.evaluators._ngrams import (
+    BLEUEvaluator,
+    ChrFEvaluator,
+    CorpusChrFEvaluator,
+    GLEUEvaluator,
+    RougeEvaluator,
+    SacreBLEUEvaluator,
+)
 from runner.evaluators._numbers import (
     AverageEvaluator,
     MeanSquaredErrorEvaluator,
@@ -18,6 +25,7 @@ from runner.evaluators._numbers import (
     PerplexityEvaluator,
 )
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "BLEU",
     "BLEU1",

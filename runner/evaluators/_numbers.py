@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from runner.evaluators._base import Evaluator
-from runner.evaluators._examples import mean, number_pairs, output_numbers
+from runner.evaluators._base import Evaluator, mean, number_pairs, output_numbers
 
 
 class MeanSquaredErrorEvaluator(Evaluator):

@@ -5,31 +5,68 @@ import mmap
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from runner import secrets
-from runner._storage import why_unwritable, write_text
-from runner.config._items import map_leaves
-from runner.config.withholding import withhold_secrets
+from runner.config.printing import withhold_secrets
+from runner.config.values import map_leaves
+from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
-from runner.experiment._inputs import decoder_of, runner_of
-from runner.experiment._trained import Trained
 from runner.export._ctranslate2 import CTranslate2
-from runner.export._examples import examples_for
 from runner.export._program import Program
+from runner.feeding import Corpus, Field, Tokens
+from runner.inference import Predictor, decoder_of, runner_of
 from runner.runners import Runner
+from runner.storage import why_unwritable, write_text
+from runner.vocabulary import UNKNOWN
+
+_EXAMPLES = 200
 
 FORMAT_VERSION = 1
 _RECORD = "export.json"
 # A shorter password may well be a word of a vocabulary too.
 _SHORTEST_TELLING_SECRET = 12
+
+
+def examples_for(
+    predictor: Predictor, runner: Runner, fields: Sequence[Field], files: Mapping[str, str]
+) -> tuple[Corpus, str]:
+    """From these files, else from the validation set, else made up; and a word for which."""
+    source = "given" if files else "validation"
+    if files:
+        dataset = predictor.dataset([runner], {}, files)
+    else:
+        try:
+            dataset = predictor.stored_dataset(None)
+        except RunnerError:
+            dataset = Dataset("none", {})
+        if not len(dataset) or any(field.series not in dataset for field in fields):
+            dataset, source = _made_up(fields), "made-up"
+    count = min(_EXAMPLES, len(dataset))
+    if not count:
+        raise RunnerError("there is no example to verify the export on")
+    return Corpus(dataset.subset(n * len(dataset) // count for n in range(count)), fields), source
+
+
+def _made_up(fields: Sequence[Field]) -> Dataset:
+    random = np.random.default_rng(0)
+    lengths, series = random.integers(1, 20, _EXAMPLES), {}
+    for field in fields:
+        if not isinstance(field, Tokens):
+            message = "the run has no validation set that can be read, to verify the export on"
+            raise RunnerError(message, f"name other examples with --input {field.series}=PATH")
+        vocabulary = field.vocabulary
+        draws = (random.integers(UNKNOWN + 1, len(vocabulary), length) for length in lengths)
+        series[field.series] = list(map(vocabulary.decode, draws))
+    return Dataset("made up", series)
 
 
 @dataclass(frozen=True)
@@ -78,8 +115,10 @@ def export(
     target = Path(folder)
     _admit(target, overwrite)
     on_cpu = ['device="cpu"']
-    trained = (model if isinstance(model, Experiment) else Experiment.load(model, on_cpu))._loaded()
-    built, hardware = trained.model, trained.model.hardware
+    predictor = (
+        model if isinstance(model, Experiment) else Experiment.load(model, on_cpu)
+    )._loaded()
+    built, hardware = predictor.assembly, predictor.assembly.hardware
     if built.replicas:
         raise RunnerError("an ensemble cannot be exported", "give one checkpoint")
     if hardware.device.type != "cpu":
@@ -88,7 +127,7 @@ def export(
     built.hardware = replace(hardware, dtype=torch.float32)
     try:
         with built.active("exporting"), built.blaming(None, "exporting", passing=OSError):
-            return _write(trained, runner, target, int8, inputs or {})
+            return _write(predictor, runner, target, int8, inputs or {})
     finally:
         built.hardware = hardware
 
@@ -112,13 +151,13 @@ def _files_of(target: Path) -> list[str]:
 
 
 def _write(
-    trained: Trained, runner: Runner, target: Path, int8: bool, inputs: Mapping[str, str]
+    predictor: Predictor, runner: Runner, target: Path, int8: bool, inputs: Mapping[str, str]
 ) -> Export:
-    trained.model.graph.eval()
+    predictor.assembly.graph.eval()
     kind = CTranslate2 if isinstance(decoder_of(runner), AutoregressiveDecoder) else Program
-    exporter = kind(trained.model, runner, int8)
-    corpus, source = examples_for(trained, runner, exporter.fields, inputs)
-    left_out = [*_left_out(trained, runner, exporter.fields), *exporter.left_out]
+    exporter = kind(predictor.assembly, runner, int8)
+    corpus, source = examples_for(predictor, runner, exporter.fields, inputs)
+    left_out = [*_left_out(predictor, runner, exporter.fields), *exporter.left_out]
     nearest = next(each for each in target.absolute().parents if each.is_dir())
     with tempfile.TemporaryDirectory(prefix=".", dir=nearest) as name:
         scratch = Path(name)
@@ -130,7 +169,7 @@ def _write(
         figures = "source", "examples", "search", "agreement", "difference"
         record["verified"] = {name: getattr(result, name) for name in figures}
         record["files"] = sorted(each.name for each in scratch.iterdir())
-        known = withhold_secrets(trained.model.builder.document).secrets
+        known = withhold_secrets(predictor.assembly.builder.document).secrets
         _require_no_secret(scratch, known)
         # A user's own field is described by its attributes, and one of them may be a token.
         if "inputs" in record:
@@ -172,10 +211,10 @@ def _replace(scratch: Path, target: Path, record: str) -> None:
     write_text(target / _RECORD, record)
 
 
-def _left_out(trained: Trained, runner: Runner, fields: list[Any]) -> list[str]:
-    pipeline, names = trained.pipeline, dict.fromkeys(field.series for field in fields)
+def _left_out(predictor: Predictor, runner: Runner, fields: list[Any]) -> list[str]:
+    pipeline, names = predictor.pipeline, dict.fromkeys(field.series for field in fields)
     derived = [name for name in names if name in pipeline and not pipeline.is_plain(name)]
     steps = [f"making series '{name}' from {', '.join(pipeline.roots(name))}" for name in derived]
     after = [runner.output_series] * (runner.postprocess is not None)
-    after += [name for name, _ in trained.model.main.postprocess or ()]
+    after += [name for name, _ in predictor.assembly.main.postprocess or ()]
     return steps + [f"postprocessing '{name}'" for name in after]

@@ -1,10 +1,14 @@
-"""Writing a classifier or a labeler as a program of `torch.export`, and comparing the two."""
+"""Writing a classifier or a labeler as a program of `torch.export`, and comparing the two.
+
+torch unrolls them to find their shapes, and so fixes the length that it traced. Operators of the
+same signatures, whose shapes are stated, stand in for them while it traces.
+"""
 
 import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields as attributes_of
 from functools import partial
 from itertools import islice, starmap
@@ -14,26 +18,69 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from runner.decoders import Classifier, EmbeddingsLabeler, ModuleDecoder, SequenceLabeler
-from runner.decoders._labels import only_labels
+from runner.assembly import Assembly
+from runner.decoders import (
+    Classifier,
+    EmbeddingsLabeler,
+    ModuleDecoder,
+    SequenceLabeler,
+    only_labels,
+)
 from runner.errors import RunnerError, Setting, SettingError
-from runner.experiment._model import Model
-from runner.export._any_length import StandIns, put_back
-from runner.feeding import Field
-from runner.feeding._batch import Batch
-from runner.feeding._corpus import Corpus
-from runner.graph import Fetch, Graph, Node, Part
-from runner.graph._graph import PartError
-from runner.graph._walk import fields_of, parts_of
-from runner.nn._tensors import map_tensors
+from runner.feeding import Batch, Corpus, Field
+from runner.graph import Fetch, Graph, Node, Part, PartError, fields_of, parts_of
+from runner.nn import map_tensors
 from runner.runners import Runner
-from runner.vocabulary import Vocabulary
-from runner.vocabulary._subwords import Subwords
+from runner.vocabulary import Subwords, Vocabulary
+
+_OPTIONS = "Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, "
+_OPTIONS += "bool bidirectional, bool batch_first"
 
 _FILE = "model.pt2"
 _TOLERANCE = 1e-3
 _DIFFERS = "its outputs change with padding or batch size; a module that looks ahead needs `mask`"
+
+
+def _shapes(inputs: Tensor, state: Tensor | list[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    states, (*_, bidirectional, batch_first) = (
+        state if isinstance(state, list) else [state],
+        options,
+    )
+    rows, steps = inputs.shape[:2] if batch_first else inputs.shape[1::-1]
+    outputs = inputs.new_empty(steps, rows, states[0].shape[2] * (1 + bidirectional))
+    return outputs.transpose(0, 1) if batch_first else outputs, *map(torch.empty_like, states)
+
+
+def _stand_in(name: str, state: str, results: str) -> Any:
+    schema = f"(Tensor input, {state} hx, {_OPTIONS}) -> ({results})"
+    torch.library.define(f"runner::{name}", schema)
+    torch.library.register_fake(f"runner::{name}", _shapes)
+    return getattr(torch.ops.runner, name).default
+
+
+_GRU = _stand_in("gru", "Tensor", "Tensor, Tensor")
+_LSTM = _stand_in("lstm", "Tensor[]", "Tensor, Tensor, Tensor")
+
+
+class StandIns(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # With packed sequences, the arguments are others.
+        if function in (torch.gru, torch.lstm) and isinstance(args[3], bool):
+            function = _GRU if function is torch.gru else _LSTM
+        return function(*args, **(kwargs or {}))
+
+
+def put_back(program: torch.export.ExportedProgram) -> None:
+    """Leave only torch's own operators in the program."""
+    originals = {_GRU: torch.ops.aten.gru.input, _LSTM: torch.ops.aten.lstm.input}
+    for node in list(program.graph.nodes):
+        if node.op == "call_function" and node.target in originals:
+            node.target = originals[node.target]
+    program.graph_module.recompile()
 
 
 class _Module(nn.Module):
@@ -64,7 +111,7 @@ class Program:
     search = None
     left_out: tuple[str, ...] = ()
 
-    def __init__(self, model: Model, runner: Runner, int8: bool) -> None:
+    def __init__(self, model: Assembly, runner: Runner, int8: bool) -> None:
         self._model, self._decoder = model, runner.decoder
         decoder = runner.decoder
         if isinstance(decoder, Classifier):
@@ -160,7 +207,7 @@ class Program:
 
 def _batches(corpus: Corpus) -> list[Batch]:
     """The first has three examples and the longest, so that no size of it is 0 or 1."""
-    count, longest = len(corpus), corpus.telling_examples()
+    count, longest = len(corpus), corpus.rehearsal_examples()
     others = [range(start, min(start + 32, count)) for start in range(1, count, 32)]
     return [corpus.take(each) for each in ([*longest, 0], [0], *others)]
 

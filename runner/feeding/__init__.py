@@ -1,8 +1,20 @@
 """Datasets as tensors: fields say how a series is read, a corpus encodes it, a feed batches it."""
 
-from runner.feeding._arrays import Array, Frames
-from runner.feeding._fields import ExampleError, Field, Tokens
+from runner.feeding._batching import Batch, Window
+from runner.feeding._corpus import Corpus, Statistics
+from runner.feeding._feed import TrainingFeed
+from runner.feeding._fields import (
+    Array,
+    Arrays,
+    ExampleError,
+    Field,
+    Frames,
+    Tokens,
+    padded,
+    text_tokens,
+)
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "Array",
     "ExampleError",

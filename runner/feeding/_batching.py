@@ -1,13 +1,30 @@
-"""Which examples go together."""
+"""Which encoded examples are in memory, which are dropped, and which go into one batch."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, reduce
 from itertools import chain, pairwise
+from typing import Any, cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from runner.dataset import BatchingScheme
-from runner.feeding._fields import Field
-from runner.feeding._window import Window
+from runner.dataset import BatchingScheme, LengthFilter
+from runner.feeding._fields import (
+    Arrays,
+    Collated,
+    Column,
+    Field,
+    Ragged,
+    Tokens,
+    frame,
+    framed_lengths,
+    plain_text,
+)
+
+Noise = Callable[[Tokens, Ragged], Ragged]
 
 # Batches of a fixed size are sorted by length within pools of this many. A larger pool saves
 # little more padding, and would put the same examples together in every epoch.
@@ -17,6 +34,200 @@ _POOL_BATCHES = 50
 _Cut = tuple[Iterable[np.ndarray], list[np.ndarray]]
 # From lengths, and whether the data ends here, to batches and the positions that are held back.
 _Plan = Callable[[np.ndarray, bool], _Cut]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Collated examples, looked up by field.
+
+    `indices` are the examples' positions in their dataset. `lengths` has the unpadded lengths of
+    each sequence field, START and END included. Both stay on the host, so that reading them never
+    waits for a device.
+    """
+
+    tensors: dict[Field, Collated]
+    indices: np.ndarray
+    lengths: dict[Field, np.ndarray]
+
+    def __getitem__(self, field: Field) -> Any:
+        return self.tensors[field]
+
+    def __contains__(self, field: Field) -> bool:
+        return field in self.tensors
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def to(self, device: torch.device | str) -> "Batch":
+        """The same batch on `device`. A copy to a GPU overlaps with the work queued there."""
+        target = torch.device(device)
+
+        def move(tensor: Tensor) -> Tensor:
+            if target.type == "cuda" and tensor.is_cpu:
+                return _send_ahead(tensor, target)
+            # The host would read a copy that is still on its way.
+            return tensor.to(target, non_blocking=target.type != "cpu")
+
+        tensors: dict[Field, Collated] = {
+            field: tuple(map(move, value)) if isinstance(value, tuple) else move(value)
+            for field, value in self.tensors.items()
+        }
+        return Batch(tensors, self.indices, self.lengths)
+
+
+def _send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy on a stream of its own, while the GPU is still at an earlier step."""
+    working, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        sent = tensor.pin_memory().to(device, non_blocking=True)
+    working.wait_stream(copying)
+    sent.record_stream(working)
+    return sent
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def source_of(field: Field) -> Field:
+    """The key of the column that `field` reads. Fields on one series and vocabulary share it."""
+    return plain_text(field) or field
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Example i is row `rows[i]` of each column, and number `indices[i]` of the dataset."""
+
+    columns: dict[Field, Column]
+    rows: np.ndarray
+    indices: np.ndarray
+
+    @staticmethod
+    def join(windows: Sequence["Window"]) -> "Window":
+        """A copy of the examples of one or more windows, which lets their columns be freed."""
+        columns = {
+            source: column.join([each.columns[source].take(each.rows) for each in windows])
+            for source, column in windows[0].columns.items()
+        }
+        indices = np.concatenate([window.indices for window in windows])
+        return Window(columns, np.arange(len(indices)), indices)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Window":
+        return Window(self.columns, self.rows[chosen], self.indices[chosen])
+
+    def shifted(self, offset: int) -> "Window":
+        """The same examples, numbered as part of a larger dataset."""
+        return replace(self, indices=self.indices + offset)
+
+    def outline(self) -> "Window":
+        """The same examples without their arrays. Their lengths are enough to plan batches."""
+        columns = dict(self.columns)
+        for source, column in self.columns.items():
+            if isinstance(column, Arrays):
+                columns[source] = Arrays([np.empty(0)] * len(column.arrays), column.lengths)
+        return replace(self, columns=columns)
+
+    def data_lengths(self, field: Field) -> np.ndarray | None:
+        """Lengths as the data has them: uncut, without START and END."""
+        lengths = self.columns[source_of(field)].lengths
+        return None if lengths is None else lengths[self.rows]
+
+    def fed_lengths(self, field: Field) -> np.ndarray | None:
+        """Lengths as the model gets them."""
+        lengths = self.data_lengths(field)
+        if lengths is not None and plain_text(field):
+            return framed_lengths(cast(Tokens, field), lengths)
+        return lengths
+
+    def are_cut(self, field: Field) -> np.ndarray:
+        """For each example, whether the field's limit takes away a token, a frame or its END."""
+        column = self.columns[source_of(field)]
+        if isinstance(column, Arrays):
+            return np.array([field.is_cut(column.arrays[row]) for row in self.rows], bool)
+        text, lengths = cast(Tokens, field), cast(Ragged, column).lengths[self.rows]
+        return framed_lengths(text, lengths) < lengths + text.add_start + text.add_end
+
+    def extremes(self, field: Field) -> np.ndarray:
+        """The field's `extremes`, as [measures, examples]."""
+        column = self.columns[source_of(field)]
+        arrays = [column.arrays[row] for row in self.rows] if isinstance(column, Arrays) else []
+        return np.array([field.extremes(each) for each in arrays]).T
+
+    def checksums(self, fields: Sequence[Field]) -> np.ndarray:
+        """A number for each example. Those with the same text in these fields have the same."""
+        total = np.zeros(len(self), np.uint64)
+        for field in fields:
+            if isinstance(column := self.columns[source_of(field)], Ragged):
+                total = _scrambled(total) + column.row_sums(_scrambled)[self.rows]
+        return total
+
+    def collate(self, fields: Sequence[Field], noise: Noise | None = None) -> Batch:
+        columns = {source: column.take(self.rows) for source, column in self.columns.items()}
+        for source, column in columns.items():
+            if noise and isinstance(column, Ragged):
+                columns[source] = noise(cast(Tokens, source), column)
+        tensors = {
+            field: field.collate(_encoded(field, columns[source_of(field)])) for field in fields
+        }
+        lengths = {
+            field: each.astype(np.int64)
+            for field in fields
+            if (each := self.fed_lengths(field)) is not None
+        }
+        return Batch(tensors, self.indices.copy(), lengths)
+
+
+def _scrambled(numbers: np.ndarray) -> np.ndarray:
+    """Large numbers with no pattern, whose sums are therefore seldom equal by chance."""
+    spread = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return spread ^ (spread >> np.uint64(29))
+
+
+def _encoded(field: Field, column: Column) -> list[np.ndarray]:
+    if isinstance(column, Ragged):
+        return frame(cast(Tokens, field), column)
+    return cast(Arrays, column).arrays
+
+
+def apply_filters(
+    window: Window, fields: Sequence[Field], filters: Sequence[LengthFilter]
+) -> tuple[Window, Counter[str]]:
+    """The examples that pass, and a count of the others under the first reason that applies."""
+    dropped: Counter[str] = Counter()
+    if not filters:
+        return window, dropped
+    lengths = [each for field in fields if (each := window.data_lengths(field)) is not None]
+    if not lengths:
+        return window, dropped
+    shortest, longest = reduce(np.minimum, lengths), reduce(np.maximum, lengths)
+    kept = np.ones(len(window), bool)
+    for limits in filters:
+        for reason, fails in _tests(limits, shortest, longest):
+            dropped[reason] += int(np.count_nonzero(kept & fails))
+            kept &= ~fails
+    return window[kept], +dropped
+
+
+def _tests(
+    limits: LengthFilter, shortest: np.ndarray, longest: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    if limits.min_length is not None:
+        yield f"shorter than {_tokens(limits.min_length)}", shortest < limits.min_length
+    if limits.max_length is not None:
+        yield f"longer than {_tokens(limits.max_length)}", longest > limits.max_length
+    if limits.max_length_ratio is not None:
+        # Against an empty example the ratio is infinite; two empty ones give NaN, and pass.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            fails = longest / shortest > limits.max_length_ratio
+        yield f"length ratio above {limits.max_length_ratio:g}", fails
+
+
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count} tokens"
 
 
 def inference_batches(

@@ -1,19 +1,123 @@
-"""A part's declaration of a series that it reads."""
+"""Fields: how a part declares a series that it reads, and how that series becomes a tensor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from math import prod
+from typing import Any, Protocol, Self
 
 import numpy as np
+import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from runner.errors import SettingError
-from runner.feeding._columns import Ragged
-from runner.feeding._padding import padded
-from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from runner.vocabulary._texts import as_tokens
+from runner.readers import number_type
+from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, as_tokens
+
+# Rows whose values are widened at one time.
+_BLOCK_ROWS = 4096
 
 Collated = Tensor | tuple[Tensor, ...]
+
+_READER_HINT = "the model reads this series as numbers; check its reader and preprocessor"
+
+
+def padded(
+    rows: Sequence[np.ndarray],
+    filler: int,
+    dtype: DTypeLike = np.int64,
+    shape: tuple[int, ...] = (),
+) -> tuple[Tensor, Tensor]:
+    """Values [rows, time, *shape] with at least one position, and the mask of the real ones."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    values = np.full((*mask.shape, *shape), filler, dtype)
+    if rows:
+        values[mask] = np.concatenate(rows)
+    return torch.from_numpy(values), torch.from_numpy(mask)
+
+
+class Column(Protocol):
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """Each example's length, or None if the examples are not sequences."""
+
+    def take(self, rows: np.ndarray) -> Self:
+        """A copy of these examples."""
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        """The examples of one or more columns."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Rows of numbers in one flat array: row i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]], dtype: np.dtype) -> Self:
+        offsets = _offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return cls(np.fromiter(chain.from_iterable(rows), dtype, offsets[-1]), offsets)
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        lengths = np.concatenate([column.lengths for column in columns])
+        return cls(np.concatenate([column.values for column in columns]), _offsets(lengths))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets).astype(np.int32)
+
+    def take(self, rows: np.ndarray) -> Self:
+        lengths = self.lengths[rows]
+        offsets = _offsets(lengths)
+        places = np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        places += np.arange(len(places))
+        return type(self)(self.values[places], offsets)
+
+    def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each row, the sum of `measure` of its values, modulo 2 ** 64."""
+        sums = np.zeros(len(self.offsets) - 1, np.uint64)
+        for start in range(0, len(sums), _BLOCK_ROWS):
+            offsets = self.offsets[start : start + _BLOCK_ROWS + 1]
+            running = np.zeros(offsets[-1] - offsets[0] + 1, np.uint64)
+            running[1:] = measure(self.values[offsets[0] : offsets[-1]])
+            sums[start : start + _BLOCK_ROWS] = np.diff(running.cumsum()[offsets - offsets[0]])
+        return sums
+
+    def rows_of(self, places: np.ndarray) -> np.ndarray:
+        """The rows that hold these places of `values`."""
+        return np.searchsorted(self.offsets, places, side="right") - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """One array for each example, as any field's `encode` gives them."""
+
+    arrays: list[np.ndarray]
+    lengths: np.ndarray | None
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        arrays = [array for column in columns for array in column.arrays]
+        lengths = [column.lengths for column in columns if column.lengths is not None]
+        return cls(arrays, np.concatenate(lengths) if lengths else None)
+
+    def take(self, rows: np.ndarray) -> Self:
+        lengths = None if self.lengths is None else self.lengths[rows]
+        return type(self)([self.arrays[row] for row in rows.tolist()], lengths)
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
 
 
 class ExampleError(SettingError):
@@ -142,3 +246,131 @@ def text_tokens(example: Any, index: int) -> list[str]:
         index,
         hint="the model looks this series up in a vocabulary; check its reader and preprocessor",
     )
+
+
+@dataclass(frozen=True)
+class Array(Field):
+    """One array of a fixed shape for each example, collated to [batch, *shape].
+
+    Numerals such as `["0.5"]` count as numbers. Axes of length 1 may be missing or spare.
+
+    Args:
+        shape: If None, that of the first example which this field encodes, in whichever dataset.
+        dtype: A NumPy name, such as "int64" for class numbers.
+    """
+
+    shape: tuple[int, ...] | None = None
+    dtype: str = "float32"
+    # Examples arrive a chunk and a dataset at a time, and any two of them may share a batch.
+    _first_shape: list[tuple[int, ...]] = field(
+        default_factory=list, init=False, compare=False, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        if self.dtype != "bool":
+            number_type(self.dtype)
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        return [
+            self._shaped(_numbers(example, np.dtype(self.dtype), index), index)
+            for index, example in enumerate(examples)
+        ]
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.stack(encoded))
+
+    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
+        # Whole numbers are likely to index something.
+        if encoded.dtype.kind == "f":
+            return ()
+        return float(encoded.max(initial=0)), -float(encoded.min(initial=0))
+
+    def _shaped(self, array: np.ndarray, index: int) -> np.ndarray:
+        if self.shape is None and not self._first_shape:
+            self._first_shape.append(array.shape)
+        shape = self._first_shape[0] if self.shape is None else self.shape
+        if array.shape == shape:
+            return array
+        if _long_axes(array.shape) == _long_axes(shape):
+            return array.reshape(shape)
+        why = ", as in the first example read" if self.shape is None else ""
+        message = f"expected shape {list(shape)}{why}, found {list(array.shape)}"
+        hint = "the count of numbers is right; reshape or transpose them"
+        raise ExampleError(message, index, hint=hint if array.size == prod(shape) else None)
+
+
+@dataclass(frozen=True)
+class Frames(Field):
+    """A [time, size] array for each example, cut to `max_length` frames.
+
+    Collated to float32 values [batch, time, size], padded with zeros to at least one position,
+    and a mask [batch, time] that is true at real frames.
+    """
+
+    size: int
+    max_length: int | None = None
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        return [self._frames(example, index) for index, example in enumerate(examples)]
+
+    def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+        return padded([each[: self.max_length] for each in encoded], 0, np.float32, (self.size,))
+
+    def length(self, encoded: np.ndarray) -> int:
+        return len(encoded[: self.max_length])
+
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        return self.length(encoded) < len(encoded)
+
+    def _frames(self, example: Any, index: int) -> np.ndarray:
+        array = _numbers(example, np.dtype(np.float32), index)
+        if array.ndim == 1 and (self.size == 1 or not len(array)):
+            array = array.reshape(len(array), self.size)
+        if array.ndim != 2 or array.shape[1] != self.size:
+            message = f"expected shape [time, {self.size}], found {list(array.shape)}"
+            raise ExampleError(message, index)
+        return array
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _numbers(example: Any, dtype: np.dtype, index: int) -> np.ndarray:
+    given = _as_array(example, index, whole=dtype.kind in "iu")
+    if given.dtype.kind == "f" and not (finite := np.isfinite(given)).all():
+        raise ExampleError(f"expected finite numbers, found {given[~finite][0]}", index)
+    if given.dtype == dtype:
+        return given
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = given.astype(dtype)
+    kept = np.isfinite(array) if dtype.kind == "f" else array == given
+    if not kept.all():
+        raise ExampleError(f"expected numbers that fit {dtype}, found {given[~kept][0]}", index)
+    return array
+
+
+def _as_array(example: Any, index: int, whole: bool) -> np.ndarray:
+    try:
+        array = np.asarray(example.split() if isinstance(example, str) else example)
+    except ValueError:
+        raise ExampleError("expected an array, found rows of different lengths", index) from None
+    if array.dtype.kind == "U":
+        if whole:
+            # A float would lose the last digits of a long number.
+            with suppress(ValueError, OverflowError):
+                return array.astype(np.int64)
+        numbers = [_number(token, index) for token in array.ravel().tolist()]
+        return np.array(numbers).reshape(array.shape)
+    if array.dtype.kind not in "biuf":
+        message = f"expected numbers, found {type(example).__name__}"
+        raise ExampleError(message + (f" of {array.dtype}" if array.ndim else ""), index)
+    return array
+
+
+def _number(token: str, index: int) -> float:
+    try:
+        return float(token)
+    except ValueError:
+        message = f"expected a number, found {token[:40]!r}"
+        raise ExampleError(message, index, hint=_READER_HINT) from None

@@ -1,11 +1,36 @@
 """Parts, the values that pass between them, and the graph that runs them."""
 
-from runner.graph._exposing import Exposing
-from runner.graph._graph import Graph
-from runner.graph._kinds import SequencePart, SpatialPart, VectorPart
-from runner.graph._part import Fetch, Initializer, Node, Part
-from runner.graph._values import Encoded, Grid, Loss, States, states_of, vector_of
+from runner.graph._graph import (
+    Graph,
+    PartError,
+    fields_of,
+    in_order,
+    inputs_of,
+    owner_of,
+    parts_of,
+    readers_of,
+)
+from runner.graph._part import (
+    BATCH,
+    Encoded,
+    Exposing,
+    Fetch,
+    Grid,
+    Initializer,
+    Loss,
+    Node,
+    Part,
+    SequencePart,
+    SpatialPart,
+    States,
+    VectorPart,
+    require_divisible,
+    require_equal_sizes,
+    states_of,
+    vector_of,
+)
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "Encoded",
     "Exposing",

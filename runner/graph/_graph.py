@@ -1,26 +1,164 @@
-"""A whole model: it owns each part once, and computes what is asked of it."""
+"""A whole model: it owns each part once, names the parameters, and computes what is asked."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from runner.errors import SettingError
-from runner.feeding import Field
-from runner.feeding._batch import Batch
-from runner.graph._parameters import addressed, initialise, name_apart, share
-from runner.graph._part import BATCH, Fetch, Node, Part
-from runner.graph._values import Loss
-from runner.graph._walk import in_order, inputs_of, owner_of, parts_of
-from runner.monitoring import debug, debug_enabled
-from runner.monitoring._channels import begin_pass
-from runner.nn._tensors import map_tensors
+from runner.compat.names import OLD_PARAMETERS
+from runner.errors import Problem, Setting, SettingError, did_you_mean
+from runner.feeding import Batch, Field
+from runner.graph._part import BATCH, Fetch, Loss, Node, Part
+from runner.monitoring import begin_pass, debug, debug_enabled
+from runner.nn import map_tensors
 
 Observer = Callable[[Part | None, Any], None]
 # Fetches that are made for one request, such as an n-best search, must not pile up.
 _KEPT_ORDERS = 256
+
+
+def inputs_of(node: Node) -> Iterator[Node]:
+    for edge in node.edges.values() if isinstance(node, Part | Fetch) else ():
+        if isinstance(edge, list | tuple):
+            yield from edge
+        elif edge is not None:
+            yield edge  # type: ignore[misc]
+
+
+def in_order(
+    nodes: Iterable[Node], before: Callable[[Node], Iterator[Node]] = inputs_of
+) -> list[Node]:
+    """The nodes and all that they depend on, each once and after its inputs."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(nodes))]
+    while stack:
+        following = next(stack[-1][1], None)
+        if following is None:
+            if (node := stack.pop()[0]) is not None:
+                order.append(node)
+        elif following not in seen:
+            seen.add(following)
+            stack.append((following, before(following)))
+    return order
+
+
+def fields_of(nodes: Iterable[Node]) -> list[Field]:
+    """The data that computing these nodes reads."""
+    return [node for node in in_order(nodes) if isinstance(node, Field)]
+
+
+def readers_of(nodes: Iterable[Node], targets: bool = True) -> dict[Field, Part | None]:
+    """Each field that these nodes need, with the first part that reads it.
+
+    A field that is an edge of a part is an input. One that only fetches read is a target.
+    """
+    readers: dict[Field, Part | None] = {}
+    for node in in_order(nodes):
+        for source in inputs_of(node) if targets or isinstance(node, Part) else ():
+            if isinstance(source, Field) and readers.get(source) is None:
+                readers[source] = owner_of(node)
+    return readers
+
+
+def parts_of(nodes: Iterable[Node]) -> list[Part]:
+    """The parts whose parameters these nodes may use, linked ones included."""
+    return [node for node in in_order(nodes, _inputs_and_links) if isinstance(node, Part)]
+
+
+def owner_of(node: Node) -> Part | None:
+    return node.owner if isinstance(node, Fetch) else node if isinstance(node, Part) else None
+
+
+def _inputs_and_links(node: Node) -> Iterator[Node]:
+    yield from inputs_of(node)
+    if isinstance(node, Fetch) and node.owner is not None:
+        yield node.owner
+    if isinstance(node, Part):
+        links = (value for key, value in vars(node).items() if key != "built_by")
+        yield from (link for link in links if isinstance(link, Part))
+
+
+def fits(path: str, pattern: str) -> bool:
+    """The one rule for patterns: a shell's wildcards, and a module's path covers all below it."""
+    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
+
+
+def addressed(parts: Sequence[Part], pattern: str) -> set[int]:
+    """The `id` of each parameter that a pattern names as `part.path`.
+
+    A shared parameter answers to all its names, and a part covers those that it built for itself.
+    """
+    found = set()
+    for part in parts:
+        owner: Part | None = part
+        while owner is not None:
+            paths = part.named_parameters(owner.name, remove_duplicate=False)
+            found |= {id(parameter) for path, parameter in paths if fits(path, pattern)}
+            owner = owner.built_by
+    return found
+
+
+def name_apart(parts: Sequence[Part]) -> Iterator[Problem]:
+    """Number the parts that have no name, and refuse two with parameters that have the same."""
+    named: dict[str, Part] = {}
+    for part in parts:
+        if part._name is None and part.name in named:
+            part.name = f"{part.name}_{len(named)}"
+        other = named.setdefault(part.name, part)
+        if other is not part and part.reuse is None and part.state_dict() and other.state_dict():
+            yield Problem(
+                f"two parts are named '{part.name}', so a checkpoint could not tell them apart",
+                Setting(part, "name"),
+                "give one of them another name; to share their parameters, use reuse",
+                (Setting(other, "name", remark="the other one is here"),),
+            )
+
+
+def initialise(part: Part) -> Iterator[Problem]:
+    parameters = dict(part.named_parameters(remove_duplicate=False))
+    for index, (written, initializer) in enumerate(part.initializers):
+        pattern = OLD_PARAMETERS.get(written, written)
+        matches = dict.fromkeys(value for path, value in parameters.items() if fits(path, pattern))
+        if not matches:
+            yield Problem(
+                f"'{part.name}' has no parameter '{written}'",
+                Setting(part, "initializers", (index, 0)),
+                did_you_mean(written, parameters) or f"it has: {', '.join(parameters) or 'none'}",
+            )
+        for parameter in matches:
+            try:
+                with torch.no_grad():
+                    initializer(parameter)
+            except (ValueError, RuntimeError, TypeError) as error:
+                yield Problem(
+                    f"cannot initialise '{written}' of shape {list(parameter.shape)}: {error}",
+                    Setting(part, "initializers", (index, 1)),
+                )
+                break
+
+
+def share(part: Part) -> Iterator[Problem]:
+    if part.reuse is None:
+        return
+    own, theirs = part.state_dict(keep_vars=True), part.reuse.state_dict(keep_vars=True)
+    for path, tensor in own.items():
+        if path not in theirs or theirs[path].shape != tensor.shape:
+            found = f"shape {list(theirs[path].shape)}" if path in theirs else "no such parameter"
+            yield Problem(
+                f"'{part.name}' cannot reuse '{part.reuse.name}': it needs '{path}' of shape "
+                f"{list(tensor.shape)}, and '{part.reuse.name}' has {found}",
+                Setting(part, "reuse"),
+                related=(Setting(part.reuse, remark="the reused part is here"),),
+            )
+            return
+    for path in own:
+        module, _, attribute = path.rpartition(".")
+        setattr(part.get_submodule(module), attribute, theirs[path])
 
 
 class PartError(Exception):

@@ -1,15 +1,74 @@
-"""The nodes of a model's graph."""
+"""The nodes of a model's graph, their kinds, and the values that they give one another."""
 
 import enum
-from collections.abc import Callable, Sequence
+import typing
+from abc import ABC
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Final, TypeAlias, TypeVar, Union
+from typing import Any, ClassVar, Final, NamedTuple, TypeAlias, TypeVar, Union
 
 from torch import Tensor, nn
 
 from runner.arguments import Deferred, common_options
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Field
+
+Initializer: TypeAlias = Deferred[Tensor] | Callable[[Tensor], Any]
+SomePart = TypeVar("SomePart", bound="Part")
+
+
+@dataclass(frozen=True)
+class States:
+    """A sequence: `values` [batch, time, size], zero where the boolean `mask` is False."""
+
+    values: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class Encoded(States):
+    """A sequence, and one vector `output` [batch, output_size] that sums it up."""
+
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A spatial map: `values` [batch, height, width, size], its `mask`, and a vector `output`."""
+
+    values: Tensor
+    mask: Tensor
+    output: Tensor
+
+
+class Loss(NamedTuple):
+    """A sum, and the number of tokens or examples that it covers.
+
+    Apart, they let any split into batches or workers give the same mean.
+    """
+
+    total: Tensor
+    size: Tensor | float
+
+
+def vector_of(value: Tensor | Encoded | Grid) -> Tensor:
+    """The vector [batch, size] that a `VectorPart` gave."""
+    return value if isinstance(value, Tensor) else value.output
+
+
+def states_of(value: States | Grid) -> States:
+    """What a `SequencePart` gave, or a spatial map read row by row."""
+    if isinstance(value, Grid):
+        return States(value.values.flatten(1, 2), value.mask.flatten(1, 2))
+    return value
+
+
+@dataclass(frozen=True)
+class Exposing(Encoded):
+    """An `Encoded` with `exposed` values [batch, time, ...], for runners and objectives to name."""
+
+    exposed: Mapping[str, Tensor]
 
 
 class _WholeBatch(enum.Enum):
@@ -21,8 +80,6 @@ BATCH: Final = _WholeBatch.BATCH
 
 Node: TypeAlias = Union["Part", "Fetch", Field, _WholeBatch]
 Edge: TypeAlias = Node | Sequence[Node] | None
-Initializer: TypeAlias = Deferred[Tensor] | Callable[[Tensor], Any]
-SomePart = TypeVar("SomePart", bound="Part")
 
 
 class Part(nn.Module):
@@ -166,3 +223,64 @@ class Fetch:
         """The part whose method this is."""
         owner = getattr(self.function, "__self__", None)
         return owner if isinstance(owner, Part) else None
+
+
+class _Kind(Part, ABC):
+    _returns: ClassVar[tuple[type, ...]]
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        if "_returns" not in vars(cls) or Part not in other.__mro__ or cls in other.__mro__:
+            return NotImplemented
+        if _Kind in other.__mro__:  # It has named its kinds itself.
+            return False
+        try:
+            returned = typing.get_type_hints(other.forward).get("return")  # type: ignore[attr-defined]
+        except NameError:
+            returned = None
+        # Without a usable annotation only blessing can tell.
+        return not isinstance(returned, type) or issubclass(returned, cls._returns)
+
+
+class SequencePart(_Kind):
+    """A part that gives `States`."""
+
+    kind_description = "a part that gives a sequence of states"
+    _returns: ClassVar[tuple[type, ...]] = (States,)
+
+
+class VectorPart(_Kind):
+    """A part that gives one vector an example: a tensor, or a value with an `output`."""
+
+    kind_description = "a part that gives one vector for each example"
+    _returns: ClassVar[tuple[type, ...]] = (Tensor, Encoded, Grid)
+
+
+class SpatialPart(_Kind):
+    """A part that gives a `Grid`."""
+
+    kind_description = "a part that gives a spatial map"
+    _returns: ClassVar[tuple[type, ...]] = (Grid,)
+
+
+def require_equal_sizes(what: str, size: int, setting: str | Setting, other: Part) -> None:
+    """Refuse a `size`, described as `what`, that is not the width of `other`."""
+    if size != other.size:
+        remark = f"the width of '{other.name}' is set here"
+        raise SettingError(
+            f"{what} is {size}, but '{other.name}' has width {other.size}; they must be equal",
+            setting,
+            related=[replace(other.size_source, remark=remark)],
+        )
+
+
+def require_divisible(size: int, source: Setting, heads: int, setting: str | Setting) -> None:
+    """Refuse a number of heads that does not divide the `size` that `source` sets."""
+    if size % heads:
+        divisors = [str(each) for each in range(1, min(size, 32) + 1) if size % each == 0]
+        raise SettingError(
+            f"a width of {size} cannot be split evenly among {heads} heads",
+            setting,
+            hint=f"use one of {', '.join(divisors)}",
+            related=[replace(source, remark="the width is set here")],
+        )

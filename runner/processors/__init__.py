@@ -1,10 +1,18 @@
 """Processors. A preprocessor takes one example; a postprocessor takes a list of them."""
 
 from runner.processors._alignment import WordAlignmentPreprocessor
-from runner.processors._bpe import BPEPostprocessor, BPEPreprocessor
-from runner.processors._edits import EditsPostprocessor, EditsPreprocessor
-from runner.processors._german import GermanPostprocessor, GermanPreprocessor
-from runner.processors._helpers import (
+from runner.processors._speech import SpeechFeaturesPreprocessor
+from runner.processors._subwords import (
+    BPEPostprocessor,
+    BPEPreprocessor,
+    WordpiecePreprocessor,
+    postprocess_wordpieces,
+)
+from runner.processors._text import (
+    EditsPostprocessor,
+    EditsPreprocessor,
+    GermanPostprocessor,
+    GermanPreprocessor,
     as_label,
     pipeline,
     postprocess_char_based,
@@ -12,8 +20,6 @@ from runner.processors._helpers import (
     preprocess_char_based,
     untruecase,
 )
-from runner.processors._speech import SpeechFeaturesPreprocessor
-from runner.processors._wordpiece import WordpiecePreprocessor, postprocess_wordpieces
 
 __all__ = [
     "BPEPostprocessor",

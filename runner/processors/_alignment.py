@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner._storage import digest
 from runner.arguments import PositiveInt
 from runner.errors import SettingError
-from runner.processors._helpers import tokens_of
-from runner.readers._arrays import number_type
-from runner.readers._lines import excerpt
+from runner.processors._text import tokens_of
+from runner.readers import excerpt, number_type
+from runner.storage import digest
 
 _LINK = re.compile(r"(\d{1,9})[-:](\d{1,9})(?:/((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?))?")
 

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from runner._extras import require
-from runner._storage import digest
 from runner.arguments import Count, PositiveInt
-from runner.errors import SettingError, did_you_mean
+from runner.errors import SettingError, did_you_mean, require
+from runner.storage import digest
 
 _RATES = range(4_000, 384_001)
 _LIBRARY = ("python_speech_features", "audio")

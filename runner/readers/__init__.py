@@ -3,26 +3,38 @@
 from runner.readers._arrays import (
     FloatVectorReader,
     IntVectorReader,
+    ListedFiles,
     from_file_list,
     get_string_vector_reader,
+    number_type,
     single_tensor,
 )
-from runner.readers._audio import Audio, audio_reader
-from runner.readers._conllu import conll_reader, conllu_reader
-from runner.readers._images import image_reader, imagenet_reader
-from runner.readers._json_lines import jsonl_reader
-from runner.readers._lines import read_lines, read_text
-from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
-from runner.readers._text import (
+from runner.readers._lines import (
+    MAX_LINE_LENGTH,
+    WORD_END,
     LineReader,
     Reader,
+    RecordReader,
     T2TReader,
     UtfPlainTextReader,
+    at_line,
+    check_encoding,
+    excerpt,
+    filled_lines,
+    line_blocks,
+    lines_of,
+    read_lines,
+    read_merges,
+    read_text,
     string_reader,
     t2t_tokenized_text_reader,
     tokenized_text_reader,
 )
+from runner.readers._media import Audio, audio_reader, image_reader, imagenet_reader
+from runner.readers._structured import conll_reader, conllu_reader, jsonl_reader
+from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "Audio",
     "FloatVectorReader",

@@ -1,14 +1,16 @@
-"""The one place where the bytes of a data file become lines."""
+"""The one place where the bytes of a data file become lines, and the readers of plain text."""
 
 import codecs
 import gzip
 import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, ClassVar, NamedTuple, TypeVar
 
 from runner.errors import DataError, SettingError
 
@@ -17,6 +19,12 @@ _BLOCK_BYTES = 1 << 16
 
 _Stream = IO[bytes] | gzip.GzipFile
 _RESAVE = "save the file as UTF-8, or give its reader the right `encoding`"
+
+T = TypeVar("T")
+
+Reader = Callable[[list[str]], Iterable[Any]]
+
+WORD_END = "</w>"
 
 
 def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[str]:
@@ -150,3 +158,142 @@ def _split(pieces: Iterator[str], name: str) -> Iterator[list[str]]:
         raise DataError(message, name, 1, hint="save it with \\n or \\r\\n line endings")
     if rest:
         yield [rest.removesuffix("\r")]
+
+
+class RecordReader:
+    """Finds the records of a file, and makes an example of each.
+
+    `parse`, `check` and `from_line` raise a ValueError, to which the file and line are added.
+    """
+
+    kind_description: ClassVar[str] = "a reader"
+
+    def __call__(self, paths: list[str]) -> Iterator[Any]:
+        for path in paths:
+            for number, record in self.records(path):
+                yield at_line(self.parse, record, path, number)
+
+    def records(self, path: str) -> Iterator[tuple[int, Any]]:
+        """Each record, after the number of its first line."""
+        raise NotImplementedError
+
+    def parse(self, record: Any) -> Any:
+        """The example that a record stands for."""
+        return record
+
+    def check(self, record: Any) -> None:
+        """As much of `parse` as is cheap enough to do whenever a dataset is loaded."""
+        self.parse(record)
+
+    def from_line(self, line: str) -> Any:
+        """The example for a line of plain text, which is what a pipe or `predict` gives."""
+        return self.parse(line)
+
+
+def at_line(parse: Callable[[Any], T], record: Any, path: str, number: int) -> T:
+    try:
+        return parse(record)
+    except ValueError as error:
+        problem = error.problems[0] if isinstance(error, SettingError) else None
+        message = f"cannot read line {number} of {path}: {problem.message if problem else error}"
+        raise DataError(message, path, number, hint=problem.hint if problem else None) from error
+
+
+def filled_lines(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, each after its number."""
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+@dataclass(frozen=True)
+class LineReader:
+    """A reader that makes one example of each line, so that messages can name an example's line.
+
+    Args:
+        parse: A function from a line, without its ending, to an example.
+        encoding: The text encoding of the files.
+    """
+
+    kind_description: ClassVar[str] = "a reader"
+
+    parse: Callable[[str], Any]
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
+
+    def __call__(self, paths: list[str]) -> Iterator[Any]:
+        return map(self.parse, self.lines(paths))
+
+    def lines(self, paths: list[str]) -> Iterator[str]:
+        """The lines of all the files, not yet parsed."""
+        return chain.from_iterable(read_lines(path, self.encoding) for path in paths)
+
+    @property
+    def cache_key(self) -> str | None:
+        """Names a built-in way to parse, which also accepts every line."""
+        names = [name for name, parse in _BUILT_IN.items() if parse is self.parse]
+        return f"{names[0]} {self.encoding}" if names else None
+
+
+def string_reader(encoding: str = "utf-8") -> LineReader:
+    """Each line as one string.
+
+    Args:
+        encoding: The text encoding of the files.
+    """
+    return LineReader(str, encoding)
+
+
+def tokenized_text_reader(encoding: str = "utf-8") -> LineReader:
+    """Each line as a list of the tokens between its whitespace.
+
+    Args:
+        encoding: The text encoding of the files.
+    """
+    return LineReader(str.split, encoding)
+
+
+def t2t_tokenized_text_reader(encoding: str = "utf-8") -> LineReader:
+    """Each line split as Tensor2Tensor does: where letters and digits meet other characters.
+
+    Args:
+        encoding: The text encoding of the files.
+    """
+    return LineReader(_t2t_tokens, encoding)
+
+
+def _t2t_tokens(line: str) -> list[str]:
+    return [run for run in re.findall(r"[^\W_]+|[\W_]+", line.strip()) if run != " "]
+
+
+_BUILT_IN = {"string": str, "tokens": str.split, "t2t": _t2t_tokens}
+
+UtfPlainTextReader = tokenized_text_reader()
+T2TReader = t2t_tokenized_text_reader()
+
+
+class Merges(NamedTuple):
+    pairs: list[tuple[str, str]]
+    # Since format 0.2, WORD_END starts as a part of the last character, not as its own symbol.
+    end_is_attached: bool
+
+
+def read_merges(path: str, encoding: str) -> Merges:
+    pairs: list[tuple[str, str]] = []
+    version = "0.1"
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        symbols = re.findall(r"[^ \t]+", line)
+        if len(symbols) == 2 and symbols[0] == "#version:" and not pairs:
+            version = symbols[1]
+        elif len(symbols) == 2:
+            pairs.append((symbols[0], symbols[1]))
+        elif symbols:
+            raise DataError(
+                f"line {number} of {path} is not a pair of symbols: {excerpt(line)}",
+                path,
+                number,
+                hint="a merge table has two symbols on each line, with a space between them",
+            )
+    if not pairs:
+        raise SettingError(f"{path} has no merges")
+    return Merges(pairs, version != "0.1")

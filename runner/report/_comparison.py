@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RunnerError
-from runner.report import _formats
-from runner.report._finding import Unscored, find_runs
 from runner.report._page import as_page
-from runner.report._run import Run
+from runner.report._run import Run, Unscored, find_runs
 from runner.report._significance import Significance, paired_tests
-from runner.report._table import Table
+from runner.report._table import (
+    Table,
+    as_csv,
+    as_latex,
+    as_markdown,
+    as_objects,
+    as_terminal,
+    reasons,
+)
 
 
 def compare(*folders: str | os.PathLike[str], group_seeds: bool = True) -> "Comparison":
@@ -36,7 +42,7 @@ class Comparison:
         self._table = Table(runs, unscored, group_seeds)
 
     def __str__(self) -> str:
-        return _formats.as_terminal(self._table)
+        return as_terminal(self._table)
 
     @property
     def folders(self) -> list[Path]:
@@ -46,17 +52,17 @@ class Comparison:
     @property
     def rows(self) -> list[dict[str, Any]]:
         """For each row: `runs`, `state`, `reason`, `settings` as INI text, and `numbers`."""
-        return _formats.as_objects(self._table)
+        return as_objects(self._table)
 
     def to_csv(self) -> str:
-        return _formats.as_csv(self._table)
+        return as_csv(self._table)
 
     def to_markdown(self) -> str:
-        return _formats.as_markdown(self._table)
+        return as_markdown(self._table)
 
     def to_latex(self) -> str:
         """A `tabular` with the rules of the package `booktabs`."""
-        return _formats.as_latex(self._table)
+        return as_latex(self._table)
 
     def to_html(self, significance: Sequence[Significance] = ()) -> str:
         """One page that needs no other file and no network. It shows these tests too."""
@@ -66,7 +72,7 @@ class Comparison:
         """Paired bootstrap tests of the main metric. This runs the first run's evaluator."""
         if len(self._runs) != 2:
             message = f"a paired test takes two runs, not {len(self._runs)}"
-            raise RunnerError("; ".join([message, *_formats.reasons(self._table)]))
+            raise RunnerError("; ".join([message, *reasons(self._table)]))
         if resamples < 1:
             raise RunnerError(f"a paired test needs at least 1 resample, not {resamples}")
         return paired_tests(self._runs[0], self._runs[1], resamples)

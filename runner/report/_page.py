@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from runner._extras import require
-from runner.config._items import map_leaves
-from runner.errors import RunnerError
-from runner.report._formats import cells, reasons
+from runner.config.values import map_leaves
+from runner.errors import RunnerError, require
 from runner.report._run import Record, Run
 from runner.report._significance import Significance
-from runner.report._table import Table
+from runner.report._table import Table, cells, reasons
 
 # More would make the page of a large sweep slow to open, and could not be told apart by eye.
 _POINTS, _RUNS_WITH_OUTPUTS = 200, 24

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from runner._run_folder import CODE
 from runner.config.builder import Builder
 from runner.errors import RunnerError
-from runner.evaluators._corpus import subset_scorer
+from runner.evaluators import subset_scorer
 from runner.report._run import Record, Run
+from runner.run_folder.layout import CODE
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from runner.nn._tensors import map_tensors
-from runner.nn._top import top_scores
+from runner.nn import map_tensors, top_scores
 from runner.search._decoding import Decoding, Hypotheses, limited, searching
 from runner.vocabulary import END, PAD, START
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from runner.nn import shift_right
-from runner.nn._tensors import map_tensors
+from runner.nn import map_tensors, shift_right
 from runner.vocabulary import END, PAD, START
 
 _STEP_LIMIT: ContextVar[int | None] = ContextVar("step_limit", default=None)

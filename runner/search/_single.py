@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from runner.nn import sample_logits
-from runner.nn._top import top_scores
+from runner.nn import sample_logits, top_scores
 from runner.search._decoding import Decoding, Hypotheses, limited, searching
 from runner.vocabulary import END, PAD, START
 

@@ -15,13 +15,10 @@ from fastapi.responses import HTMLResponse
 from starlette.requests import ClientDisconnect
 
 from runner.errors import RunnerError
-from runner.experiment._trained import Trained
+from runner.inference import Predictor
 from runner.nn import fixed_weights
-from runner.server._answering import Answer, Answerer
-from runner.server._inputs import Inputs
-from runner.server._limits import Limits, Refusal
-from runner.server._queue import Queue
-from runner.server._request import parse_request
+from runner.server._queue import Answer, Answerer, Queue
+from runner.server._request import Inputs, Limits, Refusal, parse_request
 
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
@@ -30,19 +27,19 @@ _POLICY = (
 _SMALL_BODY = 1 << 16
 
 
-def app_of(trained: Trained, limits: Limits, trust_code: bool) -> FastAPI:
-    inputs, model = Inputs(trained, trust_code), trained.model
-    outputs = [each.output_series for each in model.runners]
-    outputs += [name for name, _ in model.main.postprocess or ()]
+def app_of(predictor: Predictor, limits: Limits, trust_code: bool) -> FastAPI:
+    inputs, assembly = Inputs(predictor, trust_code), predictor.assembly
+    outputs = [each.output_series for each in assembly.runners]
+    outputs += [name for name, _ in assembly.main.postprocess or ()]
     for name in "duration", "warnings":
         if name in outputs:
             raise RunnerError(f"an output series is called '{name}', which an answer needs itself")
-    queue = Queue(Answerer(trained, inputs, limits.max_length), limits.max_queue)
+    queue = Queue(Answerer(predictor, inputs, limits.max_length), limits.max_queue)
     page = (resources.files(__package__) / "page.html").read_text("utf-8")
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with queue.working(fixed_weights(trained.int8)):
+        with queue.working(fixed_weights(predictor.int8)):
             yield
 
     # Its own pages of documentation would load scripts from elsewhere.
@@ -56,7 +53,7 @@ def app_of(trained: Trained, limits: Limits, trust_code: bool) -> FastAPI:
     async def health() -> Response:
         series = {"inputs": inputs.needed, "arrays": inputs.from_files, "outputs": outputs}
         load = {"queue": queue.depth, "limits": asdict(limits)}
-        return _json({"status": "ok", "name": model.main.name, **series, **load})
+        return _json({"status": "ok", "name": assembly.main.name, **series, **load})
 
     @app.post("/run")
     async def run(request: Request) -> Response:

@@ -5,10 +5,9 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from runner._extras import require
-from runner.errors import RunnerError
+from runner.errors import RunnerError, require
 from runner.experiment import Experiment
-from runner.server._limits import Limits
+from runner.server._request import Limits
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from runner.config._items import leaves
 from runner.config.document import Document, Section
-from runner.config.printing import format_value
+from runner.config.printing import format_value, withhold_secrets
 from runner.config.reading import parse_value
-from runner.config.values import WithSecrets
-from runner.config.withholding import withhold_secrets
+from runner.config.values import WithSecrets, leaves
 from runner.errors import Diagnostic, Location, RunnerError, did_you_mean
 
 SEED = "random_seed"

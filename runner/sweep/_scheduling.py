@@ -6,24 +6,23 @@ from collections import Counter, deque
 from pathlib import Path
 
 from runner import secrets
-from runner._run_folder import CHECKPOINTS, METRICS, RunFolder
-from runner._sweep_folder import LOGS, STOPPED, Entry, SweepFolder
+from runner.console import Console
 from runner.errors import RunnerError
-from runner.experiment._console import Console
-from runner.experiment._signals import Interrupted, stop_requests
-from runner.report._run import Run
-from runner.sweep._base import Base, label
-from runner.sweep._cluster import Cluster
-from runner.sweep._local import Job, Machine
+from runner.report import Run
+from runner.run_folder.layout import CHECKPOINTS, METRICS, RunFolder
+from runner.run_folder.sweep import LOGS, STOPPED, SweepFolder, TrialEntry
+from runner.sweep._launchers import Cluster, Job, Machine
 from runner.sweep._search import Search
+from runner.sweep._trials import Base, label
+from runner.training.loop import Interrupted, stop_requests
 
 _POLL_SECONDS = 0.1
 # A trial is left waiting once so many of its jobs in a row were pre-empted before they could save.
 _FRUITLESS_JOBS = 3
 
 
-def new_entry(entries: list[Entry], settings: dict[str, str]) -> Entry:
-    entries.append(Entry(f"trial-{len(entries) + 1:03}", settings))
+def new_entry(entries: list[TrialEntry], settings: dict[str, str]) -> TrialEntry:
+    entries.append(TrialEntry(f"trial-{len(entries) + 1:03}", settings))
     return entries[-1]
 
 
@@ -34,23 +33,23 @@ class Scheduler:
         self,
         base: Base,
         folder: SweepFolder,
-        entries: list[Entry],
+        entries: list[TrialEntry],
         place: Machine | Cluster,
         search: Search | None,
         console: Console,
     ) -> None:
         self._base, self._folder, self._entries = base, folder, entries
         self._place, self._search, self._console = place, search, console
-        self._running: dict[str, tuple[Entry, Job]] = {}
+        self._running: dict[str, tuple[TrialEntry, Job]] = {}
         self._room, self._has_points = place.jobs, search is not None
         self._log_starts: dict[str, int] = {}
         self._pruning: set[str] = set()
         self._metrics_sizes: dict[str, int] = {}
-        self._waiting: deque[Entry] = deque()
+        self._waiting: deque[TrialEntry] = deque()
         self._checkpoints_at_start: dict[str, set[Path]] = {}
         self._fruitless: Counter[str] = Counter()
 
-    def run(self, pending: list[Entry]) -> None:
+    def run(self, pending: list[TrialEntry]) -> None:
         self._waiting.extend(pending)
         (self._folder.path / LOGS).mkdir(exist_ok=True)
         self._folder.write(self._entries)
@@ -81,7 +80,7 @@ class Scheduler:
                 waiting.popleft()
         return bool(waiting) or samples
 
-    def _sample(self) -> list[Entry]:
+    def _sample(self) -> list[TrialEntry]:
         assert self._search is not None
         if (point := self._search.ask([each.settings for each in self._entries])) is None:
             self._has_points = False
@@ -98,7 +97,7 @@ class Scheduler:
             return []
         return [entry]
 
-    def _start(self, entry: Entry, job: Job | None) -> bool:
+    def _start(self, entry: TrialEntry, job: Job | None) -> bool:
         entry.state, entry.error = "waiting", None
         entry.experiment = self._base.fingerprint(entry.settings)
         command = self._base.command(entry.settings, self._path(entry))
@@ -120,7 +119,7 @@ class Scheduler:
         self._console.say(f"{entry.name} started: {label(entry.settings)}")
         return True
 
-    def _watch(self, entry: Entry, job: Job) -> None:
+    def _watch(self, entry: TrialEntry, job: Job) -> None:
         status = job.status()
         is_hopeless = self._is_hopeless(entry)
         if status is None:
@@ -142,7 +141,7 @@ class Scheduler:
             entry.state, entry.error = "failed", cause
         self._ended(entry)
 
-    def _put_off(self, entry: Entry, job: Job) -> None:
+    def _put_off(self, entry: TrialEntry, job: Job) -> None:
         """A trial that was stopped has not failed. It goes on in a new job, or after `--resume`."""
         has_saved = self._checkpoints(entry) != self._checkpoints_at_start[entry.name]
         self._fruitless[entry.name] = 0 if has_saved else self._fruitless[entry.name] + 1
@@ -156,10 +155,10 @@ class Scheduler:
         self._folder.write(self._entries)
         self._console.say(f"{entry.name} waits: {entry.error or 'it was pre-empted'}")
 
-    def _checkpoints(self, entry: Entry) -> set[Path]:
+    def _checkpoints(self, entry: TrialEntry) -> set[Path]:
         return set((self._path(entry) / CHECKPOINTS).glob("step-*"))
 
-    def _is_hopeless(self, entry: Entry) -> bool:
+    def _is_hopeless(self, entry: TrialEntry) -> bool:
         metrics = self._path(entry) / METRICS
         if self._search is None or not metrics.is_file():
             return False
@@ -168,7 +167,7 @@ class Scheduler:
         scores = Run(self._path(entry)).validations if size != earlier else []
         return bool(scores) and self._search.should_prune(entry, [score for _, score in scores])
 
-    def _ended(self, entry: Entry) -> None:
+    def _ended(self, entry: TrialEntry) -> None:
         entry.error = entry.error and secrets.hide(entry.error, self._console.known_secrets)
         run = Run(self._path(entry)) if entry.state != "failed" else None
         score = run.best[1] if run and run.best else None
@@ -188,10 +187,10 @@ class Scheduler:
         while any(job.status() is None for _, job in self._running.values()):
             time.sleep(_POLL_SECONDS)
 
-    def _path(self, entry: Entry) -> Path:
+    def _path(self, entry: TrialEntry) -> Path:
         return self._folder.path / entry.name
 
-    def _log(self, entry: Entry) -> Path:
+    def _log(self, entry: TrialEntry) -> Path:
         return self._folder.path / LOGS / f"{entry.name}.log"
 
 

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner._extras import require
-from runner._sweep_folder import STUDY, Entry
 from runner.config.printing import format_value
-from runner.errors import Diagnostic, RunnerError
-from runner.sweep._base import Goal
+from runner.errors import Diagnostic, RunnerError, require
+from runner.run_folder.sweep import STUDY, TrialEntry
 from runner.sweep._declaration import Declaration, Settings, identity
+from runner.sweep._trials import Goal
 
 # No trial is pruned until this many have finished.
 _UNPRUNED_TRIALS = 3
@@ -38,7 +37,7 @@ def random_points(declared: Declaration, count: int) -> Iterator[Settings]:
 
 class Search:
     def __init__(
-        self, declared: Declaration, folder: Path, goal: Goal, entries: Sequence[Entry]
+        self, declared: Declaration, folder: Path, goal: Goal, entries: Sequence[TrialEntry]
     ) -> None:
         self._declared = declared
         with _quietly() as optuna:
@@ -79,7 +78,7 @@ class Search:
             self._tell(trial.number, state=self._states.FAIL)
         return None
 
-    def should_prune(self, entry: Entry, scores: Sequence[float]) -> bool:
+    def should_prune(self, entry: TrialEntry, scores: Sequence[float]) -> bool:
         """Validations are compared by their number, since a step need not be the same work."""
         study = self._storage.get_study_id_from_name(self._study.study_name)
         id_ = self._storage.get_trial_id_from_study_id_trial_number(study, entry.number)
@@ -92,7 +91,7 @@ class Search:
                 trial.report(score, number)
         return self._declared.prune and trial.should_prune()
 
-    def tell(self, entry: Entry, score: float | None) -> None:
+    def tell(self, entry: TrialEntry, score: float | None) -> None:
         if entry.state == "finished" and score is not None:
             self._tell(entry.number, values=score)
         else:

@@ -10,27 +10,24 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runner._run_folder import RunFolder
-from runner._storage import why_unwritable
-from runner._sweep_folder import BEST, Entry, SweepFolder
-from runner.config._items import map_leaves
-from runner.config._syntax import REFERENCE
+from runner.config import REFERENCE, ObjectRef
 from runner.config.document import Document
-from runner.config.printing import format_value
+from runner.config.printing import format_value, withhold_secrets
 from runner.config.reading import parse_value, read
-from runner.config.values import ObjectRef
-from runner.config.withholding import withhold_secrets
+from runner.config.values import map_leaves
+from runner.console import Console
 from runner.errors import Diagnostic, RunnerError, is_strict
-from runner.experiment._console import Console
-from runner.experiment._signals import Interrupted
-from runner.experiment._source import SWEEP, Changes, sweep_section
-from runner.report._run import Run
-from runner.sweep._base import Base, Goal, label
-from runner.sweep._cluster import Cluster
+from runner.report import Run
+from runner.run_folder.layout import RunFolder
+from runner.run_folder.sweep import BEST, SweepFolder, TrialEntry
+from runner.source import SWEEP, Changes, sweep_section
+from runner.storage import why_unwritable
 from runner.sweep._declaration import SEED, Declaration, identity
-from runner.sweep._local import Machine
+from runner.sweep._launchers import Cluster, Machine
 from runner.sweep._scheduling import Scheduler, new_entry
 from runner.sweep._search import Search, random_points
+from runner.sweep._trials import Base, Goal, label
+from runner.training.loop import Interrupted
 
 # A search is refused if none of so many random points passes its check.
 _PROBES = 10
@@ -167,7 +164,7 @@ class Sweep:
         if searched - {bool(self._declared.search)}:
             raise RunnerError(f"'{folder}' cannot hold both a grid and a search")
 
-    def _wanted(self, entries: list[Entry]) -> list[Entry]:
+    def _wanted(self, entries: list[TrialEntry]) -> list[TrialEntry]:
         """Add the grid's new points to `entries`, and return those that are still declared."""
         if self._declared.search:
             return entries
@@ -175,24 +172,26 @@ class Sweep:
         points = self._declared.points()
         return [known.get(identity(each)) or new_entry(entries, each) for each in points]
 
-    def _pending(self, wanted: list[Entry]) -> list[Entry]:
+    def _pending(self, wanted: list[TrialEntry]) -> list[TrialEntry]:
         return list(filter(self._has_work, wanted))
 
-    def _has_work(self, entry: Entry) -> bool:
+    def _has_work(self, entry: TrialEntry) -> bool:
         """A finished trial has, if it is to be longer or its folder is gone."""
         if entry.state != "finished":
             return entry.state == "waiting" or not self._declared.search
         is_same = entry.experiment == self._base.fingerprint(entry.settings)
         return not (is_same and RunFolder(self.folder / entry.name).holds_run)
 
-    def _check(self, wanted: list[Entry], pending: list[Entry]) -> tuple[Goal, list[Diagnostic]]:
+    def _check(
+        self, wanted: list[TrialEntry], pending: list[TrialEntry]
+    ) -> tuple[Goal, list[Diagnostic]]:
         """What a search aims at, and the warnings."""
         goal, warnings = self._probe() if self._declared.search else (Goal(), [])
         names, points = {each.name for each in pending}, set(map(_point, pending))
         done = [each for each in wanted if each.state == "finished" and each.name not in names]
         # These show whether the data or the code has changed since they ran.
         witnesses = {_point(x): x for x in done if x is done[0] or _point(x) in points}
-        distinct: dict[object, Entry] = {}
+        distinct: dict[object, TrialEntry] = {}
         for entry in *pending, *witnesses.values():
             # Another seed changes no check, but each run that has begun has its own past.
             has_begun = RunFolder(self.folder / entry.name).is_resumable
@@ -213,7 +212,7 @@ class Sweep:
                 failures.append(error)
         raise failures[0]
 
-    def _link_best(self, entries: list[Entry]) -> None:
+    def _link_best(self, entries: list[TrialEntry]) -> None:
         """The point whose seeds have the best mean, and the best of those."""
         by_definition: dict[int, Any] = defaultdict(lambda: defaultdict(list))
         for entry in entries:
@@ -234,14 +233,14 @@ class Sweep:
             link.symlink_to(best.name, target_is_directory=True)
             self._console.say(f"{link} is {winner}")
 
-    def _trial(self, entry: Entry) -> Trial:
+    def _trial(self, entry: TrialEntry) -> Trial:
         path = self.folder / entry.name
         best = Run(path).best if RunFolder(path).holds_run else None
         settings = {target: parse_value(text) for target, text in entry.settings.items()}
         return Trial(path, settings, entry.state, best and best[1], entry.error)
 
 
-def _point(entry: Entry) -> frozenset[tuple[str, str]]:
+def _point(entry: TrialEntry) -> frozenset[tuple[str, str]]:
     return frozenset(each for each in identity(entry.settings) if each[0].split(".")[-1] != SEED)
 
 

@@ -1,9 +1,12 @@
 """What is minimised, and how."""
 
-from runner.trainers._exposed import ExposedValueObjective
-from runner.trainers._objective import CostObjective, Objective
-from runner.trainers._reinforcement import ReinforceObjective, SelfCriticalObjective
-from runner.trainers._rewards import sentence_bleu, sentence_gleu
+from runner.trainers._objectives import CostObjective, ExposedValueObjective, Objective
+from runner.trainers._reinforcement import (
+    ReinforceObjective,
+    SelfCriticalObjective,
+    sentence_bleu,
+    sentence_gleu,
+)
 from runner.trainers._trainers import (
     CrossEntropyTrainer,
     DelayedUpdateTrainer,

@@ -19,7 +19,7 @@ from runner.dataset import Dataset
 from runner.decoders import BaseDecoder
 from runner.errors import Setting, SettingError
 from runner.schedules import Schedule
-from runner.trainers._objective import CostObjective, Objective, Weight
+from runner.trainers._objectives import CostObjective, Objective, Weight
 
 
 class Trainer:

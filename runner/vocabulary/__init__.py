@@ -1,13 +1,32 @@
 """Vocabularies: tokens to ids and back."""
 
 from runner.vocabulary._counting import characters, from_dataset, labels
-from runner.vocabulary._lists import from_bpe, from_nematus_json, from_t2t_vocabulary
-from runner.vocabulary._saved import load
-from runner.vocabulary._subwords import from_sentencepiece, sentencepiece
-from runner.vocabulary._vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from runner.vocabulary._word2vec import Word2Vec, get_word2vec_initializer, word2vec_vocabulary
-from runner.vocabulary._wordlist import from_wordlist
+from runner.vocabulary._lists import (
+    Word2Vec,
+    from_bpe,
+    from_nematus_json,
+    from_t2t_vocabulary,
+    from_wordlist,
+    get_word2vec_initializer,
+    word2vec_vocabulary,
+)
+from runner.vocabulary._saved import load, load_earlier_labels
+from runner.vocabulary._subwords import Subwords, from_sentencepiece, sentencepiece
+from runner.vocabulary._vocabulary import (
+    END,
+    IGNORED,
+    PAD,
+    SPECIAL_TOKENS,
+    START,
+    UNKNOWN,
+    FirstTokenLabels,
+    Labels,
+    Vocabulary,
+    as_tokens,
+    whole_label,
+)
 
+# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "END",
     "PAD",

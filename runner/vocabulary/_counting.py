@@ -7,15 +7,22 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
-from runner._storage import cached, digest
 from runner.arguments import Count, NonEmpty, Range
 from runner.errors import SettingError
 from runner.readers import read_lines
-from runner.vocabulary._labels import Labels, sorted_labels
-from runner.vocabulary._texts import Datasets, SeriesIds, Texts
-from runner.vocabulary._vocabulary import SPECIAL_TOKENS, Characters, Vocabulary
-from runner.vocabulary._wordlist import wordlist_lines
-from runner.writers._text import as_line
+from runner.storage import cached, digest
+from runner.vocabulary._lists import wordlist_lines
+from runner.vocabulary._vocabulary import (
+    SPECIAL_TOKENS,
+    Characters,
+    Datasets,
+    Labels,
+    SeriesIds,
+    Texts,
+    Vocabulary,
+    sorted_labels,
+)
+from runner.writers import as_line
 
 _COUNTS_VERSION = 1
 

@@ -5,10 +5,15 @@ import json
 from runner.arguments import InputFile
 from runner.errors import SettingError
 from runner.readers import read_text
-from runner.vocabulary._labels import FirstTokenLabels, Labels
 from runner.vocabulary._lists import read_json
 from runner.vocabulary._subwords import Subwords
-from runner.vocabulary._vocabulary import FORMAT_VERSION, Characters, Vocabulary
+from runner.vocabulary._vocabulary import (
+    FORMAT_VERSION,
+    Characters,
+    FirstTokenLabels,
+    Labels,
+    Vocabulary,
+)
 
 _KINDS = {kind._kind: kind for kind in (Vocabulary, Characters, Subwords, Labels, FirstTokenLabels)}
 

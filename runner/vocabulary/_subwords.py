@@ -12,11 +12,20 @@ from typing import Annotated, Any, Literal
 
 import sentencepiece as spm
 
-from runner._storage import cached, digest
 from runner.arguments import InputFile, PositiveInt, Range
 from runner.errors import SettingError
-from runner.vocabulary._texts import Datasets, SeriesIds, Texts
-from runner.vocabulary._vocabulary import END, PAD, SPECIAL_TOKENS, START, UNKNOWN, Vocabulary
+from runner.storage import cached, digest
+from runner.vocabulary._vocabulary import (
+    END,
+    PAD,
+    SPECIAL_TOKENS,
+    START,
+    UNKNOWN,
+    Datasets,
+    SeriesIds,
+    Texts,
+    Vocabulary,
+)
 
 _MODEL_VERSION = 1
 # The trainer skips a sentence of over 4,192 bytes, and a character takes up to four.

@@ -1,19 +1,98 @@
-"""Vocabularies of words and of characters."""
+"""Vocabularies of words, characters and labels, and the text that they are learned from."""
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from runner._storage import digest
-from runner.arguments import Fraction
+import numpy as np
+
+from runner.arguments import Fraction, NonEmpty
+from runner.dataset import Dataset
+from runner.errors import Problem, Setting, SettingError, did_you_mean
+from runner.storage import digest
 from runner.writers import text_writer
+
+Datasets = Annotated[list[Dataset], NonEmpty()]
+SeriesIds = Annotated[list[str], NonEmpty()]
+
+# PyTorch's data marks with this label what is neither to be learnt nor scored.
+IGNORED = "-100"
 
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>")
 FORMAT_VERSION = 2
+
+
+class Texts:
+    """The named series of each dataset that has them. Iteration gives each sentence's tokens."""
+
+    def __init__(self, datasets: Sequence[Dataset], series_ids: Sequence[str]) -> None:
+        known = list(dict.fromkeys(series for each in datasets for series in each.series))
+        names = " or ".join(f"'{each.name}'" for each in datasets)
+        problems = [
+            Problem(
+                f"there is no series '{series}' in dataset {names}",
+                Setting(None, "series_ids", (index,)),
+                did_you_mean(series, known) or f"the series are {known}",
+            )
+            for index, series in enumerate(series_ids)
+            if series not in known
+        ]
+        if problems:
+            raise SettingError.gather(problems)
+        self._sources = [(each, key) for each in datasets for key in series_ids if key in each]
+        self._names = names
+
+    def __len__(self) -> int:
+        return sum(len(dataset) for dataset, _ in self._sources)
+
+    def __iter__(self) -> Iterator[Sequence[str]]:
+        for dataset, series in self._sources:
+            for index, example in enumerate(dataset.get_series(series)):
+                if (tokens := as_tokens(example)) is not None:
+                    yield tokens
+                else:
+                    raise SettingError(
+                        f"example {index + 1} of series '{series}' in dataset '{dataset.name}' "
+                        "is not text, so no vocabulary can be learned from it",
+                        "series_ids",
+                        location=dataset.locate(series, index),
+                    )
+
+    def preferring(self, series: str) -> "Texts":
+        """Only this series, if it is among them."""
+        datasets = [dataset for dataset, name in self._sources if name == series]
+        return Texts(datasets, [series]) if datasets else self
+
+    def fingerprint(self) -> str | None:
+        keys = [dataset.fingerprint(series) for dataset, series in self._sources]
+        return None if None in keys else digest(*keys)
+
+    def empty_error(self) -> SettingError:
+        message = f"dataset {self._names} has no text to learn a vocabulary from"
+        return SettingError(message, "datasets")
+
+
+def as_tokens(example: Any) -> list[str] | None:
+    """The tokens of an example, or None if it is not text. A whole number counts as a token."""
+    if isinstance(example, str):
+        return example.split()
+    if isinstance(example, np.ndarray | np.generic) and example.dtype.kind in "iuU":
+        example = example.tolist()
+    tokens = example if isinstance(example, list | tuple) else [example]
+    try:
+        "".join(tokens)  # Much quicker than a test of each token.
+    except TypeError:
+        numbers = [each for each in tokens if not isinstance(each, str)]
+        if not all(isinstance(each, int | np.integer) for each in numbers):
+            return None
+        # Among words, only the mark for "ignore" may be a number.
+        is_text = len(numbers) == len(tokens) or set(map(str, numbers)) == {IGNORED}
+        return list(map(str, tokens)) if is_text else None
+    return tokens if isinstance(tokens, list) else list(tokens)
 
 
 class Vocabulary:
@@ -133,3 +212,72 @@ class Characters(Vocabulary):
 
     def _tokens(self, ids: list[int]) -> list[str]:
         return "".join(self.words[index] for index in ids if index > END).split()
+
+
+def whole_label(tokens: Sequence[str]) -> str:
+    """The class that an example names, whether or not its reader has split it at spaces."""
+    return " ".join(" ".join(tokens).split())
+
+
+def sorted_labels(found: Iterable[str]) -> list[str]:
+    return sorted(set(found) - {*SPECIAL_TOKENS, IGNORED})
+
+
+class Labels(Vocabulary):
+    """Each token of some series is a tag, and each of their examples is a class.
+
+    Which of the two is meant shows only when a part uses the vocabulary. So `words` has the tags,
+    and a classifier asks for `classes_of` its series.
+    """
+
+    closed = True
+    _kind = "labels"
+
+    def __init__(self, words: Iterable[str], texts: Texts | None = None) -> None:
+        super().__init__(words)
+        self._texts = texts
+        self._classes: dict[str, list[str]] = {}
+
+    def classes_of(self, series: str) -> "Labels":
+        """The vocabulary of whole examples. It is this one, unless a class has a space in it."""
+        if self._texts is not None and series not in self._classes:
+            found = sorted_labels(filter(None, map(whole_label, self._texts.preferring(series))))
+            if any(" " in label for label in found):
+                self._classes[series] = found
+        return Labels(self._classes[series]) if series in self._classes else self
+
+    @cached_property
+    def fingerprint(self) -> str:
+        # Weights fit any vocabulary of words that gives the same ids.
+        return Vocabulary(self.words).fingerprint
+
+    def _content(self) -> dict[str, Any]:
+        return {"words": self.words, "classes": self._classes}
+
+    @classmethod
+    def _restore(cls, document: Mapping[str, Any]) -> "Labels":
+        labels = cls(Vocabulary._restore(document).words)
+        labels._classes = dict(document["classes"])
+        return labels
+
+
+class FirstTokenLabels(Vocabulary):
+    """The labels of a run that was saved in format 1, where a class was an example's first token.
+
+    The run's weights have a row for each of these words, so it has to go on with them.
+    """
+
+    _kind = "first-token labels"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return Vocabulary(self.words).fingerprint
+
+    def _content(self) -> dict[str, Any]:
+        return {"words": self.words, "closed": self.closed}
+
+    @classmethod
+    def _restore(cls, document: Mapping[str, Any]) -> Vocabulary:
+        labels = super()._restore(document)
+        labels.closed = bool(document["closed"])
+        return labels

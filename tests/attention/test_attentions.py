@@ -17,7 +17,7 @@ from runner.encoders import EmbeddedSequence, SentenceEncoder
 from runner.errors import SettingError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.runners import GreedyRunner
 from runner.search._decoding import token_log_probs
 from runner.vocabulary import START, UNKNOWN

@@ -13,7 +13,7 @@ from benchmarks.peers.recipe import Recipe
 from benchmarks.peers.task import Task
 from benchmarks.peers.watching import Score, Size, Step
 from runner.experiment import Experiment
-from runner.experiment._meter import Meter
+from runner.training.step import Meter
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from runner.compat import functions, tensorflow
+from runner.compat import tensorflow
+from runner.compat import tensorflow as functions
 
 STEP = "[step]\nclass=tf.train.get_or_create_global_step"
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.arguments import Fraction, InputFile, InputGlob, NonEmpty, PositiveInt
-from runner.compat.arguments import OLD_ARGUMENTS, OldArgument
+from runner.compat.names import OLD_ARGUMENTS, OldArgument
 from runner.config import ClassSymbol, ConfigBuildException, ObjectRef
 from runner.config.builder import Builder
 from runner.config.document import Document

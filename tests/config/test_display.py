@@ -1,7 +1,7 @@
 import json
 import re
 
-from runner.config.display import as_json, render
+from runner.config.diagnostics import as_json, render
 from runner.errors import Diagnostic, Location, Note
 
 DUPLICATE = Diagnostic(

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.config import ClassSymbol, ObjectRef
 from runner.config.reading import parse_value
-from runner.config.values import ClassSymbol, ObjectRef
 from runner.errors import RunnerError
 
 

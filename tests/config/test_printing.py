@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.config import ClassSymbol, ObjectRef
 from runner.config.printing import format_document, format_value
 from runner.config.reading import parse_value, read
-from runner.config.values import INVALID, ClassSymbol, ObjectRef
+from runner.config.values import INVALID
 
 KEYS = (
     st.none()

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from runner.config import limits
-from runner.config.display import render
+from runner.config import ClassSymbol, ObjectRef
+from runner.config import _syntax as limits
+from runner.config.diagnostics import render
 from runner.config.reading import read
-from runner.config.values import INVALID, ClassSymbol, ObjectRef
+from runner.config.values import INVALID
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@ import pytest
 
 from runner import dataset, writers
 from runner.dataset import BatchingScheme, Dataset, Output
-from runner.dataset._options import LengthFilter
+from runner.dataset._dataset import LengthFilter
 from runner.errors import Location, SettingError
 
 

@@ -21,7 +21,7 @@ from runner.errors import RunnerError, SettingError
 from runner.evaluators import MSE
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.runners import (
     GreedyRunner,
     LabelRunner,

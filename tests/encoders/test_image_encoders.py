@@ -4,7 +4,7 @@ import torch
 
 from runner import encoders as e
 from runner.decoders import Classifier
-from runner.encoders._image_layers import Windows
+from runner.encoders._image import Windows
 from runner.errors import SettingError
 from runner.graph import Graph
 from runner.runners import GreedyRunner

@@ -7,8 +7,7 @@ import torch
 from runner import Experiment
 from runner.decoders import Classifier
 from runner.encoders import ImageNet
-from runner.encoders._imagenet import _Images
-from runner.encoders._slim import SLIM_NETWORKS
+from runner.encoders._imagenet import SLIM_NETWORKS, _Images
 from runner.errors import SettingError
 from runner.feeding import ExampleError
 from runner.graph import Graph

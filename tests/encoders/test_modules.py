@@ -12,7 +12,7 @@ from runner.errors import SettingError
 from runner.feeding import Array, Tokens
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph, States
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.nn import RecurrentLayer
 from runner.nn._recurrent import guard_recurrent_layers
 from runner.runners import GreedyRunner, LabelRunner, ModuleRunner

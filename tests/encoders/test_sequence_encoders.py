@@ -4,11 +4,11 @@ import torch
 from runner import encoders as e
 from runner.dataset import Dataset
 from runner.decoders import Classifier, SequenceLabeler
-from runner.encoders._noisy_gru import NoisyActivation
+from runner.encoders._convolutional import NoisyActivation
 from runner.errors import SettingError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph, States
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.runners import GreedyRunner, LabelRunner
 from tests.support import VOCABULARY, accuracy_after_training, compute, sentences
 

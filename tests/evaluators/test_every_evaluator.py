@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from runner import evaluators as ev
-from runner.evaluators._corpus import subset_scorer
+from runner.evaluators._base import subset_scorer
 
 EXPORTED = {name: getattr(ev, name) for name in ev.__all__}
 READY = {name: each for name, each in EXPORTED.items() if isinstance(each, ev.Evaluator)}

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from runner.errors import RunnerError
-from runner.experiment._checkpoints import Checkpoints
+from runner.training.checkpoint import Checkpoints
 from tests.support import distance
 
 FULL = OSError(errno.ENOSPC, "No space left on device")

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from runner import Experiment, decoders, encoders, runners
-from runner._hardware import Hardware
 from runner.arguments import Deferred
 from runner.dataset import Dataset
 from runner.errors import SettingError
 from runner.feeding import Tokens
+from runner.hardware import Hardware
 from runner.trainers import CrossEntropyTrainer
 from tests.support import VOCABULARY, fit
 

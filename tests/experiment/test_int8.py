@@ -6,7 +6,7 @@ import torch
 
 from runner import Experiment
 from runner.errors import RunnerError
-from runner.nn._products import int8_levels
+from runner.nn._cpu import int8_levels
 
 pytestmark = pytest.mark.skipif(int8_levels() is None, reason="this CPU has no int8")
 INPUTS = np.random.default_rng(0).normal(size=(20, 6)).astype(np.float32)

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.checking.data import leak_problems
 from runner.dataset import Dataset
-from runner.experiment._check_data import leak_problems
 from runner.feeding import Tokens
 from runner.feeding._corpus import Corpus
 from runner.vocabulary import Vocabulary

@@ -11,8 +11,8 @@ from torch import nn
 
 from runner import Experiment
 from runner.errors import RunnerError
-from runner.experiment._weights import Weights
 from runner.nn import Packing, TransformerAttention
+from runner.run_folder.weights import Weights
 
 QUERY = "encoder.layers.0.self_attention.query"
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from runner import Experiment
-from runner._storage import cache_folder, why_unwritable
 from runner.cli import main
 from runner.errors import RunnerError
+from runner.storage import cache_folder, why_unwritable
 
 SHORT = "max_steps=1", "val_dataset=None"
 VECTORS = """\

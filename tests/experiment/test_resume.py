@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from runner import Experiment
-from runner._run_folder import RunFolder
 from runner.errors import RunnerError
-from runner.experiment._state import TrainingState
+from runner.run_folder.layout import RunFolder
+from runner.training.step import TrainingState
 from tests.support import distance
 
 COUNTER = """
@@ -191,7 +191,7 @@ def test_a_failed_validation_loses_nothing_and_changed_code_is_noticed(project):
 def test_time_is_fixed_for_a_run(project, monkeypatch):
     project.edit("[main]", '[main]\nname="at {TIME}"')
     train_until(project, 3)
-    monkeypatch.setattr("runner.experiment._source.current_time", lambda: "later")
+    monkeypatch.setattr("runner.source.current_time", lambda: "later")
     project.experiment(*PERIODS).train(resume=True)
     assert "later" not in (project.folder / "out/experiment.ini").read_text()
     with pytest.raises(RunnerError, match=r"depends on \{TIME}"):

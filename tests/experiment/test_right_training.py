@@ -13,11 +13,11 @@ from runner.dataset import Dataset
 from runner.decoders import Classifier
 from runner.encoders import EmbeddedSequence, SequenceAveragePooling, SequenceModule
 from runner.errors import RunnerError
-from runner.experiment._best import BestCheckpoints
-from runner.experiment._weights import Weights
 from runner.report._run import Run
+from runner.run_folder.weights import Weights
 from runner.runners import GreedyRunner
 from runner.trainers import CrossEntropyTrainer
+from runner.training.checkpoint import BestCheckpoints
 from runner.vocabulary import Vocabulary
 from tests.support import distance
 

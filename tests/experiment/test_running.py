@@ -12,7 +12,7 @@ from runner import Experiment
 from runner.cli import main
 from runner.dataset import BatchingScheme, Dataset
 from runner.errors import RunnerError
-from runner.nn._products import int8_levels
+from runner.nn._cpu import int8_levels
 from tests.support import Project
 
 INPUTS = ["A B C", "", "F E", "D D A B"]
@@ -137,7 +137,7 @@ def test_int8_moves_the_scores_a_little_and_keeps_the_outputs(run, command):
 
 
 def test_int8_is_refused_where_the_cpu_has_none(run, command, monkeypatch):
-    monkeypatch.setattr("runner.experiment._trained.int8_levels", lambda: None)
+    monkeypatch.setattr("runner.inference.int8_levels", lambda: None)
     assert "int8 needs an x86 CPU" in command("run", run, "--int8", status=1)
 
 

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 from runner import Experiment, secrets
-from runner.config.printing import format_document
+from runner.config.printing import format_document, withhold_secrets
 from runner.config.reading import read
-from runner.config.withholding import withhold_secrets
 from runner.errors import RunnerError
 
 SECRET = "s3cr3t-VALUE"

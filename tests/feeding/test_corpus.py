@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from runner.dataset import BatchingScheme, Dataset, load
 from runner.errors import SettingError
 from runner.feeding import Field, Tokens
-from runner.feeding._corpus import Corpus
-from runner.feeding._statistics import Statistics
+from runner.feeding._corpus import Corpus, Statistics
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 VOCABULARY = Vocabulary(["a", "b"])

@@ -5,8 +5,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from runner.monitoring import is_recording, record
-from runner.monitoring._channels import Recorder
+from runner.monitoring import Recorder, is_recording, record
 
 PART = """
 from runner.graph import Part

@@ -8,8 +8,9 @@ from contextlib import suppress
 import pytest
 import torch
 
+from runner import monitoring as _debug
 from runner.encoders import EmbeddedSequence
-from runner.monitoring import _debug, debug, debug_enabled, print_tensor
+from runner.monitoring import debug, debug_enabled, print_tensor
 from tests.support import VOCABULARY, compute
 
 

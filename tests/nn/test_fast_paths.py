@@ -8,8 +8,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 from runner import nn
-from runner.nn import _attention, _cross_entropy, _dropout
-from runner.nn._attention import attend, visible
+from runner.nn import _attention, _cross_entropy, attend
+from runner.nn import _cpu as _dropout
+from runner.nn._attention import visible
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runner.nn import Linear, Packing, TransformerAttention, _products, fixed_weights, linear
+from runner.nn import Linear, Packing, TransformerAttention, fixed_weights, linear
+from runner.nn import _cpu as _products
+from runner.nn._cpu import top_scores
 from runner.nn._tensors import map_tensors
-from runner.nn._top import top_scores
 
 needs_int8 = pytest.mark.skipif(_products.int8_levels() is None, reason="this CPU has no int8")
 

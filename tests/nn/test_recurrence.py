@@ -11,11 +11,12 @@ from runner.decoders import Decoder
 from runner.encoders import SentenceEncoder
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
-from runner.nn import _additive, _tanh
-from runner.nn._additive import additive_energies
-from runner.nn._recurrence import Recurrence
-from runner.nn._reused import ReusedLinear
+from runner.graph._graph import fields_of
+from runner.nn import _cpu as _additive
+from runner.nn import _cpu as _tanh
+from runner.nn import additive_energies
+from runner.nn._cpu import ReusedLinear
+from runner.nn._recurrent import Recurrence
 from tests.support import VOCABULARY, reversal
 
 cells = pytest.mark.parametrize("cell", ["GRU", "LSTM"])

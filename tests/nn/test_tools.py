@@ -14,7 +14,7 @@ from runner.nn import (
     specify_shape,
     straight_through,
 )
-from runner.nn._initializers import InitializerName
+from runner.nn._layers import InitializerName
 from tests.support import VOCABULARY
 
 

@@ -2,8 +2,8 @@ import json
 import re
 import shutil
 
-from runner._sweep_folder import Entry, SweepFolder
 from runner.report import compare
+from runner.run_folder.sweep import SweepFolder, TrialEntry
 
 
 def page_data(*folders):
@@ -50,7 +50,7 @@ def test_outputs_stand_only_beside_their_own_sources(runs, page, tmp_path):
 
 
 def test_a_page_of_trials_that_have_not_run(page, markup, tmp_path):
-    SweepFolder(tmp_path).write([Entry("a", {}), Entry("b", {}, "failed", markup)])
+    SweepFolder(tmp_path).write([TrialEntry("a", {}), TrialEntry("b", {}, "failed", markup)])
     (tmp_path / "report.html").write_text(compare(tmp_path).to_html(), encoding="utf-8")
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator(".remark").all_inner_texts() == ["a: it has not started", f"b: {markup}"]

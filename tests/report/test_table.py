@@ -12,12 +12,12 @@ import pytest
 import scipy.stats
 
 from runner import Experiment
-from runner._run_folder import RunFolder
-from runner._sweep_folder import Entry, SweepFolder
 from runner.cli import main
 from runner.errors import RunnerError
 from runner.report import compare
 from runner.report._significance import bootstrap
+from runner.run_folder.layout import RunFolder
+from runner.run_folder.sweep import SweepFolder, TrialEntry
 
 
 def best_score(run):
@@ -72,10 +72,10 @@ def test_a_damaged_run_is_shown_beside_a_healthy_one(runs, tmp_path, name, conte
 def test_every_trial_of_a_sweep_has_a_row_in_every_format(runs, tmp_path):
     shutil.copytree(runs[2], tmp_path / "done")
     entries = [
-        Entry("queued", {"adam.lr": "0.5", "random_seed": "1"}),
-        Entry("crashed", {"adam.lr": "9.0"}, "failed", "the loss is not finite"),
-        Entry("deleted", {"adam.lr": "0.1"}, "finished"),
-        Entry("done", {"adam.lr": "0.0001"}, "finished"),
+        TrialEntry("queued", {"adam.lr": "0.5", "random_seed": "1"}),
+        TrialEntry("crashed", {"adam.lr": "9.0"}, "failed", "the loss is not finite"),
+        TrialEntry("deleted", {"adam.lr": "0.1"}, "finished"),
+        TrialEntry("done", {"adam.lr": "0.0001"}, "finished"),
     ]
     SweepFolder(tmp_path).write(entries)
     comparison = compare(tmp_path)
@@ -151,8 +151,10 @@ def test_no_secret_of_a_format_1_run_reaches_a_report(runs, tmp_path):
         rewritten(path, lambda each: each["outputs"].update(target=["I saw LEAKED2"]))
     shutil.copytree(runs[2], tmp_path / "plain")
     point = {"client.api_key": '"LEAK7"', "client.url": '"https://me:LEAK8@x.invalid"'}
-    failed = Entry("failed", point, "failed", "LEAKED2 was refused by https://me:LEAK9@x.invalid")
-    SweepFolder(tmp_path).write([Entry("old", {}), Entry("plain", {}), failed])
+    failed = TrialEntry(
+        "failed", point, "failed", "LEAKED2 was refused by https://me:LEAK9@x.invalid"
+    )
+    SweepFolder(tmp_path).write([TrialEntry("old", {}), TrialEntry("plain", {}), failed])
     text = every_format(compare(tmp_path))
     assert "LEAK" not in text and "77123477" not in text
     assert "me:***@db.invalid" in text and '"length"' in text

@@ -10,7 +10,7 @@ from runner.encoders import EmbeddedSequence, SentenceEncoder
 from runner.errors import SettingError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph, Grid, Part
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.runners import RepresentationRunner, TensorRunner, WordAlignmentRunner, XentRunner
 from tests.support import VOCABULARY, compute
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runner import Experiment
-from runner.decoders._ctc_search import prefix_beam_search
+from runner.decoders._ctc import prefix_beam_search
 
 BEAM = """
 [beam]

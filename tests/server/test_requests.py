@@ -10,10 +10,8 @@ from benchmarks.slivers import EXAMPLES, lay_out
 from runner import Experiment, processors, readers
 from runner.errors import RunnerError
 from runner.server import Limits, create_app
-from runner.server._answering import Answerer
-from runner.server._inputs import Inputs, _foreign
-from runner.server._limits import Refusal
-from runner.server._request import Request
+from runner.server._queue import Answerer
+from runner.server._request import Inputs, Refusal, Request, _foreign
 
 LIMITS = Limits(max_body=1000, max_length=20, max_queue=12)
 

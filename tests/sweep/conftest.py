@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from runner.cli import main
-from runner.sweep import _local
+from runner.sweep import _launchers as _local
 
 
 class Forked:

@@ -5,10 +5,11 @@ import pytest
 import submitit
 import torch
 
-from runner._sweep_folder import SweepFolder
 from runner.errors import RunnerError
-from runner.experiment import Interrupted
-from runner.sweep import Sweep, _cluster
+from runner.run_folder.sweep import SweepFolder
+from runner.sweep import Sweep
+from runner.sweep import _launchers as _cluster
+from runner.training.loop import Interrupted
 from tests.support import distance
 
 SHORT = ["max_steps=6", "evaluation=[]"]

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from runner import Experiment
-from runner._run_folder import RunFolder
-from runner._sweep_folder import SweepFolder
 from runner.cli import main
 from runner.errors import RunnerError
+from runner.run_folder.layout import RunFolder
+from runner.run_folder.sweep import SweepFolder
 from runner.sweep import Sweep
-from runner.sweep._local import Machine
+from runner.sweep._launchers import Machine
 from tests.support import distance
 
 SHORT = ["max_steps=6", "evaluation=[]"]

@@ -14,7 +14,7 @@ from runner.errors import SettingError
 from runner.evaluators import WER, GLEUEvaluator
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
 from runner.runners import GreedyRunner
 from runner.search._decoding import token_log_probs
 from runner.trainers import (

@@ -8,8 +8,9 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
-from runner.trainers import _engine, _gradients
+from runner.graph._graph import fields_of
+from runner.training import passes as _engine
+from runner.training import updater as _gradients
 from tests.support import distance, reversal
 
 ENCODER = """\

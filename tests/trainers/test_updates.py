@@ -8,8 +8,6 @@ import torch
 from torch.testing import assert_close
 
 from runner import schedules
-from runner._hardware import Hardware
-from runner._workers import Workers
 from runner.arguments import Deferred
 from runner.compat import tensorflow
 from runner.dataset import Dataset
@@ -18,11 +16,13 @@ from runner.encoders import SentenceEncoder
 from runner.errors import SettingError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
-from runner.graph._walk import fields_of
+from runner.graph._graph import fields_of
+from runner.hardware import Hardware
 from runner.trainers import CrossEntropyTrainer, MultitaskTrainer
-from runner.trainers._engine import Engine
-from runner.trainers._selection import trained_parameters
-from runner.trainers._updater import Updater
+from runner.training.parameters import trained_parameters
+from runner.training.passes import Engine
+from runner.training.updater import Updater
+from runner.workers import Workers
 from tests.support import VOCABULARY, reversal, sentences
 
 SGD = Deferred(torch.optim.SGD, lr=1.0)

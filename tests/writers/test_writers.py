@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from runner import readers, writers
 from runner.errors import RunnerError
-from runner.writers._text import as_line
+from runner.writers import as_line
 
 
 @given(st.lists(st.text("a \n\r\x0b\x0c\x1c\x85\u2028\u2029")))

@@ -1,0 +1,143 @@
+"""A rehearsal on a few real examples, so that what would fail at hour three fails now."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from runner.assembly import Assembly
+from runner.checking._settings import idle_problems
+from runner.dataset import Dataset
+from runner.decoders import AutoregressiveDecoder
+from runner.errors import Problem, RunnerError, Setting, SettingError, warning
+from runner.evaluators import MeanSquaredErrorEvaluator, PairwiseMeanSquaredErrorEvaluator
+from runner.graph import parts_of
+from runner.run_folder.weights import Weights, summarised
+from runner.running.dataset_run import DatasetRun, Outputs, can_evaluate, metrics_of, output_series
+from runner.search import step_limit
+from runner.training.checkpoint import require_storable, stateful_objects
+from runner.training.hooks import preview
+from runner.training.plan import TrainingPlan, dataset_of
+from runner.training.step import explain_not_finite, new_recorder
+from runner.training.updater import NotFinite
+from runner.workers import Workers
+
+_SQUARED_ERRORS = (MeanSquaredErrorEvaluator, PairwiseMeanSquaredErrorEvaluator)
+_REHEARSED_STEPS = 6
+_REHEARSED_RATES = 20_000
+
+
+@contextmanager
+def leaving_no_trace(assembly: Assembly) -> Iterator[None]:
+    weights = copy.deepcopy(Weights.of(assembly.graph))
+    states = [
+        (each, copy.deepcopy(each.state_dict())) for each in stateful_objects(assembly).values()
+    ]
+    try:
+        with assembly.active("rehearsing"):
+            yield
+    finally:
+        assembly.graph.zero_grad()
+        weights.load_into(assembly.graph)
+        for owner, state in states:
+            owner.load_state_dict(state)
+
+
+def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
+    """Make one real update with each trainer, and warn of parameters that none of them reaches."""
+    assembly = plan.assembly
+    engine, updaters = plan.new_updaters(Workers(), rehearsal=True)
+    assembly.graph.train()
+    reached = set()
+    for trainer, updater in updaters.items():
+        dataset = dataset_of(assembly, trainer)
+        assert dataset is not None
+        # Channels are written, so that a faulty one fails now, and then dropped.
+        with assembly.blaming(trainer, "a training step"), new_recorder(updaters).listening():
+            corpus = plan.corpora[dataset]
+            batches = [corpus.take(corpus.rehearsal_examples(training=True))]
+            measured = engine.backward(trainer.objectives, batches)
+        reached |= {name for name, each in updater.parameters.items() if each.grad is not None}
+        with assembly.blaming(trainer.optimizer or trainer, "an update"):
+            try:
+                updater.apply(batches, measured).measured()
+            except NotFinite as fault:
+                raise SettingError.gather([explain_not_finite(assembly, dataset, fault)]) from None
+        with assembly.blaming(trainer, "saving the trainer's state"):
+            require_storable(updater.state_dict())
+        engine.clear_gradients()
+        allowed, planned = updater.last_update, plan.updates_of(trainer)
+        if allowed is not None and (planned is None or planned > allowed):
+            message = (
+                f"this scheduler ends after {allowed} updates; the run has {planned or 'more'}"
+            )
+            yield Problem(message, Setting(trainer.schedule, "total_steps"))
+        elif planned:
+            with assembly.blaming(trainer.schedule, "trying the scheduler"):
+                # The rehearsal has made the first update.
+                rates = updater.rehearsed_rates(min(planned - 1, _REHEARSED_RATES))
+            # A scheduler that is idle at the end of the rehearsal is taken to stay so.
+            rates += rates[-1:] * min(planned - 1 - len(rates), 100 * _REHEARSED_RATES)
+            yield from idle_problems(trainer, rates, planned)
+    for owner in stateful_objects(assembly).values():
+        with assembly.blaming(owner, "saving this object's state"):
+            require_storable(owner.state_dict())
+    yield from _untrained(plan, reached)
+
+
+def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
+    """Run, postprocess and evaluate a few examples, and return their outputs."""
+    assembly, dataset = dataset_run.assembly, dataset_run.dataset
+    with assembly.blaming(dataset, f"reading '{dataset.name}'"):
+        examples = dataset_run.corpus.rehearsal_examples()
+        few = dataset.subset(examples)
+    # An untrained model seldom stops. Ours have no position limit, but a user's decoder might.
+    decoders = (part for part in assembly.graph.parts if isinstance(part, AutoregressiveDecoder))
+    all_ours = all(type(part).__module__.startswith("runner.") for part in decoders)
+    with step_limit(_REHEARSED_STEPS if all_ours else None):
+        results = dataset_run.run_on(examples)
+    outputs = output_series(assembly, few, results)
+    metrics = metrics_of(assembly, few, results, outputs)
+    _read_references(assembly, dataset, outputs)
+    if dataset in assembly.validation_sets:
+        with assembly.blaming(dataset, f"reading '{dataset.name}'"):
+            list(preview(assembly.main, dataset, {}))
+    if [dataset] == assembly.validation_sets[-1:] and assembly.main_metric not in metrics:
+        message = f"the main metric, {assembly.main_metric}, cannot be computed on '{dataset.name}'"
+        hint = "the last validation set chooses checkpoints"
+        problem = Problem(message, Setting(None, "val_dataset", (-1,)), hint)
+        raise RunnerError([assembly.builder.explain(problem)])
+    return outputs
+
+
+def _read_references(assembly: Assembly, dataset: Dataset, produced: Iterable[str]) -> None:
+    """Go through all references. Our own evaluators can judge them against empty outputs."""
+    for each in assembly.evaluations:
+        if each.needs_references and can_evaluate(each, dataset, produced):
+            is_ours = type(each.evaluator).__module__.startswith("runner.")
+            references = iter(dataset.get_series(each.reference))
+            with assembly.blaming(dataset, f"reading the references of {each.name}"):
+                while chunk := list(islice(references, 1000)):
+                    if is_ours:
+                        # A squared error needs as many numbers as its reference has.
+                        is_numeric = isinstance(each.evaluator, _SQUARED_ERRORS)
+                        each.evaluator(chunk if is_numeric else [[] for _ in chunk], chunk)
+
+
+def _untrained(plan: TrainingPlan, reached: set[str]) -> Iterator[Problem]:
+    graph, trainers = plan.assembly.graph, plan.parameters
+    names = {id(tensor): name for name, tensor in graph.weights().items()}
+    meant = {name for chosen in trainers.values() for name in chosen}
+    # A part that no trainer reads is a mistake, unless it is frozen or brings its own weights.
+    chooses = any(each.freeze or each.var_scopes is not None for each in trainers)
+    loaded = plan.assembly.main.initial_variables is not None
+    blocked = parts_of(each for each in graph.parts if getattr(each, "blocks_gradient", False))
+    for part in graph.parts:
+        own = [names[id(each)] for each in part.parameters() if id(each) in names]
+        idle = [name for name in own if name not in reached and name in meant]
+        forgotten = own and not set(own) & (meant | plan.frozen_by_part)
+        if forgotten and not (chooses or loaded or part.load_checkpoint):
+            message = f"no trainer trains '{part.name}', so it gets no gradient"
+            yield warning(message, Setting(part), "is its decoder missing from the trainer?")
+        elif idle and not (loaded or part.load_checkpoint or part in blocked):
+            yield warning(f"no gradient reaches {summarised(idle)}", Setting(part))

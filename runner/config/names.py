@@ -1,0 +1,389 @@
+"""From a dotted name to the object that it names, among our modules and the user's.
+
+They are in `sys.modules` only while their experiment is active, so that two experiments in one
+process can each have a `model.py`.
+"""
+
+import difflib
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from runner.compat.names import OLD_NAMES, REFUSED_NAMES
+from runner.errors import Diagnostic, Location, Note, did_you_mean
+
+_PACKAGE = Path(__file__).parent.parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_MAX_FRAMES = 10
+
+_LOCK = threading.RLock()
+# The last one is installed.
+_ACTIVE: list["UserModules"] = []
+
+_PREFIXES = ("neuralmonkey", "runner")
+# The packages whose `__all__` an INI file can name. A user's module may have any other name.
+_PART_PACKAGES = (
+    *("attention", "dataset", "decoders", "encoders", "evaluators", "monitoring", "nn"),
+    *("processors", "readers", "runners", "schedules", "search", "trainers", "vocabulary"),
+    "writers",
+)
+# These can be named too, but are not worth importing in search of a spelling.
+_OTHER_PACKAGES = ("arguments", "compat", "feeding", "graph")
+
+
+def is_built_in(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "runner"
+
+
+def is_users_file(file: str | None) -> bool:
+    if not file or file.startswith(("<frozen", "<string")):
+        return False
+    path = Path(file)
+    installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return not (
+        installed or path.is_relative_to(_PACKAGE) or path.is_relative_to(_STANDARD_LIBRARY)
+    )
+
+
+def summarize(error: BaseException) -> str:
+    """`Type: message`."""
+    message = error.msg if isinstance(error, SyntaxError) else str(error)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def users_frames(error: BaseException) -> tuple[Note, ...]:
+    """The lines of the user's own code that an exception passed through, innermost last."""
+    notes = [
+        Note(f"in {frame.name}", _line(frame.filename, frame.lineno or 1))
+        for frame in traceback.extract_tb(error.__traceback__)
+        if is_users_file(frame.filename)
+    ]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        text = (error.text or "").rstrip()
+        place = Location(_shown(error.filename), error.lineno, max(error.offset or 1, 1), 1, text)
+        notes.append(Note(error.msg, place))
+    return tuple(dict.fromkeys(notes))[-_MAX_FRAMES:]
+
+
+def _line(file: str, line: int) -> Location:
+    text = linecache.getline(file, line).rstrip()
+    code = text.lstrip()
+    return Location(_shown(file), line, len(text) - len(code) + 1, max(len(code), 1), text)
+
+
+def _shown(file: str) -> str:
+    return file.removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+class _SourceLoader(SourceFileLoader):
+    """Leaves no `__pycache__` in a run folder, and is not fooled by a stale one."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class UserModules:
+    """An import finder over `folders`. It does nothing until a dotted name needs it."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self.folders = list(dict.fromkeys(folder.resolve() for folder in folders))
+        self._needed = False
+        self._finders: dict[str, FileFinder] = {}
+        self._roots: set[str] = set()
+        self._own: dict[str, ModuleType] = {}
+        self._hidden: dict[str, ModuleType] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with _LOCK:
+            _switch_to([*_ACTIVE, self])
+        try:
+            yield
+        finally:
+            with _LOCK:
+                last = len(_ACTIVE) - 1 - _ACTIVE[::-1].index(self)
+                _switch_to(_ACTIVE[:last] + _ACTIVE[last + 1 :])
+
+    @contextmanager
+    def importing_from(self, root: str) -> Iterator[None]:
+        """Import under the top-level module `root`, while no other thread switches experiments."""
+        with _LOCK, self.active():
+            if not self._needed and self._find_root(root):
+                self._needed = True
+                self._install()
+            yield
+
+    def file_of(self, root: str) -> str | None:
+        """The user's file of this name, even if Python would import another module."""
+        spec = self._search(root, self.folders)
+        return spec.origin if spec else None
+
+    def names(self) -> list[str]:
+        return [path.stem for folder in self.folders for path in folder.glob("*.py")]
+
+    def files(self) -> dict[str, Path]:
+        """Each module loaded from the folders, by its path inside its folder."""
+        if not self._needed:
+            return {}
+        # The calling program may have imported some of them first.
+        with self.active():
+            modules = dict(sys.modules)
+        found = {}
+        for name, module in sorted(modules.items()):
+            file = _file(module)
+            if file is None or is_built_in(name):
+                continue
+            stem = name.replace(".", "/")
+            relative = f"{stem}/__init__.py" if file.endswith("__init__.py") else f"{stem}.py"
+            if any(Path(file) == folder / relative for folder in self.folders):
+                found[relative] = Path(file)
+        return found
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if path is not None:
+            return self._search(name, path) if _root(name) in self._roots else None
+        spec = self._find_root(name)
+        if spec:
+            self._roots.add(name)
+        return spec
+
+    def _find_root(self, name: str) -> ModuleSpec | None:
+        if name in sys.stdlib_module_names or is_built_in(name):
+            return None
+        spec = self._search(name, self.folders)
+        if spec and spec.origin is None:
+            # A plain folder, such as `tensorboard/`, never hides a real package.
+            others = (finder.find_spec(name, None) for finder in sys.meta_path if finder != self)
+            if any(other and other.origin for other in others):
+                return None
+        return spec
+
+    def _search(self, name: str, folders: Iterable[str | Path]) -> ModuleSpec | None:
+        plain_folders: list[str] = []
+        for folder in map(str, folders):
+            if folder not in self._finders:
+                self._finders[folder] = FileFinder(folder, (_SourceLoader, [".py"]))
+            spec = self._finders[folder].find_spec(name)
+            if spec and spec.loader:
+                return spec
+            plain_folders += (spec.submodule_search_locations or []) if spec else []
+        if not plain_folders:
+            return None
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = plain_folders
+        return spec
+
+    def _install(self) -> None:
+        if not self._needed:
+            return
+        modules = dict(sys.modules)
+        rivals = self._roots | {name for name in modules if self._is_rival(name, modules[name])}
+        self._hidden = _take_out(rivals)
+        sys.modules.update(self._own)
+        sys.meta_path.insert(0, self)
+
+    def _uninstall(self) -> None:
+        if not self._needed:
+            return
+        sys.meta_path.remove(self)
+        self._own = _take_out(self._roots)
+        sys.modules.update(self._hidden)
+
+    def _is_rival(self, name: str, module: ModuleType) -> bool:
+        """Whether the calling program has imported another file under one of our names."""
+        if "." in name or name.startswith("__") or not is_users_file(file := _file(module)):
+            return False
+        spec = self._find_root(name)
+        return bool(spec and spec.origin and Path(spec.origin) != Path(str(file)).resolve())
+
+
+def _switch_to(stack: list[UserModules]) -> None:
+    if _ACTIVE[-1:] != stack[-1:]:
+        if _ACTIVE:
+            _ACTIVE[-1]._uninstall()
+        if stack:
+            stack[-1]._install()
+    _ACTIVE[:] = stack
+
+
+def _take_out(roots: set[str]) -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if _root(name) in roots}
+
+
+def _root(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _file(module: object) -> str | None:
+    # Lazy modules import things when asked for an attribute that they lack.
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+class BadName(Exception):
+    """`diagnostic` has no place yet. `meaningless` means that it may not be a name at all."""
+
+    def __init__(self, diagnostic: Diagnostic, *, meaningless: bool = False) -> None:
+        self.diagnostic = diagnostic
+        self.meaningless = meaningless
+
+
+class _Missing(Exception):
+    """The piece at `position` is not in `holder`."""
+
+    def __init__(self, position: int, holder: object = None) -> None:
+        self.position = position
+        self.holder = holder
+
+
+class Names:
+    """Resolves each name once."""
+
+    def __init__(self, modules: UserModules) -> None:
+        self._modules = modules
+        self._known: dict[str, Any] = {}
+
+    def resolve(self, name: str) -> Any:
+        if name not in self._known:
+            try:
+                self._known[name] = self._find(name)
+            except BadName as error:
+                self._known[name] = error
+            except (Exception, SystemExit) as error:
+                message = f"importing '{name}' failed: {summarize(error)}"
+                failure = Diagnostic(message, notes=users_frames(error), cause=error)
+                self._known[name] = BadName(failure)
+        found = self._known[name]
+        if isinstance(found, BadName):
+            raise found.with_traceback(None)
+        return found
+
+    def _find(self, written: str) -> Any:
+        first, _, rest = written.partition(".")
+        name = rest if first in _PREFIXES else written
+        pieces = name.split(".")
+        if name in REFUSED_NAMES:
+            hint = REFUSED_NAMES[name]
+            raise BadName(Diagnostic(f"'{written}' is not supported", hint=hint))
+        if name in OLD_NAMES:
+            with suppress(_Missing):
+                return _walk(["runner", *OLD_NAMES[name].split(".")])
+            message = f"'{written}' stands for '{OLD_NAMES[name]}', which does not exist"
+            raise BadName(Diagnostic(message))
+        if pieces[0] == "tf":
+            offered = [old for old in OLD_NAMES if old.startswith("tf.")]
+            hint = _nearest(name, offered) or "name PyTorch's counterpart, such as torch.optim.Adam"
+            message = f"'{written}' is a TensorFlow name, and experiments run on PyTorch"
+            raise BadName(Diagnostic(message, hint=hint))
+        if pieces[0] in (*_PART_PACKAGES, *_OTHER_PACKAGES):
+            with suppress(_Missing):
+                return _walk(["runner", *pieces], public_only=True)
+        try:
+            if first in _PREFIXES:
+                raise _Missing(0)
+            with self._modules.importing_from(first):
+                return _walk(pieces)
+        except _Missing as missing:
+            raise self._unknown(written, pieces, missing) from None
+
+    def _unknown(self, written: str, pieces: list[str], missing: _Missing) -> BadName:
+        name, message = ".".join(pieces), f"unknown name '{written}'"
+        before, piece = pieces[: missing.position], pieces[missing.position]
+        hint = None
+        if before:
+            message += f": '{'.'.join(before)}' has no '{piece}'"
+        siblings = _members(missing.holder) if before else self._modules.names()
+        for near in difflib.get_close_matches(piece, siblings, n=1, cutoff=0.75):
+            hint = f"did you mean '{'.'.join([*before, near, *pieces[missing.position + 1 :]])}'?"
+        own = self._modules.file_of(pieces[0])
+        if own and missing.position == 1 and getattr(missing.holder, "__file__", None) != own:
+            hint = f"another module named '{pieces[0]}' hides {own}; rename your file"
+        hint = hint or _nearest(name, [*built_in_names(), *OLD_NAMES])
+        if hint is None and pieces[0] in ("nn", "optim"):
+            hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
+        meaningless = hint is None
+        if meaningless and not before:
+            hint = (
+                f"it is not built in, and no module '{piece}' is installed, beside the INI file "
+                "or in the working directory"
+            )
+        return BadName(Diagnostic(message, hint=hint), meaningless=meaningless)
+
+
+def _walk(pieces: list[str], *, public_only: bool = False) -> Any:
+    found: Any = _import(pieces[0])
+    if found is None:
+        raise _Missing(0)
+    for position, piece in enumerate(pieces[1:], 1):
+        if public_only and piece.startswith("_"):
+            raise _Missing(position, found)
+        is_module = isinstance(found, ModuleType)
+        exported = not (public_only and is_module) or piece in _members(found)
+        is_last = position == len(pieces) - 1
+        submodule = None
+        if is_module and hasattr(found, "__path__") and not (is_last and hasattr(found, piece)):
+            submodule = _import(f"{found.__name__}.{piece}")
+        if submodule is None and not (exported and hasattr(found, piece)):
+            raise _Missing(position, found)
+        found = submodule or getattr(found, piece)
+    if public_only and isinstance(found, ModuleType):
+        raise _Missing(len(pieces) - 1)
+    return found
+
+
+def _import(module: str) -> ModuleType | None:
+    """None if the module does not exist. A module that it imports in turn must exist."""
+    if not all(piece.isidentifier() for piece in module.split(".")):
+        return None
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        return None
+
+
+def _members(holder: object) -> list[str]:
+    module = getattr(holder, "__name__", "")
+    if isinstance(holder, ModuleType) and module.startswith("runner") and "__all__" in vars(holder):
+        return list(holder.__all__)
+    return [name for name in dir(holder) if not name.startswith("_")]
+
+
+def built_in_names() -> list[str]:
+    names = []
+    for package in _PART_PACKAGES:
+        # One that needs a missing extra is not worth suggesting.
+        with suppress(ImportError):
+            members = _members(import_module(f"runner.{package}"))
+            names += [f"{package}.{member}" for member in members]
+    return names
+
+
+def _nearest(name: str, candidates: list[str]) -> str | None:
+    """A long shared path says little, so the last piece must be near as well."""
+    module, _, last = name.rpartition(".")
+
+    def near(one: str, other: str, cutoff: float) -> bool:
+        return bool(difflib.get_close_matches(one.lower(), [other.lower()], cutoff=cutoff))
+
+    plausible = []
+    for candidate in candidates:
+        its_module, _, its_last = candidate.rpartition(".")
+        cutoff = 0.6 if near(module, its_module, 0.8) else 0.85
+        if near(last, its_last, cutoff):
+            plausible.append(candidate)
+    fallback = f"did you mean '{plausible[0]}'?" if plausible else None
+    return did_you_mean(name, plausible) or fallback

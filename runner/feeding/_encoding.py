@@ -1,0 +1,162 @@
+"""Encodes one series a window at a time, and keeps its ids in the user's cache.
+
+The file holds the ids of all examples, then the offset of each example and of the end, then a
+trailer: the number of examples, the number of ids, and a CRC-32 of what precedes the trailer.
+"""
+
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from runner.dataset import Dataset
+from runner.errors import Setting, SettingError
+from runner.feeding._fields import (
+    Arrays,
+    Column,
+    ExampleError,
+    Field,
+    Ragged,
+    id_type,
+    plain_text,
+    text_ids,
+)
+from runner.storage import cached, digest
+
+_FORMAT_VERSION = 1
+_TRAILER = struct.Struct("<QQI")
+_OFFSET = np.dtype("<i8")
+_BLOCK_BYTES = 1 << 16
+
+# Examples held as Python objects at one time. As ids they are tens of times smaller.
+_CHUNK = 2048
+
+
+class IdFile:
+    """The ids that `encode` gives, written on first use and again if the file is damaged."""
+
+    def __init__(
+        self, key: tuple[str, ...], dtype: np.dtype, encode: Callable[[], Iterable[Ragged]]
+    ) -> None:
+        self._key = digest(*key, dtype.str, _FORMAT_VERSION)
+        self._dtype = dtype
+        self._encode = encode
+        path = self._path()
+        if not self._is_intact(path):
+            path.unlink(missing_ok=True)
+            self._path()
+
+    def read(self, size: int) -> Iterator[Ragged]:
+        """All the examples, `size` at a time. No memory map: its pages would count as ours."""
+        with self._path().open("rb") as file:
+            examples, ids, _ = _read_trailer(file)
+            for start in range(0, examples, size):
+                file.seek(ids * self._dtype.itemsize + start * _OFFSET.itemsize)
+                offsets = np.fromfile(file, _OFFSET, min(size, examples - start) + 1)
+                file.seek(int(offsets[0]) * self._dtype.itemsize)
+                offsets -= offsets[0]
+                yield Ragged(np.fromfile(file, self._dtype, offsets[-1]), offsets)
+
+    def _path(self) -> Path:
+        # Asked for on every pass, so that a run survives the cache being emptied.
+        return cached("ids", self._key, self._write)
+
+    def _write(self, path: Path) -> None:
+        examples = ids = checksum = 0
+        with path.open("wb") as file, TemporaryFile(dir=path.parent) as offsets:
+            offsets.write(bytes(_OFFSET.itemsize))
+            for chunk in self._encode():
+                values = chunk.values.tobytes()
+                file.write(values)
+                checksum = zlib.crc32(values, checksum)
+                offsets.write((chunk.offsets[1:] + ids).astype(_OFFSET).tobytes())
+                examples += len(chunk.lengths)
+                ids += len(chunk.values)
+            offsets.seek(0)
+            for block in iter(partial(offsets.read, _BLOCK_BYTES), b""):
+                file.write(block)
+                checksum = zlib.crc32(block, checksum)
+            file.write(_TRAILER.pack(examples, ids, checksum))
+
+    def _is_intact(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size - _TRAILER.size
+            if size < 0:
+                return False
+            examples, ids, expected = _read_trailer(file)
+            if size != ids * self._dtype.itemsize + (examples + 1) * _OFFSET.itemsize:
+                return False
+            file.seek(0)
+            checksum = 0
+            for start in range(0, size, _BLOCK_BYTES):
+                checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, size - start)), checksum)
+            return checksum == expected
+
+
+def _read_trailer(file: BinaryIO) -> tuple[int, int, int]:
+    file.seek(-_TRAILER.size, os.SEEK_END)
+    return _TRAILER.unpack(file.read(_TRAILER.size))
+
+
+def column_reader(dataset: Dataset, source: Field) -> Callable[[int], Iterator[Column]]:
+    """A function that goes through the series, giving the asked number of examples at a time."""
+    text = plain_text(source)
+    if text is None:
+        return partial(_encode, dataset, source.series, partial(_arrays, source))
+    encode = partial(_encode, dataset, text.series, partial(text_ids, text.vocabulary))
+    fingerprint = dataset.fingerprint(text.series)
+    if fingerprint is None:
+        return encode
+    key = (fingerprint, text.vocabulary.fingerprint)
+    return IdFile(key, id_type(text.vocabulary), partial(encode, _CHUNK)).read
+
+
+def column_of(dataset: Dataset, source: Field, examples: list[Any], indices: list[int]) -> Column:
+    """Encode examples that the caller has fetched. Messages number them by `indices`."""
+    text = plain_text(source)
+    try:
+        return _arrays(source, examples) if text is None else text_ids(text.vocabulary, examples)
+    except ExampleError as error:
+        raise _placed(error, dataset, source.series, indices[error.index]) from None
+
+
+def _arrays(field: Field, examples: list[Any]) -> Arrays:
+    arrays = field.encode(examples)
+    lengths = [field.length(array) for array in arrays]
+    return Arrays(arrays, None if None in lengths else np.array(lengths, np.int32))
+
+
+def _encode(
+    dataset: Dataset, series: str, encode: Callable[[list[Any]], Ragged | Arrays], size: int
+) -> Iterator[Any]:
+    examples = iter(dataset.get_series(series))
+    done = 0
+    while True:
+        chunks: list[Any] = []
+        window = islice(examples, size)
+        while chunk := list(islice(window, _CHUNK)):
+            try:
+                chunks.append(encode(chunk))
+            except ExampleError as error:
+                raise _placed(error, dataset, series, done + error.index) from None
+            done += len(chunk)
+        if not chunks:
+            return
+        yield chunks[0].join(chunks)
+
+
+def _placed(error: ExampleError, dataset: Dataset, series: str, index: int) -> SettingError:
+    problem = error.problems[0]
+    return SettingError(
+        f"example {index + 1} of series '{series}' in dataset '{dataset.name}': {problem.message}",
+        Setting(owner=dataset),
+        hint=problem.hint,
+        location=dataset.locate(series, index),
+    )

@@ -1,0 +1,1 @@
+"""The run folder: its layout, its record of the experiment, and its weights."""

@@ -1,0 +1,196 @@
+"""Weights as safetensors files. INI files name them without the suffix."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from runner.decoders import TextDecoder
+from runner.errors import Problem, Setting, SettingError, did_you_mean
+from runner.graph import Graph, Part
+from runner.run_folder.layout import SUFFIX, weights_file
+from runner.storage import atomic
+from runner.vocabulary import Vocabulary
+
+# Format 2 added the projections of attention with one head, and `allows_empty`.
+_FORMAT_VERSION = 2
+
+
+@dataclass
+class Weights:
+    """Tensors by name, and a fingerprint of the vocabularies of each part that has any.
+
+    Attributes:
+        allows_empty: For each decoder of text, whether its beam may give an empty output.
+        format: The version of the format in which they were stored.
+    """
+
+    tensors: dict[str, Tensor]
+    vocabularies: dict[str, str]
+    origin: str = "the checkpoint"
+    allows_empty: dict[str, bool] = field(default_factory=dict)
+    format: int = _FORMAT_VERSION
+
+    @classmethod
+    def of(cls, graph: Graph, parts: Sequence[Part] | None = None) -> "Weights":
+        tensors = {name: tensor.detach() for name, tensor in graph.weights(parts).items()}
+        chosen = graph.parts if parts is None else parts
+        empty = {part.name: part.allows_empty for part in chosen if isinstance(part, TextDecoder)}
+        return cls(tensors, _fingerprints(chosen), allows_empty=empty)
+
+    @classmethod
+    def read(cls, name: str | Path, setting: Setting | None = None) -> "Weights":
+        path = weights_file(name)
+        if not path.is_file():
+            beside = [str(each).removesuffix(SUFFIX) for each in path.parent.glob(f"*{SUFFIX}")]
+            hint = did_you_mean(str(name), beside)
+            if Path(f"{name}.index").exists():
+                hint = "TensorFlow checkpoints cannot be read; train the model again"
+            raise SettingError(f"there are no weights at '{path}'", setting, hint=hint)
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            version = int(metadata.get("runner_format", _FORMAT_VERSION))
+            vocabularies = json.loads(metadata.get("vocabularies", "{}"))
+            allows_empty = json.loads(metadata.get("allows_empty", "{}"))
+        except (SafetensorError, OSError, ValueError) as error:
+            raise SettingError(f"the weights at '{path}' are damaged: {error}", setting) from None
+        if version > _FORMAT_VERSION:
+            raise SettingError(f"'{path}' needs a later version of runner", setting)
+        return cls(tensors, vocabularies, f"'{path}'", allows_empty, version)
+
+    @classmethod
+    def mean(cls, files: Sequence[Path]) -> "Weights":
+        """The mean of each floating-point tensor. Counters are the first file's."""
+        # A resumed run can hold files of two formats, and the older ones may lack some layers.
+        newest = max(map(cls.read, files), key=lambda weights: weights.format)
+        sums: dict[str, Tensor] = {}
+        for weights in map(cls.read, files):
+            for name, example in newest.tensors.items():
+                if example.is_floating_point():
+                    is_added = name not in weights.tensors and weights.format < newest.format
+                    tensor = _identity_like(example) if is_added else weights.tensors[name]
+                    sums[name] = sums.get(name, 0) + tensor.double()
+        means = {k: (v / len(files)).to(newest.tensors[k].dtype) for k, v in sums.items()}
+        return replace(newest, tensors=newest.tensors | means)
+
+    def write(self, name: str | Path) -> None:
+        path = weights_file(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        metadata = {
+            "runner_format": str(self.format),
+            "allows_empty": json.dumps(self.allows_empty),
+            "vocabularies": json.dumps(self.vocabularies),
+        }
+        tensors = {key: tensor.contiguous().cpu() for key, tensor in self.tensors.items()}
+        # Written by Python, so that a full disk is an OSError like any other.
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            file.writelines(_with_sorted_header(save(tensors, metadata)))
+
+    def load_into(
+        self,
+        graph: Graph,
+        setting: Setting | None = None,
+        parts: Sequence[Part] | None = None,
+        partial: bool = False,
+    ) -> list[str]:
+        """Copy the weights in. If `partial`, some may be absent, and their names are returned."""
+        chosen = graph.parts if parts is None else parts
+        # Another model may have known a shared tensor by another of its names.
+        found = {
+            id(tensor): (part, name)
+            for part in reversed(chosen)
+            for name, tensor in graph.weights([part]).items()
+            if name in self.tensors
+        }
+        wanted = graph.weights(chosen)
+        stored_parts = [part for part, _ in found.values()]
+        added = added_since(self.format, dict.fromkeys(stored_parts))
+        added = {key: tensor for key, tensor in added.items() if key not in found}
+        known = found.keys() | added.keys()
+        absent = [name for name, tensor in wanted.items() if id(tensor) not in known]
+        pairs = [(*found[id(tensor)], tensor) for tensor in wanted.values() if id(tensor) in found]
+        problems = list(self._mismatches(pairs, setting or Setting()))
+        if absent and (not partial or not found):
+            held = dict.fromkeys(name.partition(".")[0] for name in self.tensors)
+            message = f"{self.origin} lacks {summarised(absent)}"
+            hint = f"it holds the parts {', '.join(held)}; a part's name is its prefix"
+            problems.append(Problem(message, setting or Setting(), hint))
+        if problems:
+            raise SettingError.gather(problems)
+        with torch.no_grad():
+            for _, name, tensor in pairs:
+                tensor.copy_(self.tensors[name])
+            for tensor in added.values():
+                tensor.copy_(_identity_like(tensor))
+        for part in chosen:
+            if isinstance(part, TextDecoder) and part.name in self.allows_empty:
+                part.allows_empty = self.allows_empty[part.name]
+        return absent
+
+    def _mismatches(
+        self, pairs: list[tuple[Part, str, Tensor]], setting: Setting
+    ) -> Iterator[Problem]:
+        """The first mismatch of each part."""
+        fingerprints = _fingerprints(dict.fromkeys(part for part, _, _ in pairs))
+        blamed = set()
+        for part, name, tensor in pairs:
+            stored, own = self.tensors[name], fingerprints.get(part.name)
+            if stored.shape != tensor.shape:
+                message = (
+                    f"{self.origin} has '{name}' of shape {list(stored.shape)}, "
+                    f"but the model's is {list(tensor.shape)}"
+                )
+            elif own is not None and self.vocabularies.get(part.name, own) != own:
+                message = f"{self.origin} was trained with another vocabulary in '{part.name}'"
+            else:
+                continue
+            if part not in blamed:
+                blamed.add(part)
+                here = Setting(part, remark="the part is defined here")
+                placed = setting.argument is not None
+                yield Problem(message, setting if placed else here, related=(here,) * placed)
+
+
+def summarised(names: Sequence[str]) -> str:
+    shown = ", ".join(f"'{name}'" for name in names[:3])
+    return shown + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _with_sorted_header(stored: bytes) -> list[bytes | memoryview]:
+    """Equal weights must give equal bytes, and safetensors writes metadata in a random order."""
+    end = 8 + int.from_bytes(stored[:8], "little")
+    header = json.dumps(json.loads(stored[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # The tensors stay aligned.
+    return [len(header).to_bytes(8, "little"), header, memoryview(stored)[end:]]
+
+
+def added_since(version: int, parts: Iterable[Part]) -> dict[int, Tensor]:
+    """The parameters, by their `id`, that a file of this format version may lack."""
+    return {
+        id(parameter): parameter
+        for part in parts
+        for module in part.modules()
+        if getattr(module, "added_in_format", 0) > version
+        for parameter in module.parameters()
+    }
+
+
+def _identity_like(tensor: Tensor) -> Tensor:
+    """The weight or bias with which a linear layer leaves its input as it is."""
+    return torch.eye(len(tensor)) if tensor.ndim == 2 else torch.zeros_like(tensor)
+
+
+def _fingerprints(parts: Iterable[Part]) -> dict[str, str]:
+    found = {}
+    for part in parts:
+        used = getattr(part, "vocabularies", None) or [getattr(part, "vocabulary", None)]
+        if prints := [each.fingerprint for each in used if isinstance(each, Vocabulary)]:
+            found[part.name] = " ".join(prints)
+    return found

@@ -1,0 +1,170 @@
+"""Runners that give labels, numbers, or the output of a plain torch module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.arguments import Count
+from runner.decoders import Classifier, CTCDecoder, ModuleDecoder, SequenceRegressor
+from runner.errors import Setting, SettingError, did_you_mean
+from runner.graph import Fetch, States
+from runner.runners._base import Postprocess, Runner
+from runner.runners._text import GreedyRunner, XentRunner
+
+# Each loss as a class and as a function, and the score at which both classes are equally likely.
+_BINARY_LOSSES = (
+    (nn.BCEWithLogitsLoss, nn.functional.binary_cross_entropy_with_logits, 0.0),
+    (nn.BCELoss, nn.functional.binary_cross_entropy, 0.5),
+)
+
+
+class LabelRunner(GreedyRunner):
+    """A labeler's label for each token of the input. Logs the cross-entropy a label as `loss`.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: A labeler, or any other decoder that outputs tokens.
+        postprocess: Maps a batch of outputs to as many others.
+    """
+
+    _loss_names = ("loss",)
+
+
+class LogitsRunner(Runner):
+    """A classifier's score of each entry of its vocabulary, joined by commas into one token.
+
+    Logs `train_loss` and `runtime_loss`.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: The classifier.
+        normalize: Give probabilities, not logits.
+        pick_index: Give only the score of the label with this id.
+        pick_value: Give only the score of this label.
+    """
+
+    def __init__(
+        self,
+        output_series: str,
+        decoder: Classifier,
+        normalize: bool = True,
+        pick_index: Count | None = None,
+        pick_value: str | None = None,
+    ) -> None:
+        words = decoder.vocabulary.words
+        if pick_value is not None:
+            if pick_index is not None:
+                raise SettingError("give either pick_index or pick_value, not both", "pick_value")
+            if pick_value not in words:
+                message = f"'{decoder.name}' has no label '{pick_value}'"
+                raise SettingError(message, "pick_value", hint=did_you_mean(pick_value, words))
+            pick_index = words.index(pick_value)
+        elif pick_index is not None and pick_index >= len(words):
+            message = f"the labels of '{decoder.name}' have ids up to {len(words) - 1}"
+            raise SettingError(message, "pick_index")
+        losses = {"train_loss": decoder.train_loss, "runtime_loss": decoder.runtime_loss}
+        super().__init__(output_series, decoder, decoder.logits, losses)
+        self.normalize, self.pick_index = normalize, pick_index
+
+    def outputs(self, value: Tensor) -> list[list[str]]:
+        scores = value.softmax(dim=1) if self.normalize else value
+        if self.pick_index is not None:
+            scores = scores[:, self.pick_index, None]
+        return [[",".join(map(str, row))] for row in scores.numpy(force=True)]
+
+
+class RegressionRunner(Runner):
+    """A regressor's numbers, as a list for each example. Logs their mean squared error as `mse`.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: The regressor.
+        postprocess: Maps a batch of outputs to as many others.
+    """
+
+    def __init__(
+        self, output_series: str, decoder: SequenceRegressor, postprocess: Postprocess | None = None
+    ) -> None:
+        losses = {"mse": decoder.cost}
+        super().__init__(output_series, decoder, decoder.predictions, losses, postprocess)
+
+    def outputs(self, value: Tensor) -> list[list[float]]:
+        return value.tolist()
+
+
+class PerplexityRunner(XentRunner):
+    """For each reference, e to the mean cross-entropy of its tokens. Logs `xent`.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: An autoregressive decoder or a labeler.
+    """
+
+    def outputs(self, value: tuple[Tensor, Tensor]) -> list[float]:  # type: ignore[override]
+        xents, mask = value
+        return ((xents * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)).exp().tolist()
+
+
+class CTCDebugRunner(Runner):
+    """The likeliest token of each frame, or `<BLANK>`, with nothing merged.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: The CTC decoder.
+    """
+
+    def __init__(self, output_series: str, decoder: CTCDecoder) -> None:
+        super().__init__(output_series, decoder, decoder.frames)
+        self._classes = [*decoder.vocabulary.words, "<BLANK>"]
+
+    def outputs(self, value: States) -> list[list[str]]:
+        best = value.values.argmax(dim=2).masked_fill(~value.mask, -1)
+        return [[self._classes[index] for index in row if index >= 0] for row in best.tolist()]
+
+
+class ModuleRunner(Runner):
+    """The module's output, as an array for each example. Logs `loss`.
+
+    An ensemble gives the mean of its modules' outputs.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: The module.
+        argmax: Give the number of the greatest class instead. Classes are on axis 1, as for
+            torch's losses. Under binary cross-entropy, a single score gives 0 or 1.
+        postprocess: Maps a batch of outputs to as many others.
+    """
+
+    def __init__(
+        self,
+        output_series: str,
+        decoder: ModuleDecoder,
+        argmax: bool = False,
+        postprocess: Postprocess | None = None,
+    ) -> None:
+        fetch = Fetch.across_models(_mean, outputs=decoder)
+        super().__init__(output_series, decoder, fetch, {"loss": decoder.cost}, postprocess)
+        self.argmax, self._loss = argmax, decoder.loss
+
+    def outputs(self, value: Tensor) -> list[Any]:
+        if self.argmax and value.shape[1:] in ((), (1,)):
+            return (value.flatten() > self._threshold()).long().tolist()
+        return value.argmax(dim=1).tolist() if self.argmax else list(value.cpu().numpy())
+
+    def _threshold(self) -> float:
+        for kind, function, threshold in _BINARY_LOSSES:
+            if isinstance(self._loss, kind) or self._loss is function:
+                return threshold
+        raise SettingError(
+            "the module gives one number for an example, so there are no classes to choose from",
+            Setting(self, "argmax"),
+            hint="give it an output for each class, or use torch.nn.BCEWithLogitsLoss",
+        )
+
+
+def _mean(outputs: list[Any]) -> Tensor:
+    tensors = [each[0] if isinstance(each, tuple) else each for each in outputs]
+    if len(tensors) == 1 and not tensors[0].is_floating_point():
+        return tensors[0]
+    return torch.stack(tensors).float().mean(dim=0)

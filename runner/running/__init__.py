@@ -1,0 +1,1 @@
+"""Runs a model over a dataset: for validation, for test sets and for new input."""

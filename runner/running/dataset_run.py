@@ -1,0 +1,366 @@
+"""Runs a model's runners over a dataset, and scores their outputs."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from runner.assembly import Assembly, Evaluation
+from runner.dataset import BatchingScheme, Dataset
+from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, Classifier, SequenceLabeler
+from runner.errors import Problem, Setting, SettingError
+from runner.feeding import Batch, Corpus, Field, Tokens
+from runner.graph import Node, fields_of
+from runner.nn import fixed_weights
+from runner.runners import Runner
+from runner.running.limits import (
+    Cut,
+    find_cuts,
+    halved,
+    overlong_problems,
+    tagged_fields,
+    unsplittable_problems,
+)
+from runner.search import after_training
+from runner.vocabulary import IGNORED, as_tokens, whole_label
+from runner.workers import Workers
+
+_Pairs = tuple[list[Any], list[Any]]
+
+_SHOWN_EXAMPLES = 20
+
+Outputs = dict[str, list[Any]]
+
+
+def as_trained_on(runner: Runner, outputs: list[Any], references: list[Any]) -> _Pairs:
+    """Outputs and references as training sees labels: classes are whole, and -100 is left out."""
+    decoder = runner.decoder
+    if not isinstance(decoder, Classifier | SequenceLabeler) or runner.fetch is not decoder.decoded:
+        return outputs, references
+    predicted, wanted = (
+        [tokens for tokens in map(as_tokens, side) if tokens is not None]
+        for side in (outputs, references)
+    )
+    if not len(predicted) == len(wanted) == len(outputs):
+        return outputs, references  # They are not all text, as after some postprocessors.
+    if isinstance(decoder, Classifier):
+        predicted, wanted = ([[whole_label(each)] for each in side] for side in (predicted, wanted))
+        if any(" " in label for (label,) in [*predicted, *wanted]):
+            outputs, references = predicted, wanted
+    if not any(IGNORED in labels for labels in wanted):
+        return outputs, references
+    kept = [_without_ignored(*pair) for pair in zip(predicted, wanted, strict=True)]
+    kept = [(output, reference) for output, reference in kept if output or reference]
+    return [output for output, _ in kept], [reference for _, reference in kept]
+
+
+def _without_ignored(output: list[str], reference: list[str]) -> _Pairs:
+    ignored = {place for place, label in enumerate(reference) if label == IGNORED}
+    return (
+        [label for place, label in enumerate(output) if place not in ignored],
+        [label for label in reference if label != IGNORED],
+    )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    while error is not None:
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if exhausted or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
+            return True
+        error = error.__cause__
+    return False
+
+
+def explain_out_of_memory(
+    assembly: Assembly, dataset: Dataset, batch: Batch, step: int | None
+) -> Problem:
+    """Without a step, it happened outside training."""
+    scheme = assembly.batching(dataset, training=step is not None)
+    sizes = ("batch_size", "batch_tokens", "bucket_batch_sizes")
+    key = next(each for each in sizes if getattr(scheme, each) is not None)
+    hint = f"lower {key}, and raise the trainer's batches_per_update to make up for it"
+    if step is None:
+        hint = f"lower {key}" if dataset.batching else "set a smaller runners_batch_size"
+    longest = max((int(each.max()) for each in batch.lengths.values()), default=None)
+    return Problem(
+        f"out of memory{f' at step {step},' if step else ''} on a batch of {len(batch)}"
+        + (f" with up to {longest} positions" if longest else "")
+        + f": {name_examples([batch], dataset)}",
+        Setting(dataset.batching, key),
+        hint,
+    )
+
+
+def name_examples(batches: Sequence[Batch], dataset: Dataset) -> str:
+    numbers = sorted(int(index) + 1 for batch in batches for index in batch.indices)
+    more = f" and {len(numbers) - _SHOWN_EXAMPLES} more" if len(numbers) > _SHOWN_EXAMPLES else ""
+    return f"examples {', '.join(map(str, numbers[:_SHOWN_EXAMPLES]))}{more} of '{dataset.name}'"
+
+
+@dataclass
+class RunnerResult:
+    """What one runner made of a dataset: an output for each example, and its mean losses."""
+
+    output_series: str
+    outputs: list[Any]
+    losses: dict[str, float]
+
+
+@dataclass
+class _Tally:
+    outputs: dict[int, Any] = field(default_factory=dict)
+    losses: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def add_loss(self, name: str, total: float, size: float) -> None:
+        before = self.losses.get(name, (0.0, 0.0))
+        self.losses[name] = before[0] + total, before[1] + size
+
+
+class DatasetRun:
+    """A dataset, encoded once for the runners and losses whose series it has."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        dataset: Dataset,
+        runners: Sequence[Runner] | None = None,
+        with_losses: bool = True,
+    ) -> None:
+        self.assembly, self.dataset = assembly, dataset
+        candidates = assembly.runners if runners is None else runners
+        self.runners = [runner for runner in candidates if self._can_compute(runner.fetch)]
+        self._losses = [
+            {name: node for name, node in each.losses.items() if self._can_compute(node)}
+            if with_losses
+            else {}
+            for each in self.runners
+        ]
+        losses = (node for each in self._losses for node in each.values())
+        self._nodes = list(dict.fromkeys([*(runner.fetch for runner in self.runners), *losses]))
+        self.fields: list[Field] = fields_of(self._nodes)
+        with assembly.blaming(dataset, f"reading '{dataset.name}'"):
+            self.corpus = Corpus(dataset, self.fields)
+
+    @cached_property
+    def cuts(self) -> list[Cut]:
+        """The examples whose input does not reach the model as a whole."""
+        cuts = {}
+        for runner in self.runners:
+            for cut in find_cuts([runner.fetch], self.corpus):
+                in_pieces = cut.field in tagged_fields(runner)
+                cuts[cut.field, in_pieces] = replace(cut, in_pieces=in_pieces)
+        return list(cuts.values())
+
+    def refusals(self) -> list[Problem]:
+        """An error for the examples that are too long to get a whole output."""
+        overlong = overlong_problems(self._nodes, self.corpus)
+        return [*overlong, *unsplittable_problems(self.cuts, self.dataset)]
+
+    def run(
+        self,
+        workers: Workers | None = None,
+        progress: Callable[[int], None] | None = None,
+        int8: bool = False,
+        trained: bool = False,
+    ) -> list[RunnerResult]:
+        """Each runner's result.
+
+        Args:
+            workers: Those who share the batches.
+            progress: Is told how many examples are done.
+            int8: Compute linear layers in 8 bits.
+            trained: No training follows, so searches may take larger batches and shortcuts.
+        """
+        workers = workers or Workers()
+        scheme = self.assembly.batching(self.dataset)
+        batches = self.corpus.batches(self._enlarged(scheme) if trained else scheme)
+        own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
+        reading = self.assembly.blaming(self.dataset, f"reading '{self.dataset.name}'")
+        with reading, fixed_weights(int8), after_training(trained):
+            if problems := self.refusals():
+                raise SettingError.gather(problems)
+            tallies = self._tally(own, progress)
+        results = self._results(workers.gather(tallies))
+        for runner, result in zip(self.runners, results, strict=True):
+            cuts = [cut for cut in self.cuts if cut.field in tagged_fields(runner)]
+            if indices := sorted({index for cut in cuts for index in cut.indices}):
+                whole = self._tagged_in_pieces(runner, indices, int8, trained)
+                for index, output in zip(indices, whole, strict=True):
+                    result.outputs[index] = output
+        return results
+
+    def run_on(self, indices: Sequence[int]) -> list[RunnerResult]:
+        """The same for a few examples, given in rising order."""
+        return self._results([self._tally([self.corpus.take(indices)], None)])
+
+    def _tagged_in_pieces(
+        self, runner: Runner, indices: list[int], int8: bool, trained: bool
+    ) -> list[Any]:
+        """Each example is halved. The inference on the halves halves those that are still cut."""
+        pieces, counts = halved(self.dataset.subset(indices), runner)
+        plain = copy.copy(runner)
+        plain.postprocess = None
+        dataset_run = DatasetRun(self.assembly, pieces, [plain], with_losses=False)
+        if len(pieces) == len(indices):
+            dataset_run.cuts = []  # Only single tokens are left, and each of them gets its tag.
+        tags = iter(dataset_run.run(int8=int8, trained=trained)[0].outputs)
+        joined = [list(chain.from_iterable(islice(tags, count))) for count in counts]
+        with self.assembly.blaming(runner, f"making series '{runner.output_series}'"):
+            return _postprocessed(runner, joined)
+
+    def _enlarged(self, scheme: BatchingScheme) -> BatchingScheme:
+        """A step of a search has a fixed cost, which more rows share."""
+        is_text = all(isinstance(each, Tokens) for each in self.fields)
+        if scheme.batch_tokens is None or self.dataset.batching is not None or not is_text:
+            return scheme
+        growth = min(map(_batch_growth, self.runners), default=1)
+        return BatchingScheme(batch_tokens=scheme.batch_tokens * growth)
+
+    def _can_compute(self, node: Node) -> bool:
+        return all(each.series in self.dataset for each in fields_of([node]))
+
+    @torch.no_grad()
+    def _tally(
+        self, batches: Iterable[Batch], progress: Callable[[int], None] | None
+    ) -> list[_Tally]:
+        assembly, done = self.assembly, 0
+        tallies = [_Tally() for _ in self.runners]
+        for graph in assembly.graph, *assembly.replicas:
+            graph.eval()
+        for batch in batches:
+            computed = self._compute(batch)
+            values = dict(zip(self._nodes, computed, strict=True))
+            for runner, losses, tally in zip(self.runners, self._losses, tallies, strict=True):
+                with assembly.blaming(runner, f"making series '{runner.output_series}'"):
+                    outputs = _outputs(runner, values[runner.fetch], len(batch))
+                    tally.outputs.update(zip(batch.indices.tolist(), outputs, strict=True))
+                    for name, node in losses.items():
+                        tally.add_loss(name, *map(float, values[node]))
+            done += len(batch)
+            if progress is not None:
+                progress(done)
+        return tallies
+
+    def _compute(self, batch: Batch) -> list[Any]:
+        assembly = self.assembly
+        with assembly.hardware.autocast(), assembly.blaming(None, "running the model"):
+            try:
+                return assembly.graph(
+                    batch.to(assembly.hardware.device), self._nodes, assembly.replicas
+                )
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                problem = explain_out_of_memory(assembly, self.dataset, batch, None)
+                raise SettingError.gather([problem]) from None
+
+    def _results(self, by_worker: list[list[_Tally]]) -> list[RunnerResult]:
+        results = []
+        for runner, tally, *others in zip(self.runners, *by_worker, strict=True):
+            for other in others:
+                tally.outputs.update(other.outputs)
+                for name, loss in other.losses.items():
+                    tally.add_loss(name, *loss)
+            outputs = [tally.outputs[index] for index in sorted(tally.outputs)]
+            means = {name: total / (size or 1) for name, (total, size) in tally.losses.items()}
+            results.append(RunnerResult(runner.output_series, outputs, means))
+        return results
+
+
+class SeriesView(Mapping[str, list[Any]]):
+    """A dataset's series as lists, each read when it is first asked for."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._read: Outputs = {}
+
+    def __getitem__(self, series: str) -> list[Any]:
+        if series not in self._read:
+            self._read[series] = list(self._dataset.get_series(series))
+        return self._read[series]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dataset.series)
+
+    def __len__(self) -> int:
+        return len(self._dataset.series)
+
+
+def output_series(assembly: Assembly, dataset: Dataset, results: list[RunnerResult]) -> Outputs:
+    """The runners' series, and those that `[main] postprocess` makes of them."""
+    outputs = {result.output_series: result.outputs for result in results}
+    for index, (series, function) in enumerate(assembly.main.postprocess or ()):
+        with assembly.blaming(_known(assembly, function), f"making series '{series}'"):
+            outputs[series] = list(function(SeriesView(dataset), outputs))
+            _require_count(outputs[series], len(dataset), Setting(None, "postprocess", (index,)))
+    return outputs
+
+
+def can_evaluate(evaluation: Evaluation, dataset: Dataset, produced: Iterable[str]) -> bool:
+    has_references = evaluation.reference in dataset or not evaluation.needs_references
+    return evaluation.output in produced and has_references
+
+
+def metrics_of(
+    assembly: Assembly, dataset: Dataset, results: list[RunnerResult], outputs: Outputs
+) -> dict[str, float]:
+    metrics = {
+        f"{result.output_series}/{name}": value
+        for result in results
+        for name, value in result.losses.items()
+    }
+    inputs = SeriesView(dataset)
+    runners = {runner.output_series: runner for runner in assembly.runners}
+    for each in assembly.evaluations:
+        if len(dataset) and can_evaluate(each, dataset, outputs):
+            try:
+                references = inputs[each.reference] if each.needs_references else None
+                hypotheses = outputs[each.output]
+                if references is not None and each.output in runners:
+                    hypotheses, references = as_trained_on(
+                        runners[each.output], hypotheses, references
+                    )
+                metrics[each.name] = float(each.evaluator(hypotheses, references))
+            except Exception as error:
+                raise assembly.failure(
+                    error,
+                    f"computing {each.name} on '{dataset.name}'",
+                    Setting(None, "evaluation", (each.index,)),
+                ) from error
+    return metrics
+
+
+def _batch_growth(runner: Runner) -> int:
+    decoder = runner.decoder
+    if isinstance(decoder, BeamSearchDecoder):
+        return 2 if decoder.beam_size <= 8 else 1
+    return (
+        4 if isinstance(decoder, AutoregressiveDecoder) and runner.fetch is decoder.decoded else 1
+    )
+
+
+def _outputs(runner: Runner, value: Any, size: int) -> list[Any]:
+    outputs = list(runner.outputs(value))
+    _require_count(outputs, size, Setting(runner))
+    return _postprocessed(runner, outputs)
+
+
+def _postprocessed(runner: Runner, outputs: list[Any]) -> list[Any]:
+    if runner.postprocess is None:
+        return outputs
+    processed = list(runner.postprocess(outputs))
+    _require_count(processed, len(outputs), Setting(runner, "postprocess"))
+    return processed
+
+
+def _require_count(outputs: list[Any], size: int, setting: Setting) -> None:
+    if len(outputs) != size:
+        raise SettingError(f"this gives {len(outputs)} outputs for {size} examples", setting)
+
+
+def _known(assembly: Assembly, function: object) -> object:
+    return function if assembly.builder.section_of(function) else None

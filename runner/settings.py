@@ -1,0 +1,158 @@
+"""The keys of `[main]`."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
+
+from runner.arguments import Constraint, Count, NonEmpty, PositiveInt, Range
+from runner.dataset import Dataset
+from runner.encoders import EmbeddedFactorSequence
+from runner.evaluators import Evaluator
+from runner.runners import Runner
+from runner.trainers import Trainer
+
+_DURATION = re.compile(r"(?:(\d{1,9})d)?(?:(\d{1,9})h)?(?:(\d{1,9})m)?(?:(\d{1,9})s)?")
+
+T = TypeVar("T")
+Metric = Evaluator | Callable[[Any, Any], Any]
+DEFAULT_SEED = 2574600
+
+# Running a trained model builds none of these, so it needs none of their files.
+TRAINING_KEYS = (
+    "trainer",
+    "train_dataset",
+    "val_dataset",
+    "test_datasets",
+    "initial_variables",
+    "visualize_embeddings",
+)
+
+
+def _seconds(text: str) -> int:
+    """0 if the text is no duration."""
+    match = _DURATION.fullmatch(text)
+    amounts = match.groups(default="0") if match else ()
+    return sum(int(each) * unit for each, unit in zip(amounts, (86400, 3600, 60, 1), strict=False))
+
+
+class _Duration(Constraint):
+    def violation(self, value: str) -> str | None:
+        return None if _seconds(value) else 'a number of steps, or a time such as "1h30m" or "45s"'
+
+
+Period = PositiveInt | Annotated[str, _Duration()]
+
+
+class Timer:
+    def __init__(self, period: int | str) -> None:
+        self._steps = period if isinstance(period, int) else None
+        self._seconds = 0 if isinstance(period, int) else _seconds(period)
+        self.restart()
+
+    def is_due(self, step: int) -> bool:
+        if self._steps is not None:
+            return step % self._steps == 0
+        return self.elapsed >= self._seconds
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._since
+
+    def restart(self, elapsed: float = 0.0) -> None:
+        self._since = time.monotonic() - elapsed
+
+
+@dataclass(kw_only=True)
+class Main:
+    """The section `[main]`, once it is built.
+
+    Args:
+        output: The run folder.
+        runners: What makes the output series.
+        evaluation: Entries `(series, evaluator)` or `(output, reference, evaluator)`. The last is
+            the main metric; without any, that is the last runner's first loss.
+        postprocess: Pairs `(series, function)`. The function gets dicts of all input and output
+            series.
+        name: The log's heading.
+        batch_size: Examples in a batch, for datasets without `batching`.
+        batch_tokens: Tokens in a batch, in place of `batch_size`. With neither, it is 2048.
+        runners_batch_size: Takes the place of `batch_size` or `batch_tokens` outside training.
+        random_seed: One seed gives one model, on one CPU and thread count.
+        device: "cpu", "cuda" or the like of "cuda:1". "auto" is a GPU if there is one.
+        precision: What it computes in; weights are always float32. "auto" is bfloat16 where the
+            hardware has it, else float16 on a GPU and float32 on a CPU. For a model that reads or
+            predicts numbers other than pixels, it is float32.
+        threads: How many CPU threads torch uses; by default its own choice.
+        compile: Train blocks through `torch.compile`. It needs a C++ compiler, and is for GPUs.
+        recompute_activations: Run each block again in the backward pass: less memory, more time.
+        trainer: One or a list. Each updates in every step, one after another.
+        train_dataset: Needed unless every trainer has its own `dataset`. Its passes are epochs.
+        val_dataset: One or a list. The last chooses checkpoints.
+        test_datasets: Run after training; their `outputs` are written.
+        epochs: End after this many epochs. One of this, `max_steps` and `patience` is needed.
+        max_steps: End after this many steps.
+        patience: End after this many validations without a new best.
+        logging_period: How often to log: in steps, or a time such as "1h30m".
+        validation_period: How often to validate, in steps or time. It also does so at the end.
+        checkpoint_period: How often to save, in steps or time. It also does after each validation.
+        save_n_best: How many of the best weights are kept; by default 1.
+        average_checkpoints: Average the best weights, and use the result for tests and runs.
+        minimize_metric: Whether a lower main metric is better; by default the evaluator decides.
+        val_preview_input_series: The input series shown at each validation; by default all.
+        val_preview_output_series: The output series shown at each validation; by default all.
+        val_preview_num_examples: How many examples are shown at each validation.
+        initial_variables: Weights to start from. Parts that they lack start at random.
+        visualize_embeddings: Embedded sequences for TensorBoard's projector.
+        overwrite_output_dir: Move an earlier run to `previous/N/`, as `--overwrite` does.
+        train_start_offset: Examples to skip in the first epoch, in whole batches.
+    """
+
+    output: Annotated[str, NonEmpty()]
+    runners: Annotated[list[Runner | list[Runner]], NonEmpty()]
+    evaluation: list[tuple[str, Metric] | tuple[str, str, Metric]] = field(default_factory=list)
+    postprocess: list[tuple[str, Callable[[Any, Any], Any]]] | None = None
+    name: str | None = None
+    batch_size: PositiveInt | None = None
+    batch_tokens: PositiveInt | None = None
+    runners_batch_size: PositiveInt | None = None
+    random_seed: int | None = DEFAULT_SEED
+    device: str = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    threads: Annotated[int, Range(at_least=1, at_most=1024)] | None = None
+    compile: bool = False
+    recompute_activations: bool = False
+
+    trainer: Trainer | Annotated[list[Trainer], NonEmpty()]
+    train_dataset: Dataset | None = None
+    val_dataset: Dataset | list[Dataset] | None = None
+    test_datasets: list[Dataset] | None = None
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    patience: PositiveInt | None = None
+    logging_period: Period = 20
+    validation_period: Period = 500
+    checkpoint_period: Period = "10m"
+    save_n_best: PositiveInt | None = None
+    average_checkpoints: bool = False
+    minimize_metric: bool | None = None
+    val_preview_input_series: list[str] | None = None
+    val_preview_output_series: list[str] | None = None
+    val_preview_num_examples: Count = 15
+    initial_variables: str | list[str] | None = None
+    visualize_embeddings: list[EmbeddedFactorSequence] | None = None
+    overwrite_output_dir: bool = False
+    train_start_offset: Count = 0
+
+
+@dataclass(kw_only=True)
+class DataMain:
+    """The `[main]` of the second file of `runner run exp.ini data.ini`."""
+
+    test_datasets: Annotated[list[Dataset], NonEmpty()]
+    variables: Annotated[list[str], NonEmpty()] | None = None
+
+
+def listed(value: T | list[T] | None) -> list[T]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]

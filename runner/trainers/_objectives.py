@@ -1,0 +1,78 @@
+"""Objectives: the terms of the sum that a trainer minimises."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from runner.arguments import Range
+from runner.decoders import AutoregressiveDecoder, BaseDecoder, Exposed
+from runner.errors import Setting, SettingError
+from runner.graph import Fetch, Loss, Node, Part
+
+Weight = Annotated[float, Range(above=float("-inf"), below=float("inf"))]
+
+
+class Objective:
+    """The mean of a `Loss`, times a weight.
+
+    Args:
+        decoder: The part that it trains, after which it is logged.
+        loss: The node that gives the `Loss`.
+        weight: None means 1.
+
+    Attributes:
+        companions: Other objectives, which a trainer minimises along with this one.
+    """
+
+    kind_description = "an objective"
+    _label = "cost"
+    companions: Sequence["Objective"] = ()
+
+    def __init__(self, decoder: Part, loss: Node, weight: Weight | None = None) -> None:
+        self.decoder, self.loss = decoder, loss
+        self.weight = 1.0 if weight is None else weight
+
+    @property
+    def name(self) -> str:
+        return f"{self.decoder.name}/{self._label}"
+
+
+class CostObjective(Objective):
+    """A decoder's own cost, such as its cross-entropy, times a weight."""
+
+    def __init__(self, decoder: BaseDecoder, weight: Weight | None = None) -> None:
+        super().__init__(decoder, decoder.cost, weight)
+
+
+class ExposedValueObjective(Objective):
+    """An exposed value, summed at each position and averaged over those that are not padding.
+
+    Args:
+        part: An encoder, or a decoder, which then reads the reference.
+        value: The value's name. An attention's weights have the attention's name.
+        function: Applies to each number first, such as `torch.square` or `torch.special.entr`.
+        weight: None means 1. A negative weight makes the value grow.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        value: str,
+        function: Callable[..., Tensor] | None = None,
+        weight: Weight | None = None,
+    ) -> None:
+        source = part.train_trace if isinstance(part, AutoregressiveDecoder) else part
+        super().__init__(part, Fetch(self._loss, source=source), weight)
+        self.function, self._label = function, value
+
+    def _loss(self, source: Any) -> Loss:
+        exposed = Exposed.find(source, self._label, Setting(self, "value"))
+        values = exposed.or_zero(exposed.values.float())
+        if self.function is not None:
+            mapped = self.function(values)
+            if getattr(mapped, "shape", None) != values.shape:
+                message = f"this must give a tensor of its argument's shape, {list(values.shape)}"
+                raise SettingError(message, Setting(self, "function"))
+            values = exposed.or_zero(mapped)
+        return Loss(values.sum(), exposed.mask.sum())

@@ -1,0 +1,1 @@
+"""Training: the plan, one step, the loop, its checkpoints and its listeners."""

@@ -1,0 +1,254 @@
+"""The forward and backward passes of training, over any number of batches and workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from runner.errors import Setting, SettingError
+from runner.feeding import Batch
+from runner.graph import Graph, Loss
+from runner.hardware import Hardware
+from runner.monitoring import not_recording
+from runner.nn import Block, map_tensors
+from runner.trainers import Objective
+from runner.workers import Workers
+
+T = TypeVar("T")
+
+_KINDS = (Block, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+_LEADS = {"cuda": 2}
+# A float16 gradient that is not finite under so small a loss scale is no overflow.
+_LOWEST_SCALE = 2.0**-10
+
+
+class Readback(Generic[T]):
+    """A tree of tensors, on its way to the host."""
+
+    def __init__(self, tree: T, device: torch.device) -> None:
+        self._tree, self._arrival = tree, None
+        if device.type == "cuda":
+            self._tree = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True), tree)
+            self._arrival = torch.cuda.current_stream(device).record_event()
+
+    def wait(self) -> T:
+        """The tree. This waits for the work that was queued before the copy, and for no other."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._tree
+
+
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The outermost ones, each once."""
+    if isinstance(module, _KINDS):
+        return [module]
+    return list(dict.fromkeys(block for child in module.children() for block in blocks_of(child)))
+
+
+class BlockOptions:
+    def __init__(self, model: nn.Module, compile: bool, recompute: bool) -> None:
+        self._blocks = blocks_of(model) if compile or recompute else []
+        self._compile, self._recompute = compile, recompute
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """For a forward pass and its backward pass."""
+        for block in self._blocks:
+            block.forward = partial(self._forward, block)
+        try:
+            with _compiling_once() if self._compile else nullcontext():
+                yield
+        finally:
+            for block in self._blocks:
+                del block.forward
+
+    def _forward(self, block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        forward = type(block).forward
+        if not torch.is_grad_enabled():  # A search would be compiled for each of its states.
+            return forward(block, *arguments, **keywords)
+        run = partial(_compiled(forward) if self._compile else forward, block, **keywords)
+        if self._recompute:
+            return checkpoint(run, *arguments, use_reentrant=False, context_fn=_channels_once)
+        return run(*arguments)
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """All layers of one class share their compiled code, for any batch size and length."""
+    return torch.compile(forward, dynamic=True)
+
+
+@contextmanager
+def _compiling_once() -> Iterator[None]:
+    """Turn off what would compile a block again for a later batch, if torch still has it."""
+    import torch._dynamo.config
+    import torch._inductor.config
+    import torch.fx.experimental._config
+
+    with ExitStack() as stack:
+        for config, name, value in (
+            # Sizes that are equal in the first batch would have to stay so.
+            (torch.fx.experimental._config, "use_duck_shape", False),
+            (torch._dynamo.config, "specialize_float", True),
+            (torch._inductor.config, "triton.mix_order_reduction", False),
+        ):
+            if hasattr(config, name):
+                stack.enter_context(config.patch({name: value}))
+        yield
+
+
+def _channels_once() -> tuple[Any, Any]:
+    return nullcontext(), not_recording()
+
+
+def values_of(parameter: Tensor) -> Tensor:
+    """The numbers of a gradient, to be changed in place."""
+    assert parameter.grad is not None
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+        return parameter.grad.values()
+    return parameter.grad
+
+
+def scale_all(gradients: Sequence[Tensor], factor: Tensor) -> None:
+    if hasattr(torch, "_foreach_mul_"):
+        torch._foreach_mul_(list(gradients), factor)
+    else:
+        for gradient in gradients:
+            gradient.mul_(factor)
+
+
+class Engine:
+    """What the trainers of one run share.
+
+    Attributes:
+        updates: How many updates all of them have made.
+        planned_updates: How many the run will have, if that is set.
+        lead: How many steps the host may queue before it reads the numbers of the first.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        hardware: Hardware,
+        workers: Workers,
+        planned_updates: int | None,
+        compile: bool = False,
+        recompute: bool = False,
+        frozen_norms: Sequence[nn.Module] = (),
+        rehearsal: bool = False,
+    ) -> None:
+        self.graph, self.hardware, self.workers = graph, hardware, workers
+        self.updates, self.planned_updates = 0, planned_updates
+        self.scaler = torch.amp.GradScaler(
+            hardware.device.type,
+            # A rehearsal has one try, which must not be lost to an overflow.
+            init_scale=_LOWEST_SCALE if rehearsal else 2.0**16,
+            enabled=hardware.dtype == torch.float16,
+        )
+        self._frozen_norms = frozen_norms
+        self.lead = _LEADS.get(hardware.device.type, 0)
+        self._spoiled = torch.zeros((), device=hardware.device)
+        self._blocks = BlockOptions(graph, compile, recompute)
+        self._parameters = list(graph.parameters())
+        self._model: nn.Module = graph
+        if workers.size > 1:
+            # Each trainer of a multitask run leaves the others' parts unused.
+            self._model = DistributedDataParallel(graph, find_unused_parameters=True)
+
+    def spoiled_by(self, watched: Tensor) -> Tensor:
+        """On the device, 1 if this or an earlier number was not finite, which ends all updates."""
+        return self._spoiled.add_(~watched.isfinite()).clamp_(max=1)
+
+    def is_at_lowest_scale(self) -> Tensor:
+        """On the device, whether float16's loss scale has fallen as far as can help."""
+        return self.scaler.scale(torch.ones((), device=self.hardware.device)) <= _LOWEST_SCALE
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def backward(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
+        """Leave the gradient of the objectives' weighted means over all batches and workers.
+
+        Returns each objective's total and size, as [objectives, 2].
+        """
+        sizes = None
+        if len(batches) > 1 and len(objectives) > 1:
+            sizes = self._sizes_ahead(objectives, batches)
+        for norm in self._frozen_norms:
+            norm.eval()  # It then uses its running statistics, and leaves them as they are.
+        sums = []
+        for number, batch in enumerate(batches, 1):
+            waits = number < len(batches) and isinstance(self._model, DistributedDataParallel)
+            exchange = self._model.no_sync() if waits else nullcontext()  # type: ignore[operator]
+            with exchange, self._blocks.applied():
+                losses, weight = self._losses(self._model, objectives, batch)
+                sums.append(self._summed(losses, weight))
+                if sizes is None:
+                    sizes = sums[0][:, 1].clamp(min=1)
+                    sizes = sizes * len(batches) if len(batches) > 1 else sizes
+                # DistributedDataParallel takes the mean over workers, where we need the sum.
+                self._backward(objectives, losses, sizes, weight * self.workers.size)
+        measured = sum(sums[1:], sums[0])
+        if len(batches) > 1 and len(objectives) == 1 and sizes is not None:
+            # The first batch's size stood in for the others'.
+            correction = sizes[0] / measured[0, 1].clamp(min=1)
+            reached = [values_of(each) for each in self._parameters if each.grad is not None]
+            if reached:
+                scale_all(reached, correction)
+        return measured
+
+    def _backward(
+        self, objectives: Sequence[Objective], losses: list[Loss], sizes: Tensor, weight: float
+    ) -> None:
+        """The factors go in as the losses' gradients, which keeps them out of the graph."""
+        totals, factors = [], []
+        for objective, loss, size in zip(objectives, losses, sizes, strict=True):
+            if loss.total.requires_grad:
+                totals.append(loss.total)
+                factors.append(self.scaler.scale(objective.weight * weight / size))
+        if not totals:
+            raise SettingError("no parameter that is trained affects this trainer's loss")
+        torch.autograd.backward(totals, factors)
+
+    def _sizes_ahead(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
+        """Once several objectives' gradients are mixed they cannot be rescaled, so count first."""
+        self.graph.eval()
+        with torch.no_grad():
+            sums = [self._summed(*self._losses(self.graph, objectives, each)) for each in batches]
+        self.graph.train()
+        return torch.stack(sums).sum(dim=0)[:, 1].clamp(min=1)
+
+    def _losses(
+        self, model: nn.Module, objectives: Sequence[Objective], batch: Batch
+    ) -> tuple[list[Loss], float]:
+        share, weight = self.workers.share(batch)
+        with self.hardware.autocast():
+            losses = model(share.to(self.hardware.device), [each.loss for each in objectives])
+        for objective, loss in zip(objectives, losses, strict=True):
+            if not isinstance(loss, Loss) or loss.total.dim():
+                raise SettingError(
+                    f"'{objective.name}' must be a Loss of one number, and its count",
+                    Setting(objective.decoder),
+                )
+        return losses, weight
+
+    def _summed(self, losses: list[Loss], weight: float) -> Tensor:
+        device = self.hardware.device
+        numbers = [_on_device(each, device) for loss in losses for each in loss]
+        sums = torch.stack(numbers).view(-1, 2)
+        return self.workers.sum(sums if weight == 1 else sums * weight)
+
+
+def _on_device(number: Tensor | float, device: torch.device) -> Tensor:
+    # Copying a plain number to a GPU would wait for it, and filling does not.
+    if isinstance(number, Tensor):
+        return number.detach().to(device, torch.float32)
+    return torch.full((), float(number), device=device)

@@ -1,0 +1,120 @@
+"""What training will work on: the encoded data, the trained parameters and the run's length."""
+
+import math
+from functools import cached_property
+
+from runner.assembly import Assembly, nodes_of
+from runner.dataset import Dataset
+from runner.feeding import Corpus, TrainingFeed
+from runner.graph import Node, fields_of
+from runner.running.dataset_run import DatasetRun
+from runner.trainers import GenericTrainer
+from runner.training.parameters import frozen_norms, trained_parameters
+from runner.training.passes import Engine
+from runner.training.updater import Updater
+from runner.workers import Workers
+
+
+def dataset_of(assembly: Assembly, trainer: GenericTrainer) -> Dataset | None:
+    return assembly.main.train_dataset if trainer.dataset is None else trainer.dataset
+
+
+def training_nodes(assembly: Assembly) -> dict[Dataset, list[Node]]:
+    """Each training set, with the losses computed on it. The first one counts the epochs."""
+    nodes: dict[Dataset, list[Node]] = {}
+    for trainer in assembly.shares:
+        if (dataset := dataset_of(assembly, trainer)) is not None:
+            nodes.setdefault(dataset, []).extend(nodes_of(trainer))
+    return dict(sorted(nodes.items(), key=lambda item: item[0] is not assembly.main.train_dataset))
+
+
+class TrainingPlan:
+    def __init__(self, assembly: Assembly) -> None:
+        self.assembly = assembly
+        self.corpora: dict[Dataset, Corpus] = {}
+        for dataset, nodes in training_nodes(assembly).items():
+            with assembly.blaming(dataset, f"reading '{dataset.name}'"):
+                self.corpora[dataset] = Corpus(dataset, fields_of(nodes), training=True)
+        self.leading = next(iter(self.corpora))
+        scored = dict.fromkeys([*assembly.validation_sets, *assembly.test_sets])
+        self.dataset_runs = {dataset: DatasetRun(assembly, dataset) for dataset in scored}
+        with assembly.blaming(None, "planning the training"):
+            self.feeds = self.new_feeds()
+            self.parameters = {
+                each: trained_parameters(each, assembly.graph) for each in assembly.shares
+            }
+        weights = assembly.graph.weights().items()
+        self.frozen_by_part = {name for name, each in weights if not each.requires_grad}
+        trained = {id(each) for chosen in self.parameters.values() for each in chosen.values()}
+        for parameter in assembly.graph.parameters():
+            parameter.requires_grad_(id(parameter) in trained)
+
+    def new_feeds(self) -> dict[Dataset, TrainingFeed]:
+        assembly = self.assembly
+        return {
+            dataset: TrainingFeed(
+                corpus,
+                assembly.batching(dataset, training=True),
+                assembly.seed + number,
+                skip_examples=assembly.main.train_start_offset if number == 0 else 0,
+            )
+            for number, (dataset, corpus) in enumerate(self.corpora.items())
+        }
+
+    def new_updaters(
+        self, workers: Workers, rehearsal: bool = False
+    ) -> tuple[Engine, dict[GenericTrainer, Updater]]:
+        assembly, main = self.assembly, self.assembly.main
+        engine = Engine(
+            assembly.graph,
+            assembly.hardware,
+            workers,
+            self.planned_updates,
+            compile=main.compile and not rehearsal,  # A check must take seconds.
+            recompute=main.recompute_activations,
+            frozen_norms=frozen_norms(self.parameters, assembly.graph),
+            rehearsal=rehearsal,
+        )
+        updaters = {}
+        for trainer, parameters in self.parameters.items():
+            with assembly.blaming(trainer.optimizer or trainer, "making the optimizer"):
+                updaters[trainer] = Updater(trainer, parameters, engine)
+            with assembly.blaming(trainer.schedule, "making the scheduler"):
+                updaters[trainer].start_scheduler(assembly.maximise)
+        return engine, updaters
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        shares = self.assembly.shares.items()
+        share = sum(
+            each for leaf, each in shares if dataset_of(self.assembly, leaf) is self.leading
+        )
+        return round(self.feeds[self.leading].batches_per_epoch / min(share, 1.0))
+
+    @cached_property
+    def planned_steps(self) -> int | None:
+        """Exact for `max_steps`; an estimate where epochs differ in their number of batches."""
+        main, limits = self.assembly.main, []
+        if main.max_steps is not None:
+            limits.append(main.max_steps)
+        if main.epochs is not None:
+            limits.append(
+                max(0, main.epochs * self.steps_per_epoch - self.feeds[self.leading].batch)
+            )
+        return min(limits, default=None)
+
+    def batches_of(self, trainer: GenericTrainer) -> int | None:
+        if self.planned_steps is None:
+            return None
+        return round(self.planned_steps * self.assembly.shares[trainer])
+
+    def updates_of(self, trainer: GenericTrainer) -> int | None:
+        """The batches that are left at the end make one more update."""
+        batches = self.batches_of(trainer)
+        return None if batches is None else math.ceil(batches / trainer.batches_per_update)
+
+    @property
+    def planned_updates(self) -> int | None:
+        if self.planned_steps is None:
+            return None
+        return sum(self.updates_of(trainer) or 0 for trainer in self.assembly.shares)

@@ -1,0 +1,313 @@
+"""Everything that changes while a run trains, and one step of it."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.assembly import Assembly
+from runner.dataset import Dataset
+from runner.errors import Problem, RunnerError, Setting, SettingError
+from runner.feeding import Batch
+from runner.graph import Part
+from runner.hardware import reseed
+from runner.monitoring import ChannelValue, Recorder
+from runner.nn import map_tensors
+from runner.run_folder.weights import Weights, added_since
+from runner.running.dataset_run import explain_out_of_memory, is_out_of_memory, name_examples
+from runner.trainers import GenericTrainer, Objective
+from runner.training.checkpoint import BestCheckpoints, stateful_objects
+from runner.training.passes import Readback
+from runner.training.plan import TrainingPlan, dataset_of
+from runner.training.updater import NotFinite, Update
+from runner.workers import Workers
+
+_LABELS = ("step", "epoch", "seconds", "kind", "dataset")
+_OWN_NUMBERS = ("loss", "tokens_per_second", "learning_rate")
+
+
+def new_recorder(trainers: Iterable[GenericTrainer]) -> Recorder:
+    """One whose channels cannot take the place of anything else in a line of the log."""
+    taken = Counter(_LABELS + _OWN_NUMBERS)
+    for trainer in trainers:
+        taken |= Counter(objective.name for objective in trainer.objectives)
+    return Recorder(taken.elements())
+
+
+class Meter:
+    def __init__(self) -> None:
+        # For each objective's name: its total and its size.
+        self._sums: dict[str, list[float]] = {}
+        self._weights: dict[str, float] = {}
+        self._channels: dict[str, list[float]] = {}
+        self._tokens = self._seconds = 0.0
+
+    def add(self, objectives: Sequence[Objective], measured: Tensor) -> None:
+        rows = measured.tolist()
+        seen: list[str] = []
+        for objective, (total, size) in zip(objectives, rows, strict=True):
+            repeats = seen.count(objective.name)
+            seen.append(objective.name)
+            name = f"{objective.name}[{repeats}]" if repeats else objective.name
+            before = self._sums.get(name, [0.0, 0.0])
+            self._sums[name] = [before[0] + total, before[1] + size]
+            self._weights[name] = objective.weight
+        self._tokens += rows[0][1]
+
+    def add_channels(self, entries: Iterable[ChannelValue]) -> None:
+        for name, total, count in entries:
+            before = self._channels.get(name, [0.0, 0.0])
+            self._channels[name] = [before[0] + float(total), before[1] + float(count)]
+
+    def add_time(self, seconds: float) -> None:
+        self._seconds += seconds
+
+    def read(self) -> dict[str, float]:
+        """`loss` is the weighted sum of the objectives, each of which is given if they are many."""
+        if not self._sums:
+            return {}
+        means = {name: total / (size or 1) for name, (total, size) in self._sums.items()}
+        loss = sum(mean * self._weights[name] for name, mean in means.items())
+        speed = self._tokens / self._seconds if self._seconds else 0.0
+        own = {"loss": loss, **(means if len(means) > 1 else {}), "tokens_per_second": speed}
+        return own | {name: total / size for name, (total, size) in self._channels.items() if size}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self._sums, "weights": self._weights, "channels": self._channels}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sums, self._weights = dict(state["sums"]), dict(state["weights"])
+        self._channels = dict(state.get("channels", {}))
+
+
+def explain_not_finite(
+    assembly: Assembly, dataset: Dataset, fault: NotFinite, step: int | None = None
+) -> Problem:
+    when = "on" if step is None else f"at step {step}, on"
+    hint = None if step is None else "lower the learning rate, or set max_grad_norm"
+    if fault.parameter is not None:
+        owner = next(
+            p for p in assembly.graph.parts if fault.parameter in assembly.graph.weights([p])
+        )
+        examples = name_examples(fault.batches, dataset)
+        message = f"the gradient of '{fault.parameter}' is not finite {when} {examples}"
+        return Problem(message, Setting(owner), hint)
+    for batch in fault.batches:
+        if part := _first_not_finite(assembly, fault, batch):
+            message = f"the loss is not finite {when} {name_examples([batch], dataset)}"
+            return Problem(f"{message}; it begins in '{part.name}'", Setting(part), hint)
+    message = f"the loss is not finite {when} {name_examples(fault.batches, dataset)}"
+    return Problem(message, Setting(fault.trainer), hint)
+
+
+@torch.no_grad()
+def _first_not_finite(assembly: Assembly, fault: NotFinite, batch: Batch) -> Part | None:
+    culprits = []
+
+    def observe(part: Part | None, value: Any) -> None:
+        def inspect(tensor: torch.Tensor) -> torch.Tensor:
+            if part is not None and not tensor.isfinite().all():
+                culprits.append(part)
+            return tensor
+
+        map_tensors(inspect, value)
+
+    losses = [objective.loss for objective in fault.trainer.objectives]
+    with assembly.hardware.autocast():
+        assembly.graph(batch.to(assembly.hardware.device), losses, observer=observe)
+    return culprits[0] if culprits else None
+
+
+class TrainingState:
+    """Random generators are not part of it: each step seeds them from its own number."""
+
+    def __init__(self, plan: TrainingPlan, workers: Workers) -> None:
+        self._plan, self._assembly, self._workers = plan, plan.assembly, workers
+        self.step = 0
+        self.validated_at: int | None = None
+        self.validation_is_due = False
+        # Whether float16's loss scaling has skipped every update so far; None before the first.
+        self.all_overflowed: bool | None = None
+        self.feeds = plan.new_feeds()
+        self.engine, self.updaters = plan.new_updaters(workers)
+        self.best = BestCheckpoints(plan.assembly.save_n_best, plan.assembly.maximise)
+        self.meter = Meter()
+        self._unread: deque[tuple[int, list[Update], Readback[list[ChannelValue]]]] = deque()
+
+    @property
+    def epochs_done(self) -> int:
+        return self.feeds[self._plan.leading].epoch
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last batch, counted from 1."""
+        return max(1, self.epochs_done + (self.feeds[self._plan.leading].batch > 0))
+
+    def reason_to_end(self) -> str | None:
+        patience = self._assembly.main.patience
+        is_out_of_patience = patience is not None and self.best.since_best >= patience
+        return self._reached_limit() or (f"patience={patience}" if is_out_of_patience else None)
+
+    def _reached_limit(self) -> str | None:
+        main = self._assembly.main
+        if main.max_steps is not None and self.step >= main.max_steps:
+            return f"max_steps={main.max_steps}"
+        if main.epochs is not None and self.epochs_done >= main.epochs:
+            return f"epochs={main.epochs}"
+        return None
+
+    def take_step(self) -> None:
+        """Give each trainer whose turn it is a batch. Those of one dataset get the same."""
+        assembly, started = self._assembly, time.perf_counter()
+        if not assembly.graph.training:
+            assembly.graph.train()
+        batches: dict[Dataset, Batch] = {}
+        updates: list[Update] = []
+        recorder = new_recorder(self.updaters)
+        for number, trainer in enumerate(each.turn(self.step) for each in assembly.trainers):
+            dataset = dataset_of(assembly, trainer)
+            assert dataset is not None
+            if dataset not in batches:
+                with assembly.blaming(dataset, f"reading '{dataset.name}'"):
+                    batches[dataset] = self.feeds[dataset].next()
+            reseed(
+                assembly.seed,
+                self.step,
+                number,
+                self._workers.rank,
+                device=assembly.hardware.device,
+            )
+            with assembly.blaming(trainer, f"step {self.step + 1}"), recorder.listening():
+                if update := self._update(trainer, dataset, batches[dataset]):
+                    updates.append(update)
+        self.step += 1
+        if self._reached_limit():
+            with recorder.listening():
+                updates += self._last_updates()
+        channels = Readback(recorder.entries(), assembly.hardware.device)
+        self._unread.append((self.step, updates, channels))
+        self.meter.add_time(time.perf_counter() - started)
+        self.catch_up(self.engine.lead)
+
+    def _last_updates(self) -> list[Update]:
+        """Use the batches that still wait for a full update."""
+        assembly, updates = self._assembly, []
+        for number, (trainer, updater) in enumerate(self.updaters.items()):
+            reseed(
+                assembly.seed, "last", number, self._workers.rank, device=assembly.hardware.device
+            )
+            with assembly.blaming(trainer, f"step {self.step}"):
+                updates.append(updater.flush())
+        return [each for each in updates if each is not None]
+
+    def catch_up(self, leaving: int = 0) -> None:
+        """Check and count the steps that were taken, but for the last `leaving`."""
+        started = time.perf_counter()
+        while len(self._unread) > leaving:
+            step, updates, channels = self._unread.popleft()
+            for update in updates:
+                self.meter.add(update.trainer.objectives, self._measured(update, step))
+                if self.all_overflowed is not False:
+                    self.all_overflowed = update.overflowed
+            self.meter.add_channels(channels.wait())
+        self.meter.add_time(time.perf_counter() - started)
+
+    def _update(self, trainer: GenericTrainer, dataset: Dataset, batch: Batch) -> Update | None:
+        try:
+            return self.updaters[trainer].feed(batch)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            problem = explain_out_of_memory(self._assembly, dataset, batch, self.step + 1)
+            raise RunnerError([self._assembly.builder.explain(problem)]) from None
+
+    def _measured(self, update: Update, step: int) -> Tensor:
+        try:
+            return update.measured()
+        except NotFinite as fault:
+            dataset = dataset_of(self._assembly, update.trainer)
+            assert dataset is not None
+            with self._assembly.blaming(update.trainer, f"step {step}"):
+                problem = explain_not_finite(self._assembly, dataset, fault, step)
+                raise SettingError.gather([problem]) from None
+
+    def require_finite_weights(self) -> None:
+        """Finite gradients can still give a bad update. -inf is allowed, since it may be a mask."""
+        self.catch_up()
+        trained = {k: v for k, v in self._assembly.graph.weights().items() if v.requires_grad}
+        # All are queued before the first is read, so a GPU is waited for once.
+        for name, is_sound in [(k, (v < math.inf).all()) for k, v in trained.items()]:
+            if not is_sound:
+                message = f"'{name}' is not finite after step {self.step}, so nothing is saved"
+                raise RunnerError(message, "check the optimizer's settings")
+
+    def require_an_update(self) -> None:
+        """A short run can end while the loss scale is still falling."""
+        if self.all_overflowed:
+            problem = Problem(
+                f"all gradients to step {self.step} overflowed in float16, and no weight changed",
+                Setting(None, "precision"),
+                'train for longer, or use "float32" or "bfloat16"',
+            )
+            raise RunnerError([self._assembly.builder.explain(problem)])
+
+    def _selection(self) -> str:
+        assembly = self._assembly
+        extreme = "highest" if assembly.maximise else "lowest"
+        return f"the {assembly.save_n_best} checkpoints of {extreme} {assembly.main_metric}"
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = Weights.of(self._assembly.graph)
+        objects = stateful_objects(self._assembly).items()
+        return {
+            "step": self.step,
+            "validated_at": self.validated_at,
+            "validation_is_due": self.validation_is_due,
+            "selection": self._selection(),
+            "weights": weights.tensors,
+            "weights_format": weights.format,
+            "vocabularies": weights.vocabularies,
+            "feeds": [feed.state_dict() for feed in self.feeds.values()],
+            "updaters": [updater.state_dict() for updater in self.updaters.values()],
+            "updates": self.engine.updates,
+            "scaler": self.engine.scaler.state_dict(),
+            "all_overflowed": self.all_overflowed,
+            "best": self.best.state_dict(),
+            "meter": self.meter.state_dict(),
+            "objects": {name: each.state_dict() for name, each in objects},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], say: Callable[[str], None]) -> None:
+        if len(state["feeds"]) != len(self.feeds) or len(state["updaters"]) != len(self.updaters):
+            raise SettingError("the checkpoint is of other trainers or training sets", "trainer")
+        if state["selection"] != self._selection():
+            raise SettingError(
+                f"the run kept {state['selection']}, and cannot go on with {self._selection()}",
+                hint="start a new run, with its weights as initial_variables",
+            )
+        self.validation_is_due = state["validation_is_due"]
+        version = state.get("weights_format", 1)
+        weights = Weights(state["weights"], state["vocabularies"], format=version)
+        weights.load_into(self._assembly.graph)
+        self.step, self.validated_at = state["step"], state["validated_at"]
+        for feed, saved in zip(self.feeds.values(), state["feeds"], strict=True):
+            feed.load_state_dict(saved)
+        new = added_since(version, self._assembly.graph.parts)
+        added = {name for name, each in self._assembly.graph.weights().items() if id(each) in new}
+        for updater, saved in zip(self.updaters.values(), state["updaters"], strict=True):
+            if not updater.load_state_dict(saved, added):
+                name = type(updater.optimizer).__name__
+                say(f"The saved state is of another optimizer, so {name} starts afresh.")
+        self.all_overflowed = state.get("all_overflowed")
+        self.engine.updates = state["updates"]
+        if state["scaler"]:
+            self.engine.scaler.load_state_dict(state["scaler"])
+        self.best.load_state_dict(state["best"])
+        self.meter.load_state_dict(state["meter"])
+        for name, each in stateful_objects(self._assembly).items():
+            if name in state["objects"]:
+                each.load_state_dict(state["objects"][name])

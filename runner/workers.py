@@ -1,0 +1,103 @@
+"""The processes that `torchrun` starts for one run. Alone, every exchange is a no-op."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from runner.errors import Diagnostic, RunnerError
+from runner.feeding import Batch
+from runner.nn import map_tensors
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Workers:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls) -> "Workers":
+        """Meet the others, if the environment says that there are any."""
+        if not distributed.is_available():
+            return cls()
+        if not distributed.is_initialized():
+            if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+                return cls()
+            # Flags and objects travel by gloo, so that they never wait for a GPU.
+            with_gpu = torch.cuda.is_available()
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if with_gpu else "gloo")
+        return cls(distributed.get_rank(), distributed.get_world_size())
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the worker that writes."""
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            with _in_company():
+                distributed.all_reduce(tensor)
+        return tensor
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some worker raised it."""
+        return self.sum(torch.tensor(flags).int()).bool().tolist() if self.size > 1 else list(flags)
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _in_company():
+            distributed.all_gather_object(values, value)
+        return values
+
+    def by_leader(self, action: Callable[[], T]) -> T:
+        """The leader acts while the others wait. All get its result, or its refusal."""
+        if self.size == 1:
+            return action()
+        result: Any = None
+        refusal = None
+        try:
+            result = action() if self.leads else None
+        except RunnerError as error:
+            refusal = error
+        result, refused = self.gather((result, refusal is not None))[0]
+        if refused:
+            raise refusal or RunnerError("the first worker stopped the run")
+        return result
+
+    def copy_from_leader(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            with _in_company():
+                distributed.broadcast(tensor, 0)
+
+    def share(self, batch: Batch) -> tuple[Batch, float]:
+        """This worker's examples, and their weight.
+
+        A worker that is left none must still join the backward pass: it repeats some, at weight 0.
+        """
+        if self.size == 1:
+            return batch, 1.0
+        # Batch norm needs two examples, so a small batch is spread over fewer workers.
+        busy = max(1, min(self.size, len(batch) // 2))
+        rows = slice(self.rank % busy, None, busy)
+        tensors = map_tensors(lambda tensor: tensor[rows], batch.tensors)
+        lengths = {field: each[rows] for field, each in batch.lengths.items()}
+        return Batch(tensors, batch.indices[rows], lengths), float(self.rank < busy)
+
+
+@contextmanager
+def _in_company() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        hint = "its own log has the cause; go on with --resume"
+        raise RunnerError(
+            [Diagnostic("another worker has stopped", hint=hint, cause=error)]
+        ) from error
