@@ -19,7 +19,7 @@ from runner.decoders import AutoregressiveDecoder, CTCDecoder
 from runner.errors import Problem, RunnerError, Setting, SettingError, did_you_mean, warning
 from runner.feeding import Corpus, Field, Tokens
 from runner.graph import Graph, Node, Part, PartError, fields_of, in_order, inputs_of, owner_of
-from runner.hardware import PROCESS_LOCK, Hardware, isolated
+from runner.hardware import PROCESS_LOCK, Hardware, isolated, reseed
 from runner.nn import guard_recurrent_layers
 from runner.runners import Runner
 from runner.settings import DEFAULT_SEED, TRAINING_KEYS, listed
@@ -200,6 +200,10 @@ class Assembly:
                 ]
                 if found:
                     part.allows_empty = any(found)
+
+    def reseed(self, *place: int | str) -> None:
+        """Seed the random generators from the experiment's seed and a place, such as a step."""
+        reseed(self.seed, *place, device=self.hardware.device)
 
     @contextmanager
     def active(self, purpose: str) -> Iterator[None]:

@@ -19,9 +19,10 @@ from runner.runners import Hypothesis
 from runner.running.dataset_run import Outputs, RunnerResult, SeriesView, metrics_of
 from runner.running.outputs import OutputFiles
 from runner.settings import Main
-from runner.source import Changes, ExperimentSource
-from runner.training.loop import Interrupted, Scores
+from runner.source import Changes, ExperimentSource, output_folder
+from runner.training.loop import Scores
 from runner.training.plan import TrainingPlan
+from runner.training.signals import Interrupted
 from runner.training.start import Start, admit, train
 from runner.workers import Workers
 
@@ -140,8 +141,12 @@ class Experiment:
             raise RunnerError("allow_changes goes with resume")
         workers = Workers.join()
         console = self._console = Console(self._quiet or not workers.leads)
-        self._source.fix_time(workers, resume)
-        plan = self._plan(resuming=resume and self._source.is_resumable())
+        document = self._source.read_for_training(workers, resume)
+        if self._checked is None:
+            earlier = output_folder(document)
+            resuming = resume and earlier is not None and earlier.is_resumable
+            self._checked = check_experiment(document, self._strict, resuming, self._overwrite)
+        plan = self._plan()
         assembly, folder = plan.assembly, RunFolder(plan.assembly.main.output)
         console.known_secrets = withhold_secrets(assembly.builder.document).secrets.values()
         console.say(assembly.main.name or f"Training in {folder.path}")
@@ -221,10 +226,10 @@ class Experiment:
         """The log-probability, in nats, of each target given its input."""
         return self._loaded().score(inputs, targets, series)
 
-    def _plan(self, resuming: bool = False) -> TrainingPlan:
+    def _plan(self) -> TrainingPlan:
         if self._checked is None:
             document = self._source.read()
-            self._checked = check_experiment(document, self._strict, resuming, self._overwrite)
+            self._checked = check_experiment(document, self._strict, overwrite=self._overwrite)
         return self._checked[0]
 
     def _built(self) -> Assembly:

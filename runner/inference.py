@@ -31,7 +31,7 @@ from runner.runners import BeamSearchRunner, Hypothesis, NBestRunner, Runner, Xe
 from runner.running.dataset_run import DatasetRun, Outputs, RunnerResult, metrics_of, output_series
 from runner.running.outputs import OutputFiles
 from runner.settings import DataMain, listed
-from runner.source import ExperimentSource
+from runner.source import ExperimentSource, output_folder
 from runner.training.plan import TrainingPlan
 
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
@@ -153,7 +153,7 @@ class Predictor:
     ) -> "Predictor":
         document = source.read()
         beside = RunFolder(Path(checkpoints[0]).parent) if checkpoints else None
-        folders = (source.run, beside, source.output())
+        folders = (source.run, beside, output_folder(document))
         record = next((each for each in folders if each is not None and each.holds_run), None)
         # Weights from elsewhere say nothing of the run that the INI names.
         has_weights = record is not None and (record is beside or not checkpoints)

@@ -61,33 +61,28 @@ class ExperimentSource:
         return bool(self._variables or self._variants)
 
     def folder(self) -> RunFolder:
-        folder = _output_of(self.read(must_be_sound=True))
+        folder = output_folder(self.read(must_be_sound=True))
         if folder is None:
             raise RunnerError("[main] needs 'output', the path of the run folder")
         return folder
 
-    def output(self) -> RunFolder | None:
-        """The run folder, or None if a mistake, which a check will report, hides it."""
-        return _output_of(self.read())
-
-    def is_resumable(self) -> bool:
-        folder = self.output()
-        return folder is not None and folder.is_resumable
-
-    def fix_time(self, workers: Workers, resume: bool) -> None:
-        """Give `{TIME}` one value for all workers, and for all starts of a run."""
+    def read_for_training(self, workers: Workers, resume: bool) -> Document:
+        """The document, with one value of `{TIME}` for all workers and all starts of a run."""
         self._time = workers.gather(self._time)[0]
-        if not resume or self.run is not None:
-            return
         document = self.read()
+        if not resume or self.run is not None:
+            return document
         if document.uses_time("main", "output"):
             entry = document.sections["main"].entry("output")
             message = "--resume cannot find the run, since `output` depends on {TIME}"
             hint = "name the run folder in place of the INI file"
             raise RunnerError([Diagnostic(message, entry.locate() if entry else None, hint)])
-        folder = _output_of(document)
-        earlier = folder.manifest["time"] if folder and folder.holds_run else self._time
-        self._time = workers.gather(earlier)[0]
+        folder = output_folder(document)
+        first_time = folder.manifest["time"] if folder and folder.holds_run else self._time
+        self._time = document.time = workers.gather(first_time)[0]
+        # Values were made with the wrong time only if the INI uses it.
+        entries = (each for x in document.sections.values() for each in x.entries.values())
+        return self.read() if any(entry.uses_time for entry in entries) else document
 
 
 def sweep_section(document: Document) -> Section | None:
@@ -106,6 +101,7 @@ def _leave_out_sweep(document: Document) -> bool:
     return True
 
 
-def _output_of(document: Document) -> RunFolder | None:
+def output_folder(document: Document) -> RunFolder | None:
+    """The run folder, or None if `output` has a mistake, which the check will report."""
     output = document.output
     return RunFolder(output) if isinstance(output, str | Path) and "\0" not in str(output) else None

@@ -16,7 +16,7 @@ from runner.run_folder.weights import Weights, summarised
 from runner.running.dataset_run import DatasetRun, Outputs, can_evaluate, metrics_of, output_series
 from runner.search import step_limit
 from runner.training.checkpoint import require_storable, stateful_objects
-from runner.training.hooks import preview
+from runner.training.examples import preview
 from runner.training.plan import TrainingPlan, dataset_of
 from runner.training.step import explain_not_finite, new_recorder
 from runner.training.updater import NotFinite

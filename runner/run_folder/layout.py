@@ -14,19 +14,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from runner.errors import Diagnostic, RunnerError
-from runner.storage import write_text
+from runner.storage import digest, write_text
 
 FORMAT_VERSION = 2
 RESOLVED_INI, ORIGINAL_INI, MANIFEST = "experiment.ini", "original.ini", "run.json"
 LOG, METRICS, EVENTS = "experiment.log", "metrics.jsonl", "tensorboard"
-CHECKPOINTS, ASSETS, GIT_DIFF = "checkpoints", "assets", "git_diff"
-CODE, OUTPUTS = f"{ASSETS}/code", f"{ASSETS}/outputs"
+_CHECKPOINTS, _ASSETS, _GIT_DIFF = "checkpoints", "assets", "git_diff"
+CODE, OUTPUTS = f"{_ASSETS}/code", f"{_ASSETS}/outputs"
+FILES, PARTS, VOCABULARIES = (f"{_ASSETS}/{each}" for each in ("files", "parts", "vocabularies"))
 VARIABLES, SUFFIX = "variables.data", ".safetensors"
 BEST, FINAL, AVERAGE = (f"{VARIABLES}.{each}" for each in ("best", "final", "avg"))
 _LOCK, _PREVIOUS = ".lock", "previous"
 
-_FIXED = {RESOLVED_INI, ORIGINAL_INI, MANIFEST, LOG, METRICS, GIT_DIFF, BEST}
-_FOLDERS = {EVENTS, CHECKPOINTS, ASSETS}
+_FIXED = {RESOLVED_INI, ORIGINAL_INI, MANIFEST, LOG, METRICS, _GIT_DIFF, BEST}
+_FOLDERS = {EVENTS, _CHECKPOINTS, _ASSETS}
 _WEIGHTS = re.compile(r"variables\.data(\.\d+|\.final|\.avg)?\.safetensors")
 _LACKING_IN_FORMAT_1: dict[str, Any] = {"secrets": [], "ini_files": []}
 
@@ -36,6 +37,11 @@ def weights_file(name: str | Path) -> Path:
     if (pointer := Path(name)).suffix == ".best" and pointer.is_file():
         name = pointer.parent / pointer.read_text("utf-8", "replace").strip()
     return Path(str(name).removesuffix(SUFFIX) + SUFFIX)
+
+
+def git_diff_name(start: int) -> str:
+    """The file for the uncommitted changes at a start. The first start has the number 0."""
+    return f"{_ASSETS}/{_GIT_DIFF}.{start}" if start else _GIT_DIFF
 
 
 def is_run_file(folder: Path, path: Path) -> bool:
@@ -59,7 +65,20 @@ class RunFolder:
 
     @property
     def has_checkpoint(self) -> bool:
-        return self.holds_run and any((self / CHECKPOINTS).glob("step-*.pt"))
+        return self.holds_run and bool(self.checkpoints())
+
+    def checkpoint(self, step: int) -> Path:
+        return self / _CHECKPOINTS / f"step-{step}.pt"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """The checkpoints that exist, by their step, the newest first."""
+        paths = (self / _CHECKPOINTS).glob("step-*.pt")
+        found = ((re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in paths)
+        return dict(sorted(((int(name[1]), path) for name, path in found if name), reverse=True))
+
+    def kept_outputs(self, kind: str, dataset: str) -> Path:
+        """The file for a run's outputs on a "validation" or a "test" set."""
+        return self / OUTPUTS / f"{kind}-{digest(dataset)[:8]}.json"
 
     @property
     def is_resumable(self) -> bool:
@@ -88,6 +107,12 @@ class RunFolder:
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         self.manifest = {**manifest, "format": FORMAT_VERSION}
         write_text(self / MANIFEST, json.dumps(self.manifest, indent=1) + "\n")
+
+    def update_manifest(self, **changes: Any) -> None:
+        """Change some of the manifest's keys. One that is given as None is removed."""
+        removed = {key for key, value in changes.items() if value is None}
+        merged = self.manifest | changes
+        self.write_manifest({key: value for key, value in merged.items() if key not in removed})
 
     def default_weights(self) -> Path:
         """The average if there is one, else the best, else the last."""
@@ -121,7 +146,7 @@ class RunFolder:
             # What a killed process was writing.
             for scratch in [
                 *self.path.glob(".*.partial"),
-                *(self / CHECKPOINTS).glob(".*.partial"),
+                *(self / _CHECKPOINTS).glob(".*.partial"),
             ]:
                 if is_run_file(self.path, scratch.with_name(scratch.stem[1:])):
                     scratch.unlink()

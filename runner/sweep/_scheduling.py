@@ -9,12 +9,12 @@ from runner import secrets
 from runner.console import Console
 from runner.errors import RunnerError
 from runner.report import Run
-from runner.run_folder.layout import CHECKPOINTS, METRICS, RunFolder
+from runner.run_folder.layout import METRICS, RunFolder
 from runner.run_folder.sweep import LOGS, STOPPED, SweepFolder, TrialEntry
 from runner.sweep._launchers import Cluster, Job, Machine
 from runner.sweep._search import Search
 from runner.sweep._trials import Base, label
-from runner.training.loop import Interrupted, stop_requests
+from runner.training.signals import Interrupted, stop_requests
 
 _POLL_SECONDS = 0.1
 # A trial is left waiting once so many of its jobs in a row were pre-empted before they could save.
@@ -156,7 +156,7 @@ class Scheduler:
         self._console.say(f"{entry.name} waits: {entry.error or 'it was pre-empted'}")
 
     def _checkpoints(self, entry: TrialEntry) -> set[Path]:
-        return set((self._path(entry) / CHECKPOINTS).glob("step-*"))
+        return set(RunFolder(self._path(entry)).checkpoints().values())
 
     def _is_hopeless(self, entry: TrialEntry) -> bool:
         metrics = self._path(entry) / METRICS

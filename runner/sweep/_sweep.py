@@ -27,7 +27,7 @@ from runner.sweep._launchers import Cluster, Machine
 from runner.sweep._scheduling import Scheduler, new_entry
 from runner.sweep._search import Search, random_points
 from runner.sweep._trials import Base, Goal, label
-from runner.training.loop import Interrupted
+from runner.training.signals import Interrupted
 
 # A search is refused if none of so many random points passes its check.
 _PROBES = 10

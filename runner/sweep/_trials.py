@@ -72,8 +72,8 @@ class Base:
         """All that training would check. Gives what the trial aims at, and its warnings."""
         source, run = self._source(settings, folder), RunFolder(folder)
         with self._blaming(settings):
-            source.fix_time(Workers(), resume=True)
-            with self._on_the_cpu(document := source.read()):
+            document = source.read_for_training(Workers(), resume=True)
+            with self._on_the_cpu(document):
                 plan, _ = check_experiment(document, self.strict, run.is_resumable)
             assembly = plan.assembly
             changes = chain(changes_since_start(run, plan), _shortenings(run, assembly.main))

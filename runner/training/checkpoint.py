@@ -3,10 +3,8 @@
 import io
 import math
 import pickle
-import re
 import zipfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +19,6 @@ from runner.storage import atomic, write_text
 # Format 2 added the names of the optimizers' parameters.
 _FORMAT_VERSION = 2
 _KEPT = 2
-_NAME = re.compile(r"step-(\d+)\.pt")
 
 
 def stateful_objects(assembly: Assembly) -> dict[str, Any]:
@@ -60,25 +57,26 @@ def require_storable(state: object) -> None:
 class Checkpoints:
     """The last two checkpoints in a folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
     def save(self, step: int, state: dict[str, Any]) -> None:
-        self._folder.mkdir(exist_ok=True)
-        with atomic(self._folder / f"step-{step}.pt") as scratch, scratch.open("wb") as file:
+        path = self._folder.checkpoint(step)
+        path.parent.mkdir(exist_ok=True)
+        with atomic(path) as scratch, scratch.open("wb") as file:
             try:
                 torch.save({"format": _FORMAT_VERSION, **state}, file)
             except RuntimeError as error:
                 # Torch hides a failed write behind its own failure to finish the archive.
                 raise error.__context__ or error from None
-        files = self._files()
+        files = self._folder.checkpoints()
         kept = [number for number in files if number <= step][:_KEPT]
         for number in files.keys() - kept:
             files[number].unlink()
 
     def latest(self, warn: Callable[[str], None]) -> dict[str, Any]:
         """The newest one that is whole."""
-        for path in self._files().values():
+        for path in self._folder.checkpoints().values():
             try:
                 with zipfile.ZipFile(path) as archive:
                     if archive.testzip() is not None:
@@ -93,12 +91,7 @@ class Checkpoints:
                 raise RunnerError(f"'{path}' needs a later version of runner")
             return state
         hint = "start again with --overwrite; initial_variables can name the best weights"
-        raise RunnerError(f"no checkpoint in '{self._folder}' is whole", hint)
-
-    def _files(self) -> dict[int, Path]:
-        """By step, the newest first."""
-        found = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob("step-*.pt"))
-        return dict(sorted(((int(name[1]), path) for name, path in found if name), reverse=True))
+        raise RunnerError(f"no checkpoint in '{self._folder.checkpoint(0).parent}' is whole", hint)
 
 
 class BestCheckpoints:

@@ -1,205 +1,259 @@
-"""What listens to the loop: the log, the metrics, previews and the outputs kept for reports."""
+"""Hooks listen to the loop: the console, `metrics.jsonl`, TensorBoard, previews and reports."""
 
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
-
-import numpy as np
+from typing import Any, BinaryIO
 
 from runner.assembly import Assembly
+from runner.console import Console, format_metrics
 from runner.dataset import Dataset
-from runner.decoders import Decoder
-from runner.encoders import EmbeddedFactorSequence
-from runner.feeding import Tokens
-from runner.graph import fields_of
-from runner.run_folder.layout import EVENTS, METRICS, OUTPUTS, RunFolder
-from runner.runners import GreedyRunner, WordAlignmentRunner
-from runner.running.dataset_run import Outputs, as_trained_on, can_evaluate
-from runner.settings import Main
-from runner.storage import digest, write_text
-from runner.vocabulary import END
-from runner.writers import as_line
-
-_WIDTH = 300
-
-_SHOWN, _MAPS = 100, 10
-# An example of more numbers than this is not worth a place in a text file.
-_LARGEST_ARRAY = 64
+from runner.run_folder.layout import EVENTS, METRICS, RunFolder
+from runner.running.dataset_run import Outputs
+from runner.training.examples import keep_outputs, preview
+from runner.training.step import TrainingState
 
 
-def as_json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity."""
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+@dataclass(frozen=True)
+class Record:
+    """The numbers of a stretch of training, or the scores of one dataset.
+
+    Attributes:
+        kind: "train", "validation", "test", "average" or "rescoring".
+        weights_of: The step of the earlier weights that a "rescoring" is of.
+    """
+
+    step: int
+    epoch: int
+    seconds: float
+    kind: str
+    numbers: Mapping[str, float]
+    dataset: str | None = None
+    weights_of: int | None = None
 
 
-class MetricsLog:
-    """Opens at `offset`: what a killed run wrote after its last checkpoint is done again."""
+class Hook:
+    """Something that the loop tells what happens. A subclass overrides what it cares about."""
 
-    def __init__(self, folder: RunFolder, offset: int, step: int) -> None:
-        self._file = (folder / METRICS).open("ab", buffering=0)
-        self._file.truncate(min(offset, self._file.tell()))
-        self._board: Any = None
-        spec = find_spec("tensorboard")
-        if spec is not None and spec.origin is not None:
-            from torch.utils.tensorboard import SummaryWriter
+    def on_start(self, step: int, planned_steps: int | None) -> None:
+        """Training begins or goes on. Files may be opened now, and are closed in `close`."""
 
-            self._board = SummaryWriter(str(folder / EVENTS), purge_step=step + 1, flush_secs=20)
+    def on_step(self, state: TrainingState) -> None:
+        """A step has been taken."""
 
-    def write(self, step: int, labels: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
-        record = {"step": step, **labels, **as_json_numbers(metrics)}
-        line = json.dumps(record).encode() + b"\n"
-        while line:
+    def on_record(self, record: Record) -> None:
+        """There are new numbers."""
+
+    def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
+        """A validation has ended with the set that chooses checkpoints."""
+
+    def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
+        """These are the outputs of the best weights so far, on a "validation" or a "test" set."""
+
+    def on_message(self, text: str) -> None:
+        """The loop has something to tell the user."""
+
+    def on_end(self) -> None:
+        """The run is about to be marked as finished."""
+
+    def close(self) -> None:
+        """The loop is over, whether the run has finished, stopped or failed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should hold, under keys that no other hook uses."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take that back from a checkpoint, before `on_start`."""
+
+
+class Hooks(Hook):
+    """Passes each event on to several hooks, in order."""
+
+    def __init__(self, hooks: Sequence[Hook] = ()) -> None:
+        self._hooks = hooks
+
+    def on_start(self, step: int, planned_steps: int | None) -> None:
+        for hook in self._hooks:
+            hook.on_start(step, planned_steps)
+
+    def on_step(self, state: TrainingState) -> None:
+        for hook in self._hooks:
+            hook.on_step(state)
+
+    def on_record(self, record: Record) -> None:
+        for hook in self._hooks:
+            hook.on_record(record)
+
+    def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
+        for hook in self._hooks:
+            hook.on_validation(dataset, outputs)
+
+    def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
+        for hook in self._hooks:
+            hook.on_result(kind, dataset, outputs)
+
+    def on_message(self, text: str) -> None:
+        for hook in self._hooks:
+            hook.on_message(text)
+
+    def on_end(self) -> None:
+        for hook in self._hooks:
+            hook.on_end()
+
+    def close(self) -> None:
+        with ExitStack() as stack:  # If one fails to close, the others still do.
+            for hook in self._hooks:
+                stack.callback(hook.close)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for hook in self._hooks for key, value in hook.state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for hook in self._hooks:
+            hook.load_state_dict(state)
+
+
+def built_in_hooks(assembly: Assembly, folder: RunFolder, console: Console) -> Hooks:
+    """The hooks of the worker that writes."""
+    hooks: list[Hook] = [
+        ConsoleLines(console),
+        MetricsFile(folder),
+        Examples(assembly, folder, console),
+    ]
+    # A plain folder called `tensorboard`, such as a run's own, has no origin.
+    spec = find_spec("tensorboard")
+    if spec is not None and spec.origin is not None:
+        hooks.append(TensorBoard(assembly, folder))
+    return Hooks(hooks)
+
+
+class ConsoleLines(Hook):
+    """Writes to the terminal and to the log, and moves the progress bar."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._bar = console, ExitStack()
+
+    def on_start(self, step: int, planned_steps: int | None) -> None:
+        self._bar.enter_context(self._console.progress(step, planned_steps))
+
+    def on_step(self, state: TrainingState) -> None:
+        if self._console.has_bar and (numbers := state.meter.read()):
+            self._console.advance(state.step, _status(state.epoch, numbers))
+
+    def on_record(self, record: Record) -> None:
+        if record.kind == "train":
+            status = _status(record.epoch, record.numbers)
+            self._console.say(f"step {record.step}  {status}", routine=True)
+            return
+        step = record.step if record.weights_of is None else record.weights_of
+        scores = format_metrics(record.numbers) or "nothing to score"
+        self._console.say(f"step {step}  {record.kind} on {record.dataset}:  {scores}")
+
+    def on_message(self, text: str) -> None:
+        self._console.say(text)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _status(epoch: int, numbers: Mapping[str, float]) -> str:
+    speed = f"{numbers['tokens_per_second']:,.0f} tokens/s"
+    return f"epoch {epoch}  loss {numbers['loss']:.3f}  {speed}"
+
+
+class MetricsFile(Hook):
+    """Writes each record as a line of `metrics.jsonl`.
+
+    A checkpoint holds the file's length. A resume cuts the file back to it, since the steps
+    after the checkpoint are taken again.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._path, self._length_at_start = folder / METRICS, 0
+        self._file: BinaryIO | None = None
+
+    def on_start(self, step: int, planned_steps: int | None) -> None:
+        self._file = self._path.open("ab", buffering=0)
+        self._file.truncate(min(self._length_at_start, self._file.tell()))
+
+    def on_record(self, record: Record) -> None:
+        assert self._file is not None
+        labels = {key: x for key, x in vars(record).items() if key != "numbers" and x is not None}
+        line = json.dumps(labels | as_json_numbers(record.numbers)).encode() + b"\n"
+        while line:  # An unbuffered write may take only a part.
             line = line[self._file.write(line) :]
-        prefix = "/".join(labels[key] for key in ("kind", "dataset") if key in labels)
-        for name, value in metrics.items() if self._board else ():
-            self._board.add_scalar(f"{prefix}/{name}", value, step)
 
-    def add_embeddings(self, sequence: EmbeddedFactorSequence) -> None:
-        factors = zip(sequence.data_ids, sequence.tables, sequence.vocabularies, strict=True)
-        for series, table, vocabulary in factors if self._board else ():
-            words = [word.strip() or repr(word) for word in vocabulary.words]
-            tag = f"{sequence.name}.{series}"
-            self._board.add_embedding(table.weight.detach().cpu(), words, tag=tag)
+    def on_end(self) -> None:
+        self._sync()
 
-    def sync(self) -> int:
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metrics_offset": self._sync()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._length_at_start = state["metrics_offset"]
+
+    def _sync(self) -> int:
         """Make what is written durable, and return its length."""
+        assert self._file is not None
         os.fsync(self._file.fileno())
         return os.fstat(self._file.fileno()).st_size
 
+
+def as_json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+class Examples(Hook):
+    """Shows a few outputs at each validation, and keeps the best weights' for `runner compare`."""
+
+    def __init__(self, assembly: Assembly, folder: RunFolder, console: Console) -> None:
+        self._assembly, self._folder, self._console = assembly, folder, console
+
+    def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
+        with self._assembly.blaming(dataset, "showing examples", passing=OSError):
+            for line in preview(self._assembly.main, dataset, outputs):
+                self._console.say(line)
+
+    def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
+        with self._assembly.blaming(dataset, "keeping the outputs", passing=OSError):
+            keep_outputs(self._folder, self._assembly, kind, dataset, outputs)
+
+
+class TensorBoard(Hook):
+    """Writes each number as an event, and the embeddings of `visualize_embeddings` at the end."""
+
+    def __init__(self, assembly: Assembly, folder: RunFolder) -> None:
+        self._assembly, self._path = assembly, folder / EVENTS
+        self._writer: Any = None
+
+    def on_start(self, step: int, planned_steps: int | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(self._path), purge_step=step + 1, flush_secs=20)
+
+    def on_record(self, record: Record) -> None:
+        prefix = record.kind if record.dataset is None else f"{record.kind}/{record.dataset}"
+        for name, value in record.numbers.items():
+            self._writer.add_scalar(f"{prefix}/{name}", value, record.step)
+
+    def on_end(self) -> None:
+        for sequence in self._assembly.main.visualize_embeddings or ():
+            factors = zip(sequence.data_ids, sequence.tables, sequence.vocabularies, strict=True)
+            for series, table, vocabulary in factors:
+                words = [word.strip() or repr(word) for word in vocabulary.words]
+                tag = f"{sequence.name}.{series}"
+                self._writer.add_embedding(table.weight.detach().cpu(), words, tag=tag)
+
     def close(self) -> None:
-        self._file.close()
-        if self._board is not None:
-            self._board.close()
-
-
-def preview(main: Main, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
-    count = min(main.val_preview_num_examples, len(dataset))
-    # Evenly spread, and the same each time, so that one can watch them improve.
-    indices = [number * len(dataset) // count for number in range(count)]
-    inputs = _chosen(main.val_preview_input_series, dataset.series)
-    few = dataset.subset(indices)
-    rows = {name: list(few.get_series(name)) for name in inputs}
-    for name in _chosen(main.val_preview_output_series, list(outputs)):
-        rows[f"{name} (output)"] = [outputs[name][index] for index in indices]
-    width = max(map(len, rows), default=0)
-    for place, index in enumerate(indices):
-        for line, (name, examples) in enumerate(rows.items()):
-            number = "" if line else index + 1
-            yield f"  {number:>5} {name:>{width}}: {brief(examples[place])}"
-
-
-def _chosen(wanted: list[str] | None, present: list[str]) -> list[str]:
-    return present if wanted is None else [name for name in wanted if name in present]
-
-
-def brief(example: Any) -> str:
-    if isinstance(example, dict):
-        return ", ".join(f"{key}: {brief(value)}" for key, value in example.items())
-    if hasattr(example, "shape") and np.prod(example.shape) > 8:
-        return f"array of shape {list(example.shape)}"
-    line = as_line(example)
-    return line if len(line) <= _WIDTH else line[:_WIDTH] + "..."
-
-
-def keep_outputs(
-    folder: RunFolder, assembly: Assembly, kind: str, dataset: Dataset, outputs: Outputs
-) -> None:
-    """All that the main evaluator saw, and the first examples of each series to be read by eye."""
-    first = dataset.head(_SHOWN)
-    inputs = {name: list(first.get_series(name)) for name in _read_series(assembly, dataset)}
-    aligners = [each for each in assembly.runners if isinstance(each, WordAlignmentRunner)]
-    aligners = [each for each in aligners if each.output_series in outputs]
-    drawn = {each.output_series for each in aligners}
-    kept = {
-        "kind": kind,
-        "dataset": dataset.name,
-        "scored": _scored(assembly, dataset, outputs),
-        "inputs": {name: list(map(brief, examples)) for name, examples in inputs.items()},
-        "outputs": {
-            name: list(map(brief, examples[:_SHOWN]))
-            for name, examples in outputs.items()
-            if name not in drawn
-        },
-        "maps": {each.output_series: _maps(assembly, each, inputs, outputs) for each in aligners},
-    }
-    (folder / OUTPUTS).mkdir(parents=True, exist_ok=True)
-    write_text(folder / OUTPUTS / f"{kind}-{digest(dataset.name)[:8]}.json", json.dumps(kept))
-
-
-def _read_series(assembly: Assembly, dataset: Dataset) -> list[str]:
-    """Others may be costly, and no check has shown that they can be read."""
-    read = [field.series for field in fields_of(each.fetch for each in assembly.runners)]
-    read += [each.reference for each in assembly.evaluations if each.needs_references]
-    wanted = {name for each in read if each in dataset for name in (each, *dataset.roots(each))}
-    return [name for name in dataset.series if name in wanted]
-
-
-def _scored(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> dict[str, Any] | None:
-    if not assembly.evaluations or not can_evaluate(
-        main := assembly.evaluations[-1], dataset, outputs
-    ):
-        return None
-    try:
-        hypotheses = outputs[main.output]
-        references = list(dataset.get_series(main.reference)) if main.needs_references else None
-        runners = {runner.output_series: runner for runner in assembly.runners}
-        if references is not None and main.output in runners:
-            hypotheses, references = as_trained_on(runners[main.output], hypotheses, references)
-        return {
-            "outputs": list(map(_plain, hypotheses)),
-            "references": None if references is None else list(map(_plain, references)),
-        }
-    except _NotPlain:
-        return None
-
-
-class _NotPlain(Exception):
-    """JSON would not give this example back."""
-
-
-def _plain(example: Any) -> Any:
-    if isinstance(example, np.generic | np.ndarray) and example.size <= _LARGEST_ARRAY:
-        example = example.tolist()
-    if isinstance(example, list):
-        return list(map(_plain, example))
-    if not isinstance(example, str | int | float):
-        raise _NotPlain
-    return example
-
-
-def _maps(
-    assembly: Assembly, runner: WordAlignmentRunner, inputs: Outputs, outputs: Outputs
-) -> list[dict[str, Any]]:
-    """Weights [source, target], with the tokens of both sides where their numbers agree."""
-    decoder = runner.decoder
-    assert isinstance(decoder, Decoder)
-    fields = [each for each in fields_of([runner.attention]) if isinstance(each, Tokens)]
-    greedy = [each for each in assembly.runners if isinstance(each, GreedyRunner)]
-    texts = [outputs[each.output_series] for each in greedy if each.decoder is decoder]
-    maps = []
-    for index, weights in enumerate(outputs[runner.output_series][:_MAPS]):
-        sources = [
-            [field.vocabulary.words[id_] for id_ in field.encode([inputs[field.series][index]])[0]]
-            for field in fields
-        ]
-        tokens = [each[index] for each in texts if isinstance(each[index], list)]
-        words = decoder.vocabulary.words
-        targets = [[words[id_] for id_ in decoder.vocabulary.encode(each)] for each in tokens]
-        targets += [[*each, words[END]] for each in targets]
-        if weights.ndim == 2:
-            maps.append(
-                {
-                    "source": _labels(sources, weights.shape[0]),
-                    "target": _labels(targets, weights.shape[1]),
-                    "weights": weights.astype(float).round(3).tolist(),
-                }
-            )
-    return maps
-
-
-def _labels(candidates: list[list[str]], count: int) -> list[str]:
-    numbers = [str(number + 1) for number in range(count)]
-    return next((each for each in candidates if len(each) == count), numbers)
+        if self._writer is not None:
+            self._writer.close()

@@ -17,7 +17,16 @@ from runner.config.printing import format_document, format_value, withhold_secre
 from runner.config.values import WithSecrets, leaves
 from runner.dataset import Dataset
 from runner.errors import Problem, Setting
-from runner.run_folder.layout import ASSETS, CODE, GIT_DIFF, ORIGINAL_INI, RESOLVED_INI, RunFolder
+from runner.run_folder.layout import (
+    CODE,
+    FILES,
+    ORIGINAL_INI,
+    PARTS,
+    RESOLVED_INI,
+    VOCABULARIES,
+    RunFolder,
+    git_diff_name,
+)
 from runner.run_folder.record import adapt_document, follow, read_recorded, writable_sections
 from runner.storage import atomic, digest, file_digest, write_text
 from runner.training.plan import TrainingPlan
@@ -51,7 +60,7 @@ def provenance(
     document = assembly.builder.document
     home = document.folders[0] if document.folders and document.folders[0].is_dir() else Path.cwd()
     commit = _git(home, "rev-parse", "HEAD")
-    name = f"{ASSETS}/{GIT_DIFF}.{number}" if number else GIT_DIFF
+    name = git_diff_name(number)
     diff = _diff(home, [*document.files, *assembly.builder.user_files().values()]) if commit else ""
     if diff:
         (folder / name).parent.mkdir(exist_ok=True)
@@ -171,12 +180,12 @@ def record_run(folder: RunFolder, plan: TrainingPlan, resumed: Resumed | None = 
             "section": section,
             "key": key,
             "index": index,
-            "path": _copy(folder, path, f"{ASSETS}/files/{number}"),
+            "path": _copy(folder, path, f"{FILES}/{number}"),
         }
         for number, (section, key, index, path) in enumerate(files)
     ]
     for number, part in enumerate(assembly.graph.parts):
-        path, section = f"{ASSETS}/parts/{number}", builder.section_of(part)
+        path, section = f"{PARTS}/{number}", builder.section_of(part)
         if section is not None and (key := part.save_assets(folder / path)):
             copies.append({"section": section, "key": key, "index": (), "path": path})
     for relative, source in builder.user_files().items():
@@ -213,7 +222,7 @@ def _save_vocabularies(folder: RunFolder, objects: dict[str, Any]) -> dict[str, 
     for name, built in objects.items():
         # A class of the user's own would come back without its methods, so its section reruns.
         if isinstance(built, Vocabulary) and type(built).__module__.startswith("runner."):
-            saved[name] = f"{ASSETS}/vocabularies/{len(saved)}.json"
+            saved[name] = f"{VOCABULARIES}/{len(saved)}.json"
             built.save(folder / saved[name])
             built.write_requested_files()
     return saved

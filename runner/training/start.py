@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runner.console import Console
 from runner.errors import RunnerError, SettingError
 from runner.run_folder.layout import LOG, ORIGINAL_INI, RunFolder
+from runner.training.hooks import Hooks, built_in_hooks
 from runner.training.loop import Loop, Scores
 from runner.training.plan import TrainingPlan
 from runner.training.record import Resumed, changes_since_start, has_other_validation, record_run
@@ -42,7 +43,8 @@ def train(plan: TrainingPlan, start: Start, workers: Workers, console: Console) 
         try:
             resumes, has_changed, revalidates = workers.by_leader(open_folder)
             with assembly.active("training"):
-                loop = Loop(plan, folder, workers, console)
+                hooks = built_in_hooks(assembly, folder, console) if workers.leads else Hooks()
+                loop = Loop(plan, folder, workers, hooks)
                 if resumes and (scores := loop.restore(revalidates)) is not None:
                     return scores
                 # Only now: had the checkpoint not fitted, the old record would be needed.

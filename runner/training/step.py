@@ -14,7 +14,6 @@ from runner.dataset import Dataset
 from runner.errors import Problem, RunnerError, Setting, SettingError
 from runner.feeding import Batch
 from runner.graph import Part
-from runner.hardware import reseed
 from runner.monitoring import ChannelValue, Recorder
 from runner.nn import map_tensors
 from runner.run_folder.weights import Weights, added_since
@@ -174,13 +173,7 @@ class TrainingState:
             if dataset not in batches:
                 with assembly.blaming(dataset, f"reading '{dataset.name}'"):
                     batches[dataset] = self.feeds[dataset].next()
-            reseed(
-                assembly.seed,
-                self.step,
-                number,
-                self._workers.rank,
-                device=assembly.hardware.device,
-            )
+            assembly.reseed(self.step, number, self._workers.rank)
             with assembly.blaming(trainer, f"step {self.step + 1}"), recorder.listening():
                 if update := self._update(trainer, dataset, batches[dataset]):
                     updates.append(update)
@@ -197,9 +190,7 @@ class TrainingState:
         """Use the batches that still wait for a full update."""
         assembly, updates = self._assembly, []
         for number, (trainer, updater) in enumerate(self.updaters.items()):
-            reseed(
-                assembly.seed, "last", number, self._workers.rank, device=assembly.hardware.device
-            )
+            assembly.reseed("last", number, self._workers.rank)
             with assembly.blaming(trainer, f"step {self.step}"):
                 updates.append(updater.flush())
         return [each for each in updates if each is not None]

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from runner.errors import RunnerError
+from runner.run_folder.layout import RunFolder
 from runner.training.checkpoint import Checkpoints
 from tests.support import distance
 
@@ -27,7 +28,7 @@ def test_a_few_kills():
 
 
 def test_each_write_of_a_checkpoint_may_fail(tmp_path, monkeypatch):
-    checkpoints, real_open = Checkpoints(tmp_path), Path.open
+    checkpoints, real_open = Checkpoints(RunFolder(tmp_path)), Path.open
     checkpoints.save(1, {"step": 1})
     state = {"step": 2, "tensors": [torch.randn(3000) for _ in range(4)]}
 

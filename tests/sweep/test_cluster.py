@@ -9,7 +9,7 @@ from runner.errors import RunnerError
 from runner.run_folder.sweep import SweepFolder
 from runner.sweep import Sweep
 from runner.sweep import _launchers as _cluster
-from runner.training.loop import Interrupted
+from runner.training.signals import Interrupted
 from tests.support import distance
 
 SHORT = ["max_steps=6", "evaluation=[]"]

@@ -1,0 +1,158 @@
+"""A run's outputs for people: previews during training, and what is kept for reports."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from runner.assembly import Assembly
+from runner.dataset import Dataset
+from runner.decoders import Decoder
+from runner.feeding import Tokens
+from runner.graph import fields_of
+from runner.run_folder.layout import RunFolder
+from runner.runners import GreedyRunner, WordAlignmentRunner
+from runner.running.dataset_run import Outputs, as_trained_on, can_evaluate
+from runner.settings import Main
+from runner.storage import write_text
+from runner.vocabulary import END
+from runner.writers import as_line
+
+_WIDTH = 300  # Longer examples are cut when they are shown.
+_KEPT_EXAMPLES, _KEPT_MAPS = 100, 10
+# An example of more numbers than this is not worth a place in a text file.
+_LARGEST_ARRAY = 64
+
+
+def preview(main: Main, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
+    """The lines that show a few examples, each with its inputs and outputs."""
+    count = min(main.val_preview_num_examples, len(dataset))
+    # The examples are evenly spread and the same each time, so that one can watch them improve.
+    indices = [number * len(dataset) // count for number in range(count)]
+    inputs = _chosen(main.val_preview_input_series, dataset.series)
+    few = dataset.subset(indices)
+    rows = {name: list(few.get_series(name)) for name in inputs}
+    for name in _chosen(main.val_preview_output_series, list(outputs)):
+        rows[f"{name} (output)"] = [outputs[name][index] for index in indices]
+    width = max(map(len, rows), default=0)
+    for place, index in enumerate(indices):
+        for line, (name, examples) in enumerate(rows.items()):
+            number = "" if line else index + 1
+            yield f"  {number:>5} {name:>{width}}: {brief(examples[place])}"
+
+
+def _chosen(wanted: list[str] | None, present: list[str]) -> list[str]:
+    return present if wanted is None else [name for name in wanted if name in present]
+
+
+def brief(example: Any) -> str:
+    """An example as one short line."""
+    if isinstance(example, dict):
+        return ", ".join(f"{key}: {brief(value)}" for key, value in example.items())
+    if hasattr(example, "shape") and np.prod(example.shape) > 8:
+        return f"array of shape {list(example.shape)}"
+    line = as_line(example)
+    return line if len(line) <= _WIDTH else line[:_WIDTH] + "..."
+
+
+def keep_outputs(
+    folder: RunFolder, assembly: Assembly, kind: str, dataset: Dataset, outputs: Outputs
+) -> None:
+    """Store what `runner compare` needs: all that the main evaluator saw, and a few examples."""
+    first = dataset.head(_KEPT_EXAMPLES)
+    inputs = {name: list(first.get_series(name)) for name in _read_series(assembly, dataset)}
+    aligners = [each for each in assembly.runners if isinstance(each, WordAlignmentRunner)]
+    aligners = [each for each in aligners if each.output_series in outputs]
+    drawn = {each.output_series for each in aligners}
+    kept = {
+        "kind": kind,
+        "dataset": dataset.name,
+        "scored": _scored(assembly, dataset, outputs),
+        "inputs": {name: list(map(brief, examples)) for name, examples in inputs.items()},
+        "outputs": {
+            name: list(map(brief, examples[:_KEPT_EXAMPLES]))
+            for name, examples in outputs.items()
+            if name not in drawn
+        },
+        "maps": {each.output_series: _maps(assembly, each, inputs, outputs) for each in aligners},
+    }
+    path = folder.kept_outputs(kind, dataset.name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, json.dumps(kept))
+
+
+def _read_series(assembly: Assembly, dataset: Dataset) -> list[str]:
+    """The series that the model or an evaluator reads. No check has tried the others."""
+    read = [field.series for field in fields_of(each.fetch for each in assembly.runners)]
+    read += [each.reference for each in assembly.evaluations if each.needs_references]
+    wanted = {name for each in read if each in dataset for name in (each, *dataset.roots(each))}
+    return [name for name in dataset.series if name in wanted]
+
+
+def _scored(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> dict[str, Any] | None:
+    if not assembly.evaluations or not can_evaluate(
+        main := assembly.evaluations[-1], dataset, outputs
+    ):
+        return None
+    try:
+        hypotheses = outputs[main.output]
+        references = list(dataset.get_series(main.reference)) if main.needs_references else None
+        runners = {runner.output_series: runner for runner in assembly.runners}
+        if references is not None and main.output in runners:
+            hypotheses, references = as_trained_on(runners[main.output], hypotheses, references)
+        return {
+            "outputs": list(map(_plain, hypotheses)),
+            "references": None if references is None else list(map(_plain, references)),
+        }
+    except _NotPlain:
+        return None
+
+
+class _NotPlain(Exception):
+    """An example cannot be stored as JSON."""
+
+
+def _plain(example: Any) -> Any:
+    if isinstance(example, np.generic | np.ndarray) and example.size <= _LARGEST_ARRAY:
+        example = example.tolist()
+    if isinstance(example, list):
+        return list(map(_plain, example))
+    if not isinstance(example, str | int | float):
+        raise _NotPlain
+    return example
+
+
+def _maps(
+    assembly: Assembly, runner: WordAlignmentRunner, inputs: Outputs, outputs: Outputs
+) -> list[dict[str, Any]]:
+    """Attention weights [source, target]. An axis is labelled with tokens if they fit its size."""
+    decoder = runner.decoder
+    assert isinstance(decoder, Decoder)
+    fields = [each for each in fields_of([runner.attention]) if isinstance(each, Tokens)]
+    greedy = [each for each in assembly.runners if isinstance(each, GreedyRunner)]
+    texts = [outputs[each.output_series] for each in greedy if each.decoder is decoder]
+    maps = []
+    for index, weights in enumerate(outputs[runner.output_series][:_KEPT_MAPS]):
+        sources = [
+            [field.vocabulary.words[id_] for id_ in field.encode([inputs[field.series][index]])[0]]
+            for field in fields
+        ]
+        tokens = [each[index] for each in texts if isinstance(each[index], list)]
+        words = decoder.vocabulary.words
+        targets = [[words[id_] for id_ in decoder.vocabulary.encode(each)] for each in tokens]
+        targets += [[*each, words[END]] for each in targets]
+        if weights.ndim == 2:
+            maps.append(
+                {
+                    "source": _labels(sources, weights.shape[0]),
+                    "target": _labels(targets, weights.shape[1]),
+                    "weights": weights.astype(float).round(3).tolist(),
+                }
+            )
+    return maps
+
+
+def _labels(candidates: list[list[str]], count: int) -> list[str]:
+    numbers = [str(number + 1) for number in range(count)]
+    return next((each for each in candidates if len(each) == count), numbers)
