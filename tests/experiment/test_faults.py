@@ -52,7 +52,7 @@ def test_each_write_of_a_checkpoint_may_fail(tmp_path, monkeypatch):
             except OSError as error:
                 assert error.errno == errno.ENOSPC
         assert checkpoints.latest(pytest.fail)["step"] == 1
-        assert [path.name for path in tmp_path.iterdir()] == ["step-1.pt"]
+        assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-1.pt"]
     assert allowed > 20 and checkpoints.latest(pytest.fail)["step"] == 2
 
 
