@@ -8,15 +8,15 @@ from contextlib import suppress
 import pytest
 import torch
 
-from runner import monitoring as _debug
+from runner import monitoring
 from runner.encoders import EmbeddedSequence
 from runner.monitoring import debug, debug_enabled, print_tensor
 from tests.support import VOCABULARY, compute
 
 
 def switch(monkeypatch, **environment):
-    for name, value in zip(("_ON", "_OFF"), _debug._switches(environment), strict=True):
-        monkeypatch.setattr(_debug, name, value)
+    for name, value in zip(("_ON", "_OFF"), monitoring._switches(environment), strict=True):
+        monkeypatch.setattr(monitoring, name, value)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 from runner import nn
-from runner.nn import _attention, _cross_entropy, attend
-from runner.nn import _cpu as _dropout
+from runner.nn import _attention, _cpu, _cross_entropy, attend
 from runner.nn._attention import visible
 
 
@@ -75,10 +74,10 @@ def test_dropout_has_the_right_rate_and_mean_and_obeys_the_seed():
 
 
 def test_dropout_is_independent_between_places_and_between_calls(monkeypatch):
-    monkeypatch.setattr(_dropout, "_LONGEST", 4000)  # Each mask is then made of three pieces.
-    _dropout._noise.cache_clear()
+    monkeypatch.setattr(_cpu, "_LONGEST", 4000)  # Each mask is then made of three pieces.
+    _cpu._noise.cache_clear()
     draws = torch.stack([nn.Dropout(0.3)(torch.ones(10000)) for _ in range(1000)])
-    _dropout._noise.cache_clear()
+    _cpu._noise.cache_clear()
     for variables, limit in (draws[:100], 0.05), (draws[:, ::100].T, 0.15):
         assert (variables.corrcoef() - torch.eye(100)).abs().max() < limit
 

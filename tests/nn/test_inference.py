@@ -11,12 +11,11 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runner.nn import Linear, Packing, TransformerAttention, fixed_weights, linear
-from runner.nn import _cpu as _products
+from runner.nn import Linear, Packing, TransformerAttention, _cpu, fixed_weights, linear
 from runner.nn._cpu import top_scores
 from runner.nn._tensors import map_tensors
 
-needs_int8 = pytest.mark.skipif(_products.int8_levels() is None, reason="this CPU has no int8")
+needs_int8 = pytest.mark.skipif(_cpu.int8_levels() is None, reason="this CPU has no int8")
 
 
 def plain(layer, inputs):
@@ -37,7 +36,7 @@ def test_without_the_private_operators_floats_fall_back_and_int8_is_refused(monk
     for name in "mkldnn", "onednn":
         monkeypatch.setattr(torch.ops, name, object())
     for name in "_can_pack", "int8_levels":
-        monkeypatch.setattr(_products, name, getattr(_products, name).__wrapped__)
+        monkeypatch.setattr(_cpu, name, getattr(_cpu, name).__wrapped__)
     layer, inputs = Linear(256, 300), torch.randn(5, 256)
     with torch.no_grad(), fixed_weights():
         assert torch.equal(layer(inputs), plain(layer, inputs))
@@ -82,7 +81,7 @@ def test_int8_is_the_product_of_the_rounded_numbers(bias):
     inputs = rounded(torch.randn(37, 70) * torch.logspace(-3, 2, 37)[:, None], 127)
     inputs[5], layer.weight.data[2] = 0, 0
     with torch.no_grad(), fixed_weights(int8=True):
-        weight = rounded(layer.weight, _products.int8_levels())
+        weight = rounded(layer.weight, _cpu.int8_levels())
         expected = nn.functional.linear(inputs, weight, layer.bias)
         assert_close(layer(inputs), expected, atol=1e-4, rtol=1e-4)
         assert torch.equal(layer(inputs)[7:8], layer(inputs[7:8]))
@@ -99,7 +98,7 @@ def test_int8_gives_a_row_the_same_among_very_many():
 @needs_int8
 def test_int8_does_not_overflow_on_a_cpu_without_vnni():
     code = (
-        "import torch; from runner.nn._products import int8_product\n"
+        "import torch; from runner.nn._cpu import int8_product\n"
         "signs = torch.randn(40, 256).sign()\n"
         "torch.testing.assert_close(int8_product(signs, None)(signs), signs @ signs.T)"
     )

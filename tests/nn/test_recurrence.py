@@ -12,9 +12,7 @@ from runner.encoders import SentenceEncoder
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
 from runner.graph._graph import fields_of
-from runner.nn import _cpu as _additive
-from runner.nn import _cpu as _tanh
-from runner.nn import additive_energies
+from runner.nn import _cpu, additive_energies
 from runner.nn._cpu import ReusedLinear
 from runner.nn._recurrent import Recurrence
 from tests.support import VOCABULARY, reversal
@@ -23,8 +21,8 @@ cells = pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 
 
 def use_fast_paths(monkeypatch):
-    monkeypatch.setattr(_additive, "_FEW", 0)
-    monkeypatch.setattr(_tanh, "_FEW", 0)
+    monkeypatch.setattr(_cpu, "_FEW", 0)
+    monkeypatch.setattr(_cpu, "_FEW", 0)
 
 
 def with_gradients(outputs, leaves):

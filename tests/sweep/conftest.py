@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from runner.cli import main
-from runner.sweep import _launchers as _local
+from runner.sweep import _launchers
 
 
 class Forked:
@@ -36,5 +36,7 @@ class Forked:
 def started(monkeypatch):
     """The trials that have been started, each as a fork of the test."""
     jobs = []
-    monkeypatch.setattr(_local, "Process", lambda *given: jobs.append(Forked(*given)) or jobs[-1])
+    monkeypatch.setattr(
+        _launchers, "Process", lambda *given: jobs.append(Forked(*given)) or jobs[-1]
+    )
     return jobs

@@ -7,8 +7,7 @@ import torch
 
 from runner.errors import RunnerError
 from runner.run_folder.sweep import SweepFolder
-from runner.sweep import Sweep
-from runner.sweep import _launchers as _cluster
+from runner.sweep import Sweep, _launchers
 from runner.training.signals import Interrupted
 from tests.support import distance
 
@@ -55,7 +54,7 @@ def slurm(project, monkeypatch):
 
     monkeypatch.setenv("PATH", f"{project.folder}:{os.environ['PATH']}")
     monkeypatch.setattr(submitit.SlurmJob, "_results_timeout_s", 0)
-    monkeypatch.setattr(_cluster, "_ASKING_SECONDS", 0.2)
+    monkeypatch.setattr(_launchers, "_ASKING_SECONDS", 0.2)
     return install
 
 

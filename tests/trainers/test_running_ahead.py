@@ -9,8 +9,7 @@ from runner.errors import RunnerError
 from runner.feeding._corpus import Corpus
 from runner.graph import Graph
 from runner.graph._graph import fields_of
-from runner.training import passes as _engine
-from runner.training import updater as _gradients
+from runner.training import passes, updater
 from tests.support import distance, reversal
 
 ENCODER = """\
@@ -38,7 +37,7 @@ class BadLoss(Encoder):
 
 def test_reading_the_numbers_late_changes_no_weight_or_log(project, monkeypatch):
     project.experiment('output="prompt"').train()
-    monkeypatch.setitem(_engine._LEADS, "cpu", 2)
+    monkeypatch.setitem(passes._LEADS, "cpu", 2)
     project.experiment().train()
     assert distance(project.weights(), project.weights("prompt")) == 0
     assert project.metrics() == project.metrics("prompt")
@@ -56,7 +55,7 @@ def test_a_late_check_names_the_step_and_finds_the_weights_before_it(
     project, monkeypatch, encoder, change
 ):
     project.experiment(change, "max_steps=6", 'output="sound"').train()
-    monkeypatch.setitem(_engine._LEADS, "cpu", 2)
+    monkeypatch.setitem(passes._LEADS, "cpu", 2)
     project.write("unlucky.py", [ENCODER])
     changes = f"encoder.class=unlucky.{encoder}", change, "logging_period=100"
     experiment = project.experiment(*changes, train_mode=True)
@@ -79,7 +78,7 @@ def test_clipping_equals_torch(monkeypatch, with_list_operators, dtype):
     if not with_list_operators:
         monkeypatch.delattr(torch, "_foreach_norm")
         monkeypatch.delattr(torch, "_foreach_mul_")
-    _gradients.clip(gradients, _gradients.norms_of(gradients), None, 0.5)
+    updater.clip(gradients, updater.norms_of(gradients), None, 0.5)
     assert_close(gradients, [each.grad for each in parameters], rtol=1e-5, atol=0)
 
 

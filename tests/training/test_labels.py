@@ -11,7 +11,7 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 
 # A run of a classifier and a tagger, saved when vocabularies had format 1. Never make it again.
-STORED = Path(__file__).parent / "stored_labels"
+STORED = Path(__file__).parents[1] / "stored/labels"
 TEXTS = ["a b", "c d", "a b x", "c d x"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from runner import attention, decoders, encoders
 from tests.support import VOCABULARY
 
-STORED = Path(__file__).parent / "stored/format-1/parameters.json"
+STORED = Path(__file__).parents[1] / "stored/format-1/parameters.json"
 
 
 def parts():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from runner.errors import RunnerError
-from tests.experiment.test_workers import ALONE
 from tests.support import distance
+from tests.training.test_workers import ALONE
 
 INI = """
 [main]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from runner import Experiment
 from runner.report._run import Run
 
-STORED = sorted((Path(__file__).parent / "stored").iterdir())
+STORED = sorted((Path(__file__).parents[1] / "stored").glob("format-*"))
 PLAIN, _, TAGGER = STORED  # test_one_head.py resumes the second.
 
 

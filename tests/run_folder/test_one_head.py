@@ -19,7 +19,7 @@ QUERY = "encoder.layers.0.self_attention.query"
 
 @pytest.fixture
 def old_run(tmp_path, monkeypatch):
-    stored = Path(__file__).parent / "stored/format-1-one-head"
+    stored = Path(__file__).parents[1] / "stored/format-1-one-head"
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
 
 
