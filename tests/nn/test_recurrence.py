@@ -21,8 +21,8 @@ cells = pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 
 
 def use_fast_paths(monkeypatch):
-    monkeypatch.setattr(_cpu, "_FEW", 0)
-    monkeypatch.setattr(_cpu, "_FEW", 0)
+    monkeypatch.setattr(_cpu, "_FEW_FOR_TANH", 0)
+    monkeypatch.setattr(_cpu, "_FEW_FOR_ENERGIES", 0)
 
 
 def with_gradients(outputs, leaves):

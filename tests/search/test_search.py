@@ -143,7 +143,7 @@ def test_sampling_follows_its_distribution(options, expected):
     assert [counts[token] / 4000 for token in (END, *WORDS)] == pytest.approx(expected, abs=0.025)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("search", [greedy_tokens, lambda d, n: beam_search(d, 3, n, 0.6).tokens])
 def test_a_gpu_finds_what_the_cpu_does(search):
     model = Table(12)
