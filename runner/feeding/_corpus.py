@@ -13,7 +13,6 @@ from runner.feeding._batching import Batch, Window, apply_filters, inference_bat
 from runner.feeding._encoding import column_of, column_reader
 from runner.feeding._fields import Arrays, Field, Ragged, Tokens
 from runner.hardware import isolated
-from runner.vocabulary import UNKNOWN
 
 # Numbers are compared in blocks of about this many, which bounds the memory that it takes.
 _BLOCK_NUMBERS = 1 << 18
@@ -81,12 +80,14 @@ def _add_lengths(summary: Statistics, window: Window, field: Field) -> None:
 
 
 def _add_unknown(summary: Statistics, window: Window, field: Field) -> None:
-    column = window.columns[source_of(field)]
-    if isinstance(column, Arrays) and isinstance(field, Tokens):
-        column = Ragged.from_lists([ids.tolist() for ids in column.arrays], np.dtype(np.int64))
-    if not isinstance(column, Ragged):
+    if not isinstance(field, Tokens):
         return
-    unknown = column.row_sums(lambda ids: ids == UNKNOWN)[window.rows]
+    column = window.columns[source_of(field)]
+    if isinstance(column, Arrays):
+        column = Ragged.from_lists([ids.tolist() for ids in column.arrays], np.dtype(np.int64))
+    assert isinstance(column, Ragged)
+    unknown_id = field.vocabulary.special.unknown
+    unknown = column.row_sums(lambda ids: ids == unknown_id)[window.rows]
     summary.unknown += int(unknown.sum())
     if summary.first_unknown is None and summary.unknown:
         summary.first_unknown = int(window.indices[(unknown > 0).argmax()])

@@ -16,7 +16,6 @@ from runner.feeding._corpus import Corpus
 from runner.feeding._fields import Ragged, Tokens
 from runner.hardware import isolated
 from runner.storage import digest
-from runner.vocabulary import UNKNOWN
 
 # A mixture copies the examples that it draws, so it draws at most this many at a time.
 _MIXED_WINDOW = 1 << 16
@@ -284,7 +283,8 @@ class TrainingFeed:
         rare = self._singletons[text].take(ids.values, mode="clip")
         random = generator(self._seed, "unknown", text.series, epoch, number)
         hidden = rare & (random.random(len(rare)) < vocabulary.unk_sample_prob)
-        return Ragged(np.where(hidden, UNKNOWN, ids.values).astype(ids.values.dtype), ids.offsets)
+        values = np.where(hidden, vocabulary.special.unknown, ids.values)
+        return Ragged(values.astype(ids.values.dtype), ids.offsets)
 
 
 def _bytes_of(batch: Batch) -> int:

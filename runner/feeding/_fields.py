@@ -15,7 +15,7 @@ from torch import Tensor
 
 from runner.errors import SettingError
 from runner.readers import number_type
-from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, as_tokens
+from runner.vocabulary import Vocabulary, as_tokens
 
 # Rows whose values are widened at one time.
 _BLOCK_ROWS = 4096
@@ -180,7 +180,7 @@ class Tokens(Field):
         return frame(self, text_ids(self.vocabulary, examples))
 
     def collate(self, encoded: list[np.ndarray]) -> Tensor:
-        return padded(encoded, PAD)[0]
+        return padded(encoded, self.vocabulary.special.pad)[0]
 
     def length(self, encoded: np.ndarray) -> int:
         return len(encoded)
@@ -203,12 +203,13 @@ def text_ids(vocabulary: Vocabulary, examples: Sequence[Any]) -> Ragged:
     rows = vocabulary.encode_batch(sentences)
     ids = Ragged.from_lists(rows, id_type(vocabulary))
     # An `<unk>` that the data spells out says nothing about how well the vocabulary fits.
+    unknown = vocabulary.special.unknown
     literal = np.iinfo(ids.values.dtype).max
-    for index in np.unique(ids.rows_of(np.flatnonzero(ids.values == UNKNOWN))).tolist():
+    for index in np.unique(ids.rows_of(np.flatnonzero(ids.values == unknown))).tolist():
         tokens = sentences[index]
         if "<unk>" in tokens and len(tokens) == len(rows[index]):
             row = ids.values[ids.offsets[index] : ids.offsets[index + 1]]
-            row[(row == UNKNOWN) & np.array([token == "<unk>" for token in tokens])] = literal
+            row[(row == unknown) & np.array([token == "<unk>" for token in tokens])] = literal
     return ids
 
 
@@ -221,14 +222,15 @@ def framed_lengths(field: Tokens, lengths: np.ndarray) -> np.ndarray:
 
 def frame(field: Tokens, ids: Ragged) -> list[np.ndarray]:
     """Cut the examples and add their START and END."""
+    special = field.vocabulary.special
     values = ids.values.astype(np.int64)
-    values[values == np.iinfo(ids.values.dtype).max] = UNKNOWN
+    values[values == np.iinfo(ids.values.dtype).max] = special.unknown
     starts, ends = ids.offsets[:-1], ids.offsets[1:]
     if field.add_end:
-        values = np.insert(values, ends, END)
+        values = np.insert(values, ends, special.end)
         starts = starts + np.arange(len(starts))
     if field.add_start:
-        values = np.insert(values, starts, START)
+        values = np.insert(values, starts, special.start)
         starts = starts + np.arange(len(starts))
     ends = starts + framed_lengths(field, ids.lengths)
     return [values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]

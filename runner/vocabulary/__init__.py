@@ -21,6 +21,7 @@ from runner.vocabulary._vocabulary import (
     UNKNOWN,
     FirstTokenLabels,
     Labels,
+    SpecialIds,
     Vocabulary,
     as_tokens,
     whole_label,

@@ -12,7 +12,7 @@ import numpy as np
 from runner.arguments import InputFile, PositiveInt
 from runner.errors import DataError, Location, Problem, Setting, SettingError
 from runner.readers import WORD_END, excerpt, filled_lines, read_lines, read_merges, read_text
-from runner.vocabulary._vocabulary import PAD, SPECIAL_TOKENS, UNKNOWN, Vocabulary
+from runner.vocabulary._vocabulary import SPECIAL_TOKENS, Vocabulary
 
 _COUNT = re.compile(r" *-?\d[\d.,eE+-]*")
 _UNTABBED_COUNT = re.compile(r"\S+( +|[,;])\d+")
@@ -75,7 +75,7 @@ def from_bpe(path: InputFile, encoding: str = "utf-8") -> Vocabulary:
 
 def listed(words: list[str], path: str) -> Vocabulary:
     vocabulary = Vocabulary(words)
-    if len(vocabulary) == UNKNOWN + 1:
+    if len(vocabulary) == len(SPECIAL_TOKENS):
         raise SettingError(f"{path} has no words", "path")
     return vocabulary
 
@@ -161,7 +161,7 @@ def _has_header(lines: list[_Line]) -> bool | None:
     first = lines[0][1]
     if _is_counted(first) or first.strip() in SPECIAL_TOKENS:
         return False
-    if len(lines) > 1 and (_is_counted(lines[1][1]) or lines[1][1].strip() == SPECIAL_TOKENS[PAD]):
+    if len(lines) > 1 and (_is_counted(lines[1][1]) or lines[1][1].strip() == "<pad>"):
         # A list may also start with another toolkit's special token, such as <blank>.
         return None if re.fullmatch(r"<\S+>|\[\S+\]", first) else True
     return None

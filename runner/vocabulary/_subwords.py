@@ -62,7 +62,8 @@ class Subwords(Vocabulary):
         return [self._our_ids[index] for index in ids] if self._renumbered else ids
 
     def _tokens(self, ids: list[int]) -> list[str]:
-        theirs = [self._model_ids[index] for index in ids if index > END]
+        silent = (self.special.pad, self.special.start)
+        theirs = [self._model_ids[index] for index in ids if index not in silent]
         text = self._processor.decode(theirs) if theirs else ""
         return text.replace(" \u2047 ", SPECIAL_TOKENS[UNKNOWN]).split()
 

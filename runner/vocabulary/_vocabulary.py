@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from typing import Annotated, Any, Self
@@ -21,6 +22,7 @@ SeriesIds = Annotated[list[str], NonEmpty()]
 # PyTorch's data marks with this label what is neither to be learnt nor scored.
 IGNORED = "-100"
 
+# The special ids of the built-in vocabularies. Code reads `vocabulary.special` instead.
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>")
 FORMAT_VERSION = 2
@@ -95,6 +97,16 @@ def as_tokens(example: Any) -> list[str] | None:
     return tokens if isinstance(tokens, list) else list(tokens)
 
 
+@dataclass(frozen=True)
+class SpecialIds:
+    """The ids that a vocabulary uses for padding, a sentence's start and end, and unknown words."""
+
+    pad: int
+    start: int
+    end: int
+    unknown: int
+
+
 class Vocabulary:
     """Words and their ids. Ids 0 to 3 are `<pad>`, `<s>`, `</s>` and `<unk>`.
 
@@ -105,12 +117,14 @@ class Vocabulary:
 
     Attributes:
         words: The token of each id, special tokens included.
+        special: The ids of the special tokens. A subclass may have them elsewhere.
         singletons: The ids of the singletons.
         segments: Whether `encode` splits tokens further, so that ids and tokens do not align.
         closed: Whether the words are all that there can be, so that no model predicts `<unk>`.
     """
 
     kind_description = "a vocabulary"
+    special = SpecialIds(PAD, START, END, UNKNOWN)
     segments = False
     closed = False
     _kind = "words"
@@ -123,9 +137,9 @@ class Vocabulary:
         unk_sample_prob: Fraction = 0.0,
     ) -> None:
         self.words: list[str] = list(SPECIAL_TOKENS)
-        self.words += (
-            word for place, word in enumerate(words) if place > UNKNOWN or word != self.words[place]
-        )
+        for place, word in enumerate(words):
+            if place >= len(SPECIAL_TOKENS) or word != SPECIAL_TOKENS[place]:
+                self.words.append(word)
         # A word that is listed twice keeps both rows of an embedding, and is read as the first.
         self._ids = {word: index for index, word in reversed(list(enumerate(self.words)))}
         self.singletons = frozenset(self._ids[word] for word in singletons)
@@ -147,7 +161,7 @@ class Vocabulary:
 
     def encode(self, tokens: Sequence[str]) -> list[int]:
         """The ids of a sentence, without START and END."""
-        return list(map(self._ids.get, tokens, repeat(UNKNOWN)))
+        return list(map(self._ids.get, tokens, repeat(self.special.unknown)))
 
     def encode_batch(self, sentences: Iterable[Sequence[str]]) -> list[list[int]]:
         """The ids of each sentence."""
@@ -156,7 +170,9 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> list[str]:
         """The tokens of the ids that come before the first END."""
         indices = ids.tolist() if hasattr(ids, "tolist") else list(ids)
-        return self._tokens(indices[: indices.index(END)] if END in indices else indices)
+        if self.special.end in indices:
+            indices = indices[: indices.index(self.special.end)]
+        return self._tokens(indices)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -211,7 +227,8 @@ class Characters(Vocabulary):
         return super().encode(" ".join(tokens))
 
     def _tokens(self, ids: list[int]) -> list[str]:
-        return "".join(self.words[index] for index in ids if index > END).split()
+        silent = (self.special.pad, self.special.start)
+        return "".join(self.words[index] for index in ids if index not in silent).split()
 
 
 def whole_label(tokens: Sequence[str]) -> str:
