@@ -31,6 +31,7 @@ _DEFAULT_BATCH_TOKENS = 2048
 
 
 def nodes_of(coder: Runner | Trainer | Part) -> list[Node]:
+    """The nodes of the graph that a runner, a trainer or a part needs computed."""
     if isinstance(coder, Runner):
         return [coder.fetch, *coder.losses.values()]
     if isinstance(coder, Trainer):
@@ -39,6 +40,7 @@ def nodes_of(coder: Runner | Trainer | Part) -> list[Node]:
 
 
 def memory_of(device: torch.device) -> float:
+    """The device's memory in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if not hasattr(os, "sysconf"):
@@ -48,7 +50,7 @@ def memory_of(device: torch.device) -> float:
 
 @contextmanager
 def bounded_parameters() -> Iterator[None]:
-    """Stop the constructor whose weights fill the machine's memory."""
+    """While parts are built, stop one whose weights would fill the machine's memory."""
     seen: dict[int, int] = {}
     total, limit = 0, 0.8 * memory_of(torch.device("cpu"))
 
@@ -72,7 +74,7 @@ def bounded_parameters() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Entry number `index` of `evaluation`."""
+    """One entry of `evaluation` in `[main]`. `index` is its place in that list."""
 
     index: int
     output: str
@@ -91,7 +93,13 @@ class Evaluation:
 
 
 class Assembly:
-    """`replicas` are the other members of an ensemble, once several checkpoints are loaded."""
+    """A built experiment: the objects of `[main]`, the graph of their parts, and the hardware.
+
+    Attributes:
+        builder: It knows the section and the line that each object came from.
+        nodes: All that the runners and trainers compute.
+        replicas: The other members of an ensemble, once several checkpoints are loaded.
+    """
 
     def __init__(self, main: CompatibleMain, builder: Builder) -> None:
         self.main, self.builder = main, builder
@@ -104,7 +112,8 @@ class Assembly:
             Evaluation(index, entry[0], entry[-2], entry[-1])
             for index, entry in enumerate(main.evaluation)
         ]
-        # Runners come first, so that a shared weight has one name with and without trainers.
+        # A shared weight is named after its first user. Runners come first, so that the name is
+        # the same when the model is run without its trainers.
         coders: list[Runner | Trainer] = [*self.runners, *self.trainers]
         self.nodes = [node for coder in coders for node in nodes_of(coder)]
         self.graph = Graph(self.nodes)
@@ -133,14 +142,14 @@ class Assembly:
 
     @property
     def natural_direction(self) -> bool | None:
-        """Whether the main metric is better when higher, if it says so."""
+        """True if the main metric itself says that higher is better, None if it does not say."""
         if self.evaluations:
             return getattr(self.evaluations[-1].evaluator, "higher_is_better", None)
         return (self.main_metric or "").endswith("_score")
 
     @property
     def stated_direction(self) -> bool | None:
-        """The same, if the INI says so."""
+        """True if the INI says that a higher main metric is better, None if it does not say."""
         minimize = self.main.minimize_metric
         return None if minimize is None else not minimize
 
@@ -154,7 +163,11 @@ class Assembly:
         return self.main.save_n_best or 1
 
     def is_sound(self, *keys: str) -> bool:
-        """Whether these keys of `[main]` have their values, or were really left out."""
+        """Whether these keys of `[main]` can be trusted: they were built, or really left out.
+
+        A key that failed to build, or may be misspelt, has an error already. Further checks of it
+        would only add noise.
+        """
         keys = tuple(each for key in keys for each in self.main.keys_behind(key))
         section = self.builder.document.sections.get("main")
         if section is None or section.damaged or set(keys) & set(self.builder.failed_keys):
@@ -179,6 +192,7 @@ class Assembly:
         return [*files, *map(str, builder.user_files().values())]
 
     def batching(self, dataset: Dataset, training: bool = False) -> BatchingScheme:
+        """How a dataset is batched: by its own scheme, or else by the settings of `[main]`."""
         main = self.main
         size = main.batch_size if training else main.runners_batch_size or main.batch_size
         if dataset.batching is not None:
@@ -201,13 +215,18 @@ class Assembly:
                 if found:
                     part.allows_empty = any(found)
 
+    def report(self, problems: Iterable[Problem]) -> None:
+        """Add problems to the builder's diagnostics, each at its file and line."""
+        for problem in problems:
+            self.builder.report(problem)
+
     def reseed(self, *place: int | str) -> None:
         """Seed the random generators from the experiment's seed and a place, such as a step."""
         reseed(self.seed, *place, device=self.hardware.device)
 
     @contextmanager
     def active(self, purpose: str) -> Iterator[None]:
-        """Work with this experiment's seed, threads and modules, and leave the caller's alone."""
+        """Work with this experiment's seed, threads and modules, and restore the caller's after."""
         own_seed = isolated(self.seed, purpose, hardware=self.hardware)
         with PROCESS_LOCK, self.builder.importing(), own_seed:
             yield
@@ -216,7 +235,12 @@ class Assembly:
     def blaming(
         self, owner: object, doing: str, passing: type[Exception] = BrokenPipeError
     ) -> Iterator[None]:
-        """Turn a failure into diagnostics at the section of the part at fault, or of `owner`."""
+        """Turn an exception into a diagnostic, at the section of the part at fault or of `owner`.
+
+        Args:
+            doing: What was going on, such as "reading 'train'".
+            passing: A kind of exception that is left as it is.
+        """
         try:
             yield
         except PartError as error:
@@ -281,6 +305,7 @@ def _hardware(main: CompatibleMain, needs_precision: bool) -> Hardware:
 
 
 def runner_problems(assembly: Assembly) -> Iterator[Problem]:
+    """The parts' own warnings, and outputs or scores that would share a name."""
     yield from (problem for part in assembly.graph.parts for problem in part.warnings)
     first: dict[str, Runner] = {}
     for runner in assembly.runners:
@@ -301,7 +326,7 @@ def runner_problems(assembly: Assembly) -> Iterator[Problem]:
 
 
 def assemble_for_running(document: Document, existing: dict[str, Any], strict: bool) -> Assembly:
-    """The runners' model, without weights. No file of the training is opened."""
+    """Build only what the runners need, without weights. No file of the training is opened."""
     builder = Builder(document, existing=existing, data_files=False)
     assembly = assemble(builder, skip=TRAINING_KEYS)
     builder.raise_errors(strict)
@@ -309,7 +334,11 @@ def assemble_for_running(document: Document, existing: dict[str, Any], strict: b
 
 
 def assemble(builder: Builder, skip: Sequence[str]) -> Assembly:
-    """As much of the model as can be built, so that later checks can still find their mistakes."""
+    """Build as much as can be built, so that later checks can still find their mistakes.
+
+    Args:
+        skip: Keys of `[main]` that are not built.
+    """
     builder.check(CompatibleMain, skip=skip, report_unused=not skip)
     main = builder.document.sections.get("main")
     entry = main and main.entry("random_seed")
@@ -324,11 +353,6 @@ def assemble(builder: Builder, skip: Sequence[str]) -> Assembly:
             builder.add(builder.explain_exception(error, None, "assembling the model"))
             builder.raise_errors()
             raise
-    report_problems(builder, runner_problems(assembly))
-    report_problems(builder, assembly.main.old_setting_problems(training=not skip))
+    assembly.report(runner_problems(assembly))
+    assembly.report(assembly.main.old_setting_problems(training=not skip))
     return assembly
-
-
-def report_problems(builder: Builder, problems: Iterable[Problem]) -> None:
-    for problem in problems:
-        builder.report(problem)

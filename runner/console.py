@@ -18,6 +18,8 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 class Console:
+    """Where an experiment's messages go. Secrets and control characters never get through."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         # The experiment's own secrets, besides those that can be recognised.
@@ -28,7 +30,7 @@ class Console:
 
     @contextmanager
     def logging_to(self, path: Path) -> Iterator[None]:
-        """Also append every line to a file, those of the check before it included."""
+        """Append every line to this file too, starting with those that the check has printed."""
         with path.open("a", encoding="utf-8", buffering=1) as self._log:
             self._log.writelines(self._backlog)
             self._backlog = []
@@ -38,7 +40,7 @@ class Console:
                 self._log = None
 
     def say(self, text: str, routine: bool = False) -> None:
-        """`routine` is what the progress bar already shows."""
+        """Print and log a line. A `routine` one is not printed while the progress bar shows it."""
         line = printable(secrets.hide(text, self.known_secrets))
         self.note(line)
         if not self._quiet and not (routine and self._bar):
@@ -60,7 +62,7 @@ class Console:
 
     @contextmanager
     def progress(self, done: int, total: int | None) -> Iterator[None]:
-        """On a terminal, a bar that our lines, users' prints and `logging` scroll above."""
+        """On a terminal, show a progress bar. Our lines, prints and `logging` scroll above it."""
         if self._quiet or not sys.stderr.isatty():
             yield
             return
@@ -99,7 +101,7 @@ class Console:
 
 @contextmanager
 def _logging_redirected(streams: tuple[TextIO, TextIO]) -> Iterator[None]:
-    """Handlers keep the `streams` that they were made with, and would write across the bar."""
+    """Point logging's handlers at the bar's streams, or they would write across the bar."""
     stand_ins = sys.stdout, sys.stderr
     _move_handlers(streams, stand_ins)
     try:

@@ -14,12 +14,15 @@ import torch
 from runner.errors import SettingError
 from runner.storage import digest
 
-# Generators, thread counts and imported modules belong to the process, so threads take turns.
+# Random generators, thread counts and imported modules are shared by the whole process, so only
+# one thread at a time may work on an experiment.
 PROCESS_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device, the type that it computes in, and the number of CPU threads."""
+
     device: torch.device
     dtype: torch.dtype
     threads: int

@@ -31,7 +31,7 @@ TRAINING_KEYS = (
 
 
 def _seconds(text: str) -> int:
-    """0 if the text is no duration."""
+    """The seconds in a text such as "1h30m", or 0 if it is no duration."""
     match = _DURATION.fullmatch(text)
     amounts = match.groups(default="0") if match else ()
     return sum(int(each) * unit for each, unit in zip(amounts, (86400, 3600, 60, 1), strict=False))
@@ -46,6 +46,8 @@ Period = PositiveInt | Annotated[str, _Duration()]
 
 
 class Timer:
+    """Says when a period has passed. A period is a number of steps, or a time such as "10m"."""
+
     def __init__(self, period: int | str) -> None:
         self._steps = period if isinstance(period, int) else None
         self._seconds = 0 if isinstance(period, int) else _seconds(period)
@@ -155,4 +157,5 @@ class DataMain:
 
 
 def listed(value: T | list[T] | None) -> list[T]:
+    """The items of a key that takes one value or a list of them."""
     return [] if value is None else list(value) if isinstance(value, list) else [value]

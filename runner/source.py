@@ -19,7 +19,12 @@ SWEEP = "sweep"
 
 
 class ExperimentSource:
-    """`run` is the run folder, if that is what was given. `declares_sweep` is set by `read`."""
+    """An INI file, a run folder or a dict of sections, with the user's overrides.
+
+    Attributes:
+        run: The run folder, if that is what was given.
+        declares_sweep: Whether the document last read has a `[sweep]`.
+    """
 
     def __init__(
         self,
@@ -39,6 +44,7 @@ class ExperimentSource:
             self.run = beside if (beside := RunFolder(self._given.parent)).holds_run else None
 
     def read(self, must_be_sound: bool = False) -> Document:
+        """Read the document. Its mistakes are raised only if it `must_be_sound`."""
         time = self._time if self.run is None else self.run.manifest["time"]
         document = read(
             self._given if self.run is None else self.run / RESOLVED_INI,
@@ -86,13 +92,14 @@ class ExperimentSource:
 
 
 def sweep_section(document: Document) -> Section | None:
-    """`[sweep]` builds nothing, unless it has a class as other sections do."""
+    """The section that declares a sweep. One with a `class` is an ordinary section of that name."""
     section = document.sections.get(SWEEP)
     return None if section is None or section.entry("class") else section
 
 
 def _leave_out_sweep(document: Document) -> bool:
-    # One that only overrides make stays, so that a check says that they match nothing.
+    """Take `[sweep]` out of the sections that are built, and return whether there was one."""
+    # If only overrides made the section, it stays, so that the check reports them as mistakes.
     if (section := sweep_section(document)) is None or section.from_override:
         return False
     document.set_aside[SWEEP] = document.sections.pop(SWEEP)

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts for one run. Alone, every exchange is a no-op."""
+"""The processes that `torchrun` starts for one run. With one process, no exchange does anything."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Workers:
+    """This process's number among the workers, and how many there are."""
+
     rank: int = 0
     size: int = 1
 
@@ -29,7 +31,7 @@ class Workers:
         if not distributed.is_initialized():
             if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
                 return cls()
-            # Flags and objects travel by gloo, so that they never wait for a GPU.
+            # Values on the CPU go through gloo, so that exchanging a flag never waits for a GPU.
             with_gpu = torch.cuda.is_available()
             distributed.init_process_group("cpu:gloo,cuda:nccl" if with_gpu else "gloo")
         return cls(distributed.get_rank(), distributed.get_world_size())
@@ -40,8 +42,9 @@ class Workers:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Add the tensor up over all workers, in place."""
         if self.size > 1:
-            with _in_company():
+            with _exchanging():
                 distributed.all_reduce(tensor)
         return tensor
 
@@ -50,10 +53,11 @@ class Workers:
         return self.sum(torch.tensor(flags).int()).bool().tolist() if self.size > 1 else list(flags)
 
     def gather(self, value: T) -> list[T]:
+        """Each worker's value, the leader's first."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with _in_company():
+        with _exchanging():
             distributed.all_gather_object(values, value)
         return values
 
@@ -73,9 +77,10 @@ class Workers:
         return result
 
     def copy_from_leader(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
-            with _in_company():
-                distributed.broadcast(tensor, 0)
+        if self.size > 1:
+            with _exchanging():
+                for tensor in tensors:
+                    distributed.broadcast(tensor, 0)
 
     def share(self, batch: Batch) -> tuple[Batch, float]:
         """This worker's examples, and their weight.
@@ -93,7 +98,8 @@ class Workers:
 
 
 @contextmanager
-def _in_company() -> Iterator[None]:
+def _exchanging() -> Iterator[None]:
+    """Turn the failure of an exchange into a message."""
     try:
         yield
     except RuntimeError as error:

@@ -29,6 +29,7 @@ _REHEARSED_RATES = 20_000
 
 @contextmanager
 def leaving_no_trace(assembly: Assembly) -> Iterator[None]:
+    """Afterwards, put back the weights and the state of every object that has one."""
     weights = copy.deepcopy(Weights.of(assembly.graph))
     states = [
         (each, copy.deepcopy(each.state_dict())) for each in stateful_objects(assembly).values()
@@ -125,6 +126,7 @@ def _read_references(assembly: Assembly, dataset: Dataset, produced: Iterable[st
 
 
 def _untrained(plan: TrainingPlan, reached: set[str]) -> Iterator[Problem]:
+    """Warn of parameters that no gradient reaches, unless the user seems to mean that."""
     graph, trainers = plan.assembly.graph, plan.parameters
     names = {id(tensor): name for name, tensor in graph.weights().items()}
     meant = {name for chosen in trainers.values() for name in chosen}

@@ -25,7 +25,7 @@ _SAMPLE = 100  # How many references are scored first, since an evaluator may be
 
 
 def training_problems(assembly: Assembly) -> Iterator[Problem]:
-    """A key that has a mistake of its own is not also said to be missing."""
+    """Keys of `[main]` that are missing, or that do not fit one another."""
     main = assembly.main
     if any(dataset_of(assembly, trainer) is None for trainer in assembly.shares):
         if assembly.is_sound("train_dataset"):
@@ -77,6 +77,7 @@ def plateau_problems(assembly: Assembly) -> Iterator[Problem]:
 
 
 def _selection_problems(assembly: Assembly) -> Iterator[Problem]:
+    """Whether the best checkpoint can be chosen, and in the right direction."""
     metric, natural = assembly.main_metric, assembly.natural_direction
     last = Setting(None, "evaluation", (-1,), "the main metric is the last evaluation")
     if metric is None:
@@ -95,6 +96,7 @@ def _selection_problems(assembly: Assembly) -> Iterator[Problem]:
 
 
 def length_problems(plan: TrainingPlan) -> Iterator[Problem]:
+    """Periods and schedules that do not fit the length of the run."""
     assembly, steps = plan.assembly, plan.planned_steps
     main = assembly.main
     limit = Setting(None, "max_steps" if steps == main.max_steps else "epochs")
@@ -131,7 +133,7 @@ def length_problems(plan: TrainingPlan) -> Iterator[Problem]:
 
 
 def idle_problems(trainer: GenericTrainer, rates: list[float], updates: int) -> Iterator[Problem]:
-    """`rates` are spread evenly over the run's `updates`."""
+    """A schedule that idles at rate 0. `rates` are samples, spread evenly over the `updates`."""
     floor = _NO_RATE * max(rates, default=0.0)
     idle = sum(rate <= floor for rate in rates)
     if idle > max(1, _MOST_IDLE_SHARE * len(rates)):
@@ -206,7 +208,10 @@ def _unbeaten_score(evaluator: Callable[[Any, Any], Any], references: list[Any])
 
 
 def memory_problems(plan: TrainingPlan) -> Iterator[Problem]:
-    """A lower bound: weights, blessing's copy of them, gradients, and Adam's two moments."""
+    """Refuse a model that cannot fit even before its first batch.
+
+    That takes the weights, the rehearsal's copy of them, the gradients and Adam's two moments.
+    """
     graph = plan.assembly.graph
     needed = sum(each.nbytes * (2 + each.requires_grad) for each in graph.parameters())
     for trainer, parameters in plan.parameters.items():

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from runner.assembly import Assembly, assemble, report_problems
+from runner.assembly import Assembly, assemble
+from runner.checking._outputs import output_problems, written_file_problems
 from runner.checking._rehearsal import leaving_no_trace, rehearse_runners, rehearse_trainers
 from runner.checking._settings import (
     length_problems,
@@ -24,13 +25,11 @@ from runner.checking.data import (
 from runner.checking.series import (
     evaluation_problems,
     input_problems,
-    output_problems,
-    written_file_problems,
 )
 from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import Dataset
-from runner.errors import Problem, RunnerError, Setting
+from runner.errors import Problem, RunnerError, Setting, Severity
 from runner.feeding import Corpus, Field, Statistics, Tokens
 from runner.graph import readers_of
 from runner.run_folder.layout import RunFolder
@@ -46,62 +45,84 @@ from runner.training.plan import TrainingPlan
 def check_experiment(
     document: Document, strict: bool, resuming: bool = False, overwrite: bool = False
 ) -> tuple[TrainingPlan, list[str]]:
-    """A plan whose model has its first weights and is blessed, and a summary of it."""
+    """Build and check an experiment. Give its plan, with the first weights loaded, and a summary.
+
+    Each stage reports all the mistakes that it can find. The next one runs only if there are none.
+    """
     kept = earlier_labels(document, RunFolder(document.output)) if resuming else {}
     builder = Builder(document, existing=kept)
     assembly = assemble(builder, skip=())
-    tests, files = assembly.test_sets, OutputFiles(assembly, overwrite)
-    report_problems(builder, input_problems(assembly, tests))
-    if assembly.is_sound("output", "postprocess"):
-        report_problems(builder, output_problems(files, tests))
-    report_problems(builder, training_problems(assembly))
-    if assembly.is_sound("runners", "evaluation", "minimize_metric"):
-        # A resume cannot change a scheduler, so a run that has begun with this mistake may go on.
-        for problem in plateau_problems(assembly) if assembly.validation_sets else ():
-            builder.report(replace(problem, severity="warning") if resuming else problem)
-    if assembly.is_sound("runners", "postprocess"):
-        report_problems(builder, evaluation_problems(assembly))
+    files = OutputFiles(assembly, overwrite)
+    _check_settings(files, resuming)
     with assembly.active("preparing"):
-        # A resumed run takes all from its checkpoint, and the first weights may be gone.
+        # A resumed run takes its weights from its checkpoint, and the first ones may be gone.
         if not resuming:
             _load_first_weights(assembly)
         builder.raise_errors()
         with _collecting(builder):
             plan = TrainingPlan(assembly)
         builder.raise_errors()
-        statistics = _inspect(assembly, [*plan.corpora.values()], [*plan.dataset_runs.values()])
-        for corpus in statistics:
-            cuts = find_cuts(assembly.nodes, corpus)
-            report_problems(builder, mostly_cut_problems(cuts, corpus.dataset))
-        report_problems(builder, length_problems(plan))
-        report_problems(builder, memory_problems(plan))
-        for train in plan.corpora.values():
-            for dataset in dict.fromkeys(tests):
-                report_problems(builder, leak_problems(train, plan.dataset_runs[dataset].corpus))
+        statistics = _check_encoded_data(plan)
     builder.raise_errors()
     with assembly.active("preparing"), assembly.blaming(None, "reading the training data"):
         assembly.note_empty_targets(plan.corpora.values())
+    _rehearse(plan, files)
+    builder.raise_errors(strict)
+    return plan, summarize(plan, statistics)
+
+
+def _check_settings(files: OutputFiles, resuming: bool) -> None:
+    """What shows without reading the examples. A key that has a mistake of its own is skipped."""
+    assembly = files.assembly
+    assembly.report(input_problems(assembly, assembly.test_sets))
+    if assembly.is_sound("output", "postprocess"):
+        assembly.report(output_problems(files, assembly.test_sets))
+    assembly.report(training_problems(assembly))
+    if assembly.validation_sets and assembly.is_sound("runners", "evaluation", "minimize_metric"):
+        # A resume cannot change a scheduler, so a run that has begun with this mistake may go on.
+        severity: Severity = "warning" if resuming else "error"
+        assembly.report(replace(each, severity=severity) for each in plateau_problems(assembly))
+    if assembly.is_sound("runners", "postprocess"):
+        assembly.report(evaluation_problems(assembly))
+
+
+def _check_encoded_data(plan: TrainingPlan) -> dict[Corpus, dict[Field, Statistics]]:
+    """What shows in all the examples, and in the length of the run that follows from them."""
+    assembly = plan.assembly
+    statistics = _inspect(assembly, [*plan.corpora.values()], [*plan.dataset_runs.values()])
+    for corpus in statistics:
+        assembly.report(mostly_cut_problems(find_cuts(assembly.nodes, corpus), corpus.dataset))
+    assembly.report(length_problems(plan))
+    assembly.report(memory_problems(plan))
+    for train in plan.corpora.values():
+        for dataset in dict.fromkeys(assembly.test_sets):
+            assembly.report(leak_problems(train, plan.dataset_runs[dataset].corpus))
+    return statistics
+
+
+def _rehearse(plan: TrainingPlan, files: OutputFiles) -> None:
+    """Really train, run, score and write a few examples. The weights are put back afterwards."""
+    assembly, builder = plan.assembly, plan.assembly.builder
     with _collecting(builder), leaving_no_trace(assembly):
-        report_problems(builder, rehearse_trainers(plan))
+        assembly.report(rehearse_trainers(plan))
     written = []
     with leaving_no_trace(assembly):
         for dataset, dataset_run in plan.dataset_runs.items():
             if not _has_errors(builder):
                 with _collecting(builder):
                     outputs = rehearse_runners(dataset_run)
-                    written += files.rehearse(dataset, outputs) if dataset in tests else []
+                    if dataset in assembly.test_sets:
+                        written += files.rehearse(dataset, outputs)
         if not _has_errors(builder):
-            report_problems(builder, metric_problems(assembly))
-    report_problems(builder, written_file_problems(files, tests, written))
-    builder.raise_errors(strict)
-    return plan, summarize(plan, statistics)
+            assembly.report(metric_problems(assembly))
+    assembly.report(written_file_problems(files, assembly.test_sets, written))
 
 
 def check_test_sets(files: OutputFiles, tests: Sequence[Dataset], strict: bool) -> list[DatasetRun]:
-    """Check and bless datasets that a trained model is about to run on."""
+    """Check and rehearse the datasets that a trained model is about to run on."""
     assembly, builder = files.assembly, files.assembly.builder
-    report_problems(builder, input_problems(assembly, tests))
-    report_problems(builder, output_problems(files, tests))
+    assembly.report(input_problems(assembly, tests))
+    assembly.report(output_problems(files, tests))
     builder.raise_errors()
     dataset_runs, written = [], []
     for dataset in tests:
@@ -109,21 +130,22 @@ def check_test_sets(files: OutputFiles, tests: Sequence[Dataset], strict: bool) 
             dataset_runs.append(dataset_run := DatasetRun(assembly, dataset))
             check_data(dataset_run)
             written += files.rehearse(dataset, rehearse_runners(dataset_run))
-    report_problems(builder, written_file_problems(files, tests, written))
+    assembly.report(written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return dataset_runs
 
 
 def check_data(dataset_run: DatasetRun, strict: bool = False) -> None:
     """Look for unknown words, input beyond a limit and misaligned series."""
-    builder = dataset_run.assembly.builder
-    _inspect(dataset_run.assembly, [], [dataset_run])
+    assembly, builder = dataset_run.assembly, dataset_run.assembly.builder
+    _inspect(assembly, [], [dataset_run])
     builder.raise_errors()
-    report_problems(builder, cut_problems(dataset_run.cuts, dataset_run.dataset))
+    assembly.report(cut_problems(dataset_run.cuts, dataset_run.dataset))
     builder.raise_errors(strict)
 
 
 def _load_first_weights(assembly: Assembly) -> None:
+    """Load `initial_variables`, or else each part's `load_checkpoint`."""
     builder, graph = assembly.builder, assembly.graph
     is_whole = assembly.is_sound("runners", "trainer")
     if initial := listed(assembly.main.initial_variables):
@@ -149,23 +171,21 @@ def _load_first_weights(assembly: Assembly) -> None:
 def _inspect(
     assembly: Assembly, training: list[Corpus], dataset_runs: list[DatasetRun]
 ) -> dict[Corpus, dict[Field, Statistics]]:
+    """Read each corpus once, report what is wrong with it, and give its statistics."""
     readers = readers_of(assembly.nodes)
     statistics = {}
     for corpus in [*training, *(dataset_run.corpus for dataset_run in dataset_runs)]:
         dataset = corpus.dataset
         with _collecting(assembly.builder), assembly.blaming(dataset, f"reading '{dataset.name}'"):
             statistics[corpus] = found = corpus.statistics()
-            report_problems(assembly.builder, statistics_problems(dataset, found, readers))
-            report_problems(
-                assembly.builder, alignment_problems(assembly, corpus, corpus in training)
-            )
-            for dataset_run in (each for each in dataset_runs if each.corpus is corpus):
-                report_problems(assembly.builder, dataset_run.refusals())
+            assembly.report(statistics_problems(dataset, found, readers))
+            assembly.report(alignment_problems(assembly, corpus, corpus in training))
+            for dataset_run in dataset_runs:
+                if dataset_run.corpus is corpus:
+                    assembly.report(dataset_run.refusals())
             if corpus in training:
-                report_problems(
-                    assembly.builder, overlong_problems(assembly.nodes, corpus, training=True)
-                )
-                report_problems(assembly.builder, target_problems(assembly, corpus))
+                assembly.report(overlong_problems(assembly.nodes, corpus, training=True))
+                assembly.report(target_problems(assembly, corpus))
     return statistics
 
 
@@ -185,6 +205,7 @@ def _collecting(builder: Builder) -> Iterator[None]:
 def summarize(
     plan: TrainingPlan, statistics: Mapping[Corpus, Mapping[Field, Statistics]]
 ) -> list[str]:
+    """The lines that describe the datasets, the parts and the length of the run."""
     assembly = plan.assembly
     rows: dict[str, str] = {}
     for corpus, by_field in statistics.items():

@@ -28,6 +28,7 @@ _MISSING_MARKS = np.array(
 def statistics_problems(
     dataset: Dataset, statistics: Mapping[Field, Statistics], readers: Mapping[Field, Part | None]
 ) -> Iterator[Problem]:
+    """Unknown words, marks for missing numbers, and sentences that were read a token at a time."""
     data = Setting(dataset, "data", remark="the data is named here")
     for field, summary in statistics.items():
         yield from _missing_mark_problems(dataset, field, summary)
@@ -92,7 +93,7 @@ def _one_token_problems(dataset: Dataset, field: Tokens, summary: Statistics) ->
 
 
 def mostly_cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
-    """For the data of a training, where a limit is meant to cut a few. The summary counts those."""
+    """In training, a limit is meant to cut a few examples, so warn only if it cuts many."""
     data = Setting(dataset, "data", remark="the data is named here")
     for cut in cuts:
         if (share := len(cut.indices) / len(dataset)) > WORRYING_SHARE:
@@ -104,7 +105,7 @@ def mostly_cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Probl
 
 
 def cut_problems(cuts: Iterable[Cut], dataset: Dataset) -> Iterator[Problem]:
-    """For the input of a trained model, where each example that is cut matters to someone."""
+    """In new input, each example that is cut matters to someone, so warn of any."""
     for cut in cuts:
         message = (
             f"{len(cut.indices):,} of the {len(dataset):,} examples in series "
@@ -135,7 +136,9 @@ def alignment_problems(assembly: Assembly, corpus: Corpus, training: bool) -> It
 def _first_misaligned(
     windows: Iterator[Window], fields: Sequence[Field]
 ) -> tuple[int, tuple[Field, int], tuple[Field, int]] | None:
-    for window in windows if len(fields) > 1 else ():
+    if len(fields) < 2:
+        return None
+    for window in windows:
         known = [
             (each, found) for each in fields if (found := window.fed_lengths(each)) is not None
         ]
@@ -152,7 +155,10 @@ def _first_misaligned(
 
 
 def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
-    """The training text is read only if its ids show that an example may be a test example."""
+    """Test examples that are in the training data too.
+
+    Checksums of the ids find the suspects, so that only those have to be compared as text.
+    """
     shared = [field for field in test.fields if field in train.fields]
     if not shared or not all(isinstance(field, Tokens) for field in shared):
         return
@@ -200,7 +206,7 @@ def _text(example: Any) -> str:
 
 
 def target_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:
-    """Of the examples that training keeps."""
+    """Training targets of which a decoder would learn only a part, or nothing."""
     for part in assembly.graph.parts:
         if isinstance(part, Classifier) and part.targets in corpus.fields:
             yield from _cut_labels(part, corpus)

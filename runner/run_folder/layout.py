@@ -1,4 +1,4 @@
-"""The run folder: its names, its lock, and making way for a new run."""
+"""The names of the files in a run folder, its lock, and making way for a new run."""
 
 import errno
 import json
@@ -53,6 +53,8 @@ def is_run_file(folder: Path, path: Path) -> bool:
 
 
 class RunFolder:
+    """A path at which a run is, or will be. `manifest` is the content of its `run.json`."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
@@ -82,11 +84,14 @@ class RunFolder:
 
     @property
     def is_resumable(self) -> bool:
-        """Whether `--resume` has work to protect. A finished run may have lost its checkpoints."""
+        """Whether there is a run to go on with.
+
+        A finished one counts even without its checkpoints.
+        """
         return self.has_checkpoint or (self.holds_run and "finished" in self.manifest)
 
     def in_the_way(self) -> list[Path]:
-        """What is here under a name that a run writes."""
+        """The files and folders here whose names a run would need."""
         entries = sorted(self.path.iterdir()) if self.path.is_dir() else []
         return [entry for entry in entries if is_run_file(self.path, entry)]
 
@@ -130,12 +135,12 @@ class RunFolder:
         try:
             with FileLock(self / _LOCK, blocking=False):
                 return False
-        except OSError as error:  # In another's folder there is no telling.
+        except OSError as error:  # Without permission to open the lock, assume that it is free.
             return isinstance(error, Timeout)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases this lock when its process dies, however that happens."""
+        """Keep other processes out. The system releases the lock if this process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self / _LOCK, timeout=0.5)  # `is_locked` holds it for a moment.
         try:
@@ -143,7 +148,7 @@ class RunFolder:
         except Timeout:
             raise RunnerError(f"another process is training in '{self.path}'") from None
         try:
-            # What a killed process was writing.
+            # Remove the files that a killed process had half written.
             for scratch in [
                 *self.path.glob(".*.partial"),
                 *(self / _CHECKPOINTS).glob(".*.partial"),
@@ -163,7 +168,7 @@ class RunFolder:
         )
 
     def set_aside(self, inputs: list[Path]) -> Path | None:
-        """Move what an earlier run wrote to `previous/N/`. What holds `inputs` is copied there."""
+        """Move an earlier run's files to `previous/N/`. Those that are `inputs` are only copied."""
         entries = self.in_the_way()
         with suppress(RunnerError):  # Without a manifest, there is no record of outputs.
             written = (self / name for name in self.manifest["outputs"])

@@ -17,7 +17,7 @@ from runner.run_folder.layout import CODE, RESOLVED_INI, RunFolder
 from runner.settings import TRAINING_KEYS
 from runner.vocabulary import Vocabulary, load, load_earlier_labels
 
-# The keys that name such a file, beside the second item of each of `outputs`.
+# Besides `outputs`, these keys name a file that a run writes.
 _WRITTEN = re.compile(r"save_checkpoint|save_file|s_.+_out")
 
 
@@ -44,7 +44,10 @@ def _is_written_path(key: str, index: Index, leaf: Any) -> bool:
 def moved_values(
     document: Document, move: Callable[[str, str], str]
 ) -> Iterator[tuple[str, str, Any]]:
-    """Each section, key and new value. `move` gives a new path from a section and an old one."""
+    """The section, key and new value of each entry with a path that a run writes.
+
+    `move` gives the new path from the section's name and the old path.
+    """
     for name, values in document.plain().items():
         for key, value in values.items():
 
@@ -65,7 +68,7 @@ def rehomed(path: str, old: object, new: object) -> str | None:
 
 
 def follow(document: Document, old: object, new: object) -> None:
-    """Move what the document would write in the folder `old`, unless an override names it."""
+    """Redirect what would be written in the folder `old` to `new`, unless an override names it."""
     if str(old) != str(new):
         for name, key, value in list(
             moved_values(document, lambda _, x: rehomed(x, old, new) or x)
@@ -75,7 +78,10 @@ def follow(document: Document, old: object, new: object) -> None:
 
 
 def earlier_labels(document: Document, folder: RunFolder) -> dict[str, Vocabulary]:
-    """The run's labels and word lists, by section, that its data would not give again."""
+    """The saved vocabularies, by section, that a run of format 1 must go on with.
+
+    Built again from its data, they would now come out differently.
+    """
     of_classifiers = {
         entry.value.name
         for section in document.sections.values()
@@ -189,6 +195,7 @@ def sections_for_running(document: Document) -> set[str]:
 
 
 def _own_entry(document: Document, section: str, key: str) -> Any:
+    """The entry as the run recorded it, or None if it is absent or overridden."""
     entry = document.sections[section].entry(key) if section in document.sections else None
     return None if entry is None or entry.from_override else entry
 

@@ -40,6 +40,8 @@ class TrialEntry:
 
 
 class SweepFolder:
+    """Reads and writes the record of a sweep's trials."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 

@@ -38,6 +38,7 @@ class Weights:
 
     @classmethod
     def of(cls, graph: Graph, parts: Sequence[Part] | None = None) -> "Weights":
+        """The weights of a graph, or of some of its parts. They are not copied."""
         tensors = {name: tensor.detach() for name, tensor in graph.weights(parts).items()}
         chosen = graph.parts if parts is None else parts
         empty = {part.name: part.allows_empty for part in chosen if isinstance(part, TextDecoder)}

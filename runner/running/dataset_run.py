@@ -78,7 +78,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def explain_out_of_memory(
     assembly: Assembly, dataset: Dataset, batch: Batch, step: int | None
 ) -> Problem:
-    """Without a step, it happened outside training."""
+    """Name the batch and the setting to lower. `step` is None outside training."""
     scheme = assembly.batching(dataset, training=step is not None)
     sizes = ("batch_size", "batch_tokens", "bucket_batch_sizes")
     key = next(each for each in sizes if getattr(scheme, each) is not None)
@@ -112,6 +112,8 @@ class RunnerResult:
 
 @dataclass
 class _Tally:
+    """One runner's outputs by example, and the sum and the size of each of its losses."""
+
     outputs: dict[int, Any] = field(default_factory=dict)
     losses: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -121,7 +123,10 @@ class _Tally:
 
 
 class DatasetRun:
-    """A dataset, encoded once for the runners and losses whose series it has."""
+    """A dataset that is encoded once, and can then be run any number of times.
+
+    Only the runners and losses whose series the dataset has are computed.
+    """
 
     def __init__(
         self,
@@ -194,13 +199,13 @@ class DatasetRun:
         return results
 
     def run_on(self, indices: Sequence[int]) -> list[RunnerResult]:
-        """The same for a few examples, given in rising order."""
+        """Each runner's result for a few examples, which are given in rising order."""
         return self._results([self._tally([self.corpus.take(indices)], None)])
 
     def _tagged_in_pieces(
         self, runner: Runner, indices: list[int], int8: bool, trained: bool
     ) -> list[Any]:
-        """Each example is halved. The inference on the halves halves those that are still cut."""
+        """Tag the halves of each example, and halve again those that are still too long."""
         pieces, counts = halved(self.dataset.subset(indices), runner)
         plain = copy.copy(runner)
         plain.postprocess = None
@@ -213,7 +218,7 @@ class DatasetRun:
             return _postprocessed(runner, joined)
 
     def _enlarged(self, scheme: BatchingScheme) -> BatchingScheme:
-        """A step of a search has a fixed cost, which more rows share."""
+        """Give a search larger batches, since the cost of its steps hardly grows with them."""
         is_text = all(isinstance(each, Tokens) for each in self.fields)
         if scheme.batch_tokens is None or self.dataset.batching is not None or not is_text:
             return scheme
@@ -308,6 +313,7 @@ def can_evaluate(evaluation: Evaluation, dataset: Dataset, produced: Iterable[st
 def metrics_of(
     assembly: Assembly, dataset: Dataset, results: list[RunnerResult], outputs: Outputs
 ) -> dict[str, float]:
+    """The runners' losses, and each evaluation that the dataset has the references for."""
     metrics = {
         f"{result.output_series}/{name}": value
         for result in results

@@ -22,7 +22,7 @@ _KEPT = 2
 
 
 def stateful_objects(assembly: Assembly) -> dict[str, Any]:
-    """What has a `state_dict` and is no part of the graph, by its section or place."""
+    """The objects outside the graph that have a `state_dict`, by their section or their place."""
     objects = dict(assembly.builder.objects)
     known = set(map(id, objects.values()))
     for number, trainer in enumerate(assembly.shares):
@@ -55,7 +55,7 @@ def require_storable(state: object) -> None:
 
 
 class Checkpoints:
-    """The last two checkpoints in a folder."""
+    """Writes a run's checkpoints, keeps the last two, and loads them without unpickling objects."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -75,7 +75,7 @@ class Checkpoints:
             files[number].unlink()
 
     def latest(self, warn: Callable[[str], None]) -> dict[str, Any]:
-        """The newest one that is whole."""
+        """The newest checkpoint that is not damaged."""
         for path in self._folder.checkpoints().values():
             try:
                 with zipfile.ZipFile(path) as archive:
@@ -95,9 +95,11 @@ class Checkpoints:
 
 
 class BestCheckpoints:
-    """Slots, not ranks: they fill in order, and then a strictly better score replaces the worst.
+    """The `save_n_best` weight files with the best validation scores.
 
-    While the score has never moved, it says nothing, and the later weights count as the better.
+    The files are slots, and a slot's number does not say which is best. They fill in order, and
+    then a strictly better score replaces the worst. While the score has never moved, it says
+    nothing, and later weights count as better.
 
     Attributes:
         since_best: How many validations have passed without a new best.

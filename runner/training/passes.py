@@ -21,15 +21,17 @@ from runner.workers import Workers
 
 T = TypeVar("T")
 
-_KINDS = (Block, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+# The layers that `compile` and `recompute_activations` apply to.
+_BLOCK_TYPES = (Block, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
+# How many steps the host may run ahead of each kind of device.
 _LEADS = {"cuda": 2}
-# A float16 gradient that is not finite under so small a loss scale is no overflow.
+# If a float16 gradient is not finite even at this loss scale, overflow is not the cause.
 _LOWEST_SCALE = 2.0**-10
 
 
 class Readback(Generic[T]):
-    """A tree of tensors, on its way to the host."""
+    """Tensors that are being copied to the host, while the GPU goes on working."""
 
     def __init__(self, tree: T, device: torch.device) -> None:
         self._tree, self._arrival = tree, None
@@ -38,27 +40,32 @@ class Readback(Generic[T]):
             self._arrival = torch.cuda.current_stream(device).record_event()
 
     def wait(self) -> T:
-        """The tree. This waits for the work that was queued before the copy, and for no other."""
+        """The tensors.
+
+        This waits for the work that was queued before the copy, and for no other.
+        """
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._tree
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """The outermost ones, each once."""
-    if isinstance(module, _KINDS):
+    """The outermost blocks in a module, each once."""
+    if isinstance(module, _BLOCK_TYPES):
         return [module]
     return list(dict.fromkeys(block for child in module.children() for block in blocks_of(child)))
 
 
 class BlockOptions:
+    """Applies `compile` and `recompute_activations` to a model's blocks, without changing it."""
+
     def __init__(self, model: nn.Module, compile: bool, recompute: bool) -> None:
         self._blocks = blocks_of(model) if compile or recompute else []
         self._compile, self._recompute = compile, recompute
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """For a forward pass and its backward pass."""
+        """Replace each block's `forward` during one forward pass and its backward pass."""
         for block in self._blocks:
             block.forward = partial(self._forward, block)
         try:
@@ -70,7 +77,8 @@ class BlockOptions:
 
     def _forward(self, block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         forward = type(block).forward
-        if not torch.is_grad_enabled():  # A search would be compiled for each of its states.
+        # Without gradients this is a search, whose changing shapes would be compiled anew.
+        if not torch.is_grad_enabled():
             return forward(block, *arguments, **keywords)
         run = partial(_compiled(forward) if self._compile else forward, block, **keywords)
         if self._recompute:
@@ -86,7 +94,7 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _compiling_once() -> Iterator[None]:
-    """Turn off what would compile a block again for a later batch, if torch still has it."""
+    """Turn off the settings of torch's that would compile a block again for a later batch."""
     import torch._dynamo.config
     import torch._inductor.config
     import torch.fx.experimental._config
@@ -104,6 +112,7 @@ def _compiling_once() -> Iterator[None]:
 
 
 def _channels_once() -> tuple[Any, Any]:
+    """A recomputed block must not record its monitoring channels a second time."""
     return nullcontext(), not_recording()
 
 
@@ -117,18 +126,15 @@ def values_of(parameter: Tensor) -> Tensor:
 
 
 def scale_all(gradients: Sequence[Tensor], factor: Tensor) -> None:
-    if hasattr(torch, "_foreach_mul_"):
-        torch._foreach_mul_(list(gradients), factor)
-    else:
-        for gradient in gradients:
-            gradient.mul_(factor)
+    """Multiply in place, with one kernel where a loop would launch hundreds."""
+    torch._foreach_mul_(list(gradients), factor)
 
 
 class Engine:
-    """What the trainers of one run share.
+    """Runs the forward and backward passes for all the trainers of a run.
 
     Attributes:
-        updates: How many updates all of them have made.
+        updates: How many updates all the trainers have made.
         planned_updates: How many the run will have, if that is set.
         lead: How many steps the host may queue before it reads the numbers of the first.
     """
@@ -163,7 +169,10 @@ class Engine:
             self._model = DistributedDataParallel(graph, find_unused_parameters=True)
 
     def spoiled_by(self, watched: Tensor) -> Tensor:
-        """On the device, 1 if this or an earlier number was not finite, which ends all updates."""
+        """A flag on the device: 1 from the first time that `watched` is not finite.
+
+        The host learns of a bad step only a few steps later. The flag stops all updates at once.
+        """
         return self._spoiled.add_(~watched.isfinite()).clamp_(max=1)
 
     def is_at_lowest_scale(self) -> Tensor:
@@ -175,7 +184,7 @@ class Engine:
             parameter.grad = None
 
     def backward(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
-        """Leave the gradient of the objectives' weighted means over all batches and workers.
+        """Compute the gradient of the objectives' weighted means over all batches and workers.
 
         Returns each objective's total and size, as [objectives, 2].
         """
@@ -198,7 +207,7 @@ class Engine:
                 self._backward(objectives, losses, sizes, weight * self.workers.size)
         measured = sum(sums[1:], sums[0])
         if len(batches) > 1 and len(objectives) == 1 and sizes is not None:
-            # The first batch's size stood in for the others'.
+            # The losses were divided by a guess from the first batch. Now the true size is known.
             correction = sizes[0] / measured[0, 1].clamp(min=1)
             reached = [values_of(each) for each in self._parameters if each.grad is not None]
             if reached:
@@ -208,7 +217,7 @@ class Engine:
     def _backward(
         self, objectives: Sequence[Objective], losses: list[Loss], sizes: Tensor, weight: float
     ) -> None:
-        """The factors go in as the losses' gradients, which keeps them out of the graph."""
+        """Each loss's factor is passed as its gradient, which saves an operation in the graph."""
         totals, factors = [], []
         for objective, loss, size in zip(objectives, losses, sizes, strict=True):
             if loss.total.requires_grad:
@@ -219,7 +228,10 @@ class Engine:
         torch.autograd.backward(totals, factors)
 
     def _sizes_ahead(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
-        """Once several objectives' gradients are mixed they cannot be rescaled, so count first."""
+        """Count each objective's size over all batches, in a pass without gradients.
+
+        Once the gradients of several objectives are added up, they cannot be rescaled one by one.
+        """
         self.graph.eval()
         with torch.no_grad():
             sums = [self._summed(*self._losses(self.graph, objectives, each)) for each in batches]
@@ -229,6 +241,7 @@ class Engine:
     def _losses(
         self, model: nn.Module, objectives: Sequence[Objective], batch: Batch
     ) -> tuple[list[Loss], float]:
+        """The losses on this worker's share of the batch, and the weight of that share."""
         share, weight = self.workers.share(batch)
         with self.hardware.autocast():
             losses = model(share.to(self.hardware.device), [each.loss for each in objectives])

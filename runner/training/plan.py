@@ -29,6 +29,16 @@ def training_nodes(assembly: Assembly) -> dict[Dataset, list[Node]]:
 
 
 class TrainingPlan:
+    """All that is settled before the first step. The check makes it, and training follows it.
+
+    Attributes:
+        corpora: Each training set, encoded.
+        leading: The training set whose passes count as epochs.
+        dataset_runs: Each validation and test set, ready to be run.
+        parameters: What each trainer updates, by name.
+        frozen_by_part: The weights that their own part had frozen.
+    """
+
     def __init__(self, assembly: Assembly) -> None:
         self.assembly = assembly
         self.corpora: dict[Dataset, Corpus] = {}
@@ -50,6 +60,7 @@ class TrainingPlan:
             parameter.requires_grad_(id(parameter) in trained)
 
     def new_feeds(self) -> dict[Dataset, TrainingFeed]:
+        """A feed of batches for each training set, at its start."""
         assembly = self.assembly
         return {
             dataset: TrainingFeed(
@@ -64,6 +75,7 @@ class TrainingPlan:
     def new_updaters(
         self, workers: Workers, rehearsal: bool = False
     ) -> tuple[Engine, dict[GenericTrainer, Updater]]:
+        """Fresh optimizers and schedulers, with the engine that they share."""
         assembly, main = self.assembly, self.assembly.main
         engine = Engine(
             assembly.graph,
@@ -93,7 +105,7 @@ class TrainingPlan:
 
     @cached_property
     def planned_steps(self) -> int | None:
-        """Exact for `max_steps`; an estimate where epochs differ in their number of batches."""
+        """The run's length, if it has one. It is an estimate where epochs differ in length."""
         main, limits = self.assembly.main, []
         if main.max_steps is not None:
             limits.append(main.max_steps)
@@ -109,7 +121,7 @@ class TrainingPlan:
         return round(self.planned_steps * self.assembly.shares[trainer])
 
     def updates_of(self, trainer: GenericTrainer) -> int | None:
-        """The batches that are left at the end make one more update."""
+        """How many updates a trainer will make. Batches left at the end make one more."""
         batches = self.batches_of(trainer)
         return None if batches is None else math.ceil(batches / trainer.batches_per_update)
 

@@ -149,7 +149,7 @@ def has_other_validation(plan: TrainingPlan, folder: RunFolder) -> bool:
 
 
 def file_hashes(assembly: Assembly) -> dict[str, str]:
-    """By a module's path, or by the key that names a file."""
+    """A hash of each of the user's modules, and of each file that is part of the model."""
     builder = assembly.builder
     files = {
         f"{name}.{key}{list(index) or ''}": path for name, key, index, path in builder.model_files()
@@ -159,14 +159,17 @@ def file_hashes(assembly: Assembly) -> dict[str, str]:
 
 
 def record_run(folder: RunFolder, plan: TrainingPlan, resumed: Resumed | None = None) -> None:
-    """Write everything but the results. The manifest comes last, and vouches for the rest."""
+    """Write everything but the results.
+
+    The manifest comes last, so the rest is whole if it exists.
+    """
     earlier = folder.manifest if resumed else None
     assembly = plan.assembly
     builder, document = assembly.builder, assembly.builder.document
     sections, python_values = writable_sections(document)
     text = format_document(sections)
     withheld = withhold_secrets(document).secrets
-    if earlier is None:  # First, since it marks what follows as a run's.
+    if earlier is None:  # This file comes first: it shows that a half-written folder is a run's.
         write_text(folder / ORIGINAL_INI, secrets.hide(document.text or text, withheld.values()))
     starts = (earlier or {}).get("starts", [])
     defaults = {
@@ -271,6 +274,7 @@ def _pipeline(assembly: Assembly, datasets: list[Dataset]) -> str | None:
 
 
 def _outputs_inside(folder: RunFolder, assembly: Assembly) -> list[str]:
+    """The outputs that go into the run folder, so that `--overwrite` can set them aside too."""
     paths = [output.path for dataset in assembly.test_sets for output in dataset.outputs]
     paths += [part.save_checkpoint for part in assembly.graph.parts if part.save_checkpoint]
     home = folder.path.resolve()
@@ -279,6 +283,7 @@ def _outputs_inside(folder: RunFolder, assembly: Assembly) -> list[str]:
 
 
 def changes_since_start(folder: RunFolder, plan: TrainingPlan) -> Iterator[Problem]:
+    """How the settings, the data and the code differ from those that the run recorded."""
     yield from _changed_settings(folder, plan)
     datasets = {dataset.name: dataset for dataset in [*plan.corpora, *plan.dataset_runs]}
     # Format 1 has no hashes of listed files. Of a map-style dataset it hashed one random fetch,
@@ -286,15 +291,18 @@ def changes_since_start(folder: RunFolder, plan: TrainingPlan) -> Iterator[Probl
     listed = folder.manifest.get("listed", {})
     corpora = [*plan.corpora.values(), *(each.corpus for each in plan.dataset_runs.values())]
     unknown = {each.dataset.name for each in corpora if each.fetches_anew} - listed.keys()
-    for name, hashes in listed_hashes(plan).items() if listed else ():
+    for name, hashes in listed_hashes(plan).items():
         for series, found in hashes.items():
             if listed.get(name, {}).get(series, found) != found:
                 lists = ", ".join(datasets[name].files(series))
                 message = f"a file that {lists} names has changed (series '{series}' of '{name}')"
                 yield Problem(message, Setting(datasets[name], "data"), _HINT)
     for name, hashes in data_hashes(plan).items():
-        for series, found in hashes.items() if name not in unknown else ():
-            if folder.manifest["data"].get(name, {}).get(series, found) != found:
+        for series, found in hashes.items():
+            if (
+                name not in unknown
+                and folder.manifest["data"].get(name, {}).get(series, found) != found
+            ):
                 files = ", ".join(datasets[name].files(series)) or "not from files"
                 message = f"series '{series}' of '{name}' has changed ({files})"
                 yield Problem(message, Setting(datasets[name], "data"), _HINT)
@@ -316,7 +324,7 @@ def _changed_settings(folder: RunFolder, plan: TrainingPlan) -> Iterator[Problem
     secrets_are_named = bool(folder.manifest["secrets"])
     for name in {**before, **now}:
         if name != "main" and name not in builder.objects:
-            continue  # Nothing uses it, or the change is in what did.
+            continue  # It is unused. If it was used before, that change is reported instead.
         old, moved, new = (
             {key.lower(): format_value(value) for key, value in each.get(name, {}).items()}
             for each in (before, followed, now)

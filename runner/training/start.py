@@ -25,12 +25,15 @@ class Start:
 
 
 class Admission(NamedTuple):
+    """Whether a run resumes, and if it does, what differs from the run in the folder."""
+
     resumes: bool
     has_changed: bool = False
     has_other_validation: bool = False
 
 
 def train(plan: TrainingPlan, start: Start, workers: Workers, console: Console) -> Scores:
+    """Lock the run folder, start or resume the run, and give the scores of its test sets."""
     assembly, folder = plan.assembly, RunFolder(plan.assembly.main.output)
     with ExitStack() as stack:
 
@@ -47,7 +50,8 @@ def train(plan: TrainingPlan, start: Start, workers: Workers, console: Console) 
                 loop = Loop(plan, folder, workers, hooks)
                 if resumes and (scores := loop.restore(revalidates)) is not None:
                     return scores
-                # Only now: had the checkpoint not fitted, the old record would be needed.
+                # Rewrite the record only now. If the checkpoint does not fit, the old one must
+                # stay.
                 if resumes:
                     resumed = Resumed(loop.step, has_changed, revalidates)
                     workers.by_leader(lambda: record_run(folder, plan, resumed))
@@ -60,7 +64,7 @@ def train(plan: TrainingPlan, start: Start, workers: Workers, console: Console) 
 
 
 def admit(folder: RunFolder, plan: TrainingPlan, start: Start, console: Console) -> Admission:
-    """Under the folder's lock: refuse, begin a new run, or say that there is one to resume."""
+    """Refuse to train, record a new run, or find one to resume. The folder must be locked."""
     assembly = plan.assembly
     with assembly.blaming(None, "writing the run folder", passing=OSError):
         if start.resume and folder.is_resumable:

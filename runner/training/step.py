@@ -1,4 +1,4 @@
-"""Everything that changes while a run trains, and one step of it."""
+"""One step of training, and everything that changes from one step to the next."""
 
 import math
 import time
@@ -30,7 +30,7 @@ _OWN_NUMBERS = ("loss", "tokens_per_second", "learning_rate")
 
 
 def new_recorder(trainers: Iterable[GenericTrainer]) -> Recorder:
-    """One whose channels cannot take the place of anything else in a line of the log."""
+    """A recorder of monitoring channels that refuses the names which the log already uses."""
     taken = Counter(_LABELS + _OWN_NUMBERS)
     for trainer in trainers:
         taken |= Counter(objective.name for objective in trainer.objectives)
@@ -38,6 +38,8 @@ def new_recorder(trainers: Iterable[GenericTrainer]) -> Recorder:
 
 
 class Meter:
+    """Averages the losses, the channels and the speed from one line of the log to the next."""
+
     def __init__(self) -> None:
         # For each objective's name: its total and its size.
         self._sums: dict[str, list[float]] = {}
@@ -66,7 +68,7 @@ class Meter:
         self._seconds += seconds
 
     def read(self) -> dict[str, float]:
-        """`loss` is the weighted sum of the objectives, each of which is given if they are many."""
+        """The averages. `loss` is the weighted sum of the objectives; several are also listed."""
         if not self._sums:
             return {}
         means = {name: total / (size or 1) for name, (total, size) in self._sums.items()}
@@ -86,6 +88,7 @@ class Meter:
 def explain_not_finite(
     assembly: Assembly, dataset: Dataset, fault: NotFinite, step: int | None = None
 ) -> Problem:
+    """Name the examples and the first part at fault for a loss or gradient that is not finite."""
     when = "on" if step is None else f"at step {step}, on"
     hint = None if step is None else "lower the learning rate, or set max_grad_norm"
     if fault.parameter is not None:
@@ -122,7 +125,10 @@ def _first_not_finite(assembly: Assembly, fault: NotFinite, batch: Batch) -> Par
 
 
 class TrainingState:
-    """Random generators are not part of it: each step seeds them from its own number."""
+    """All that a checkpoint must hold for a run to go on, and the step that changes it.
+
+    Random generators are not part of it, since each step seeds them from its own number.
+    """
 
     def __init__(self, plan: TrainingPlan, workers: Workers) -> None:
         self._plan, self._assembly, self._workers = plan, plan.assembly, workers
@@ -160,7 +166,10 @@ class TrainingState:
         return None
 
     def take_step(self) -> None:
-        """Give each trainer whose turn it is a batch. Those of one dataset get the same."""
+        """Give a batch to each trainer whose turn it is.
+
+        Trainers of one dataset get the same one.
+        """
         assembly, started = self._assembly, time.perf_counter()
         if not assembly.graph.training:
             assembly.graph.train()
@@ -196,7 +205,10 @@ class TrainingState:
         return [each for each in updates if each is not None]
 
     def catch_up(self, leaving: int = 0) -> None:
-        """Check and count the steps that were taken, but for the last `leaving`."""
+        """Read the numbers of the steps that were taken, except for the last `leaving` ones.
+
+        On a GPU, reading a step's loss waits for that step, so the latest are left for later.
+        """
         started = time.perf_counter()
         while len(self._unread) > leaving:
             step, updates, channels = self._unread.popleft()
@@ -227,7 +239,10 @@ class TrainingState:
                 raise SettingError.gather([problem]) from None
 
     def require_finite_weights(self) -> None:
-        """Finite gradients can still give a bad update. -inf is allowed, since it may be a mask."""
+        """Refuse to save weights that an update has spoiled.
+
+        -inf is allowed, as it may be a mask.
+        """
         self.catch_up()
         trained = {k: v for k, v in self._assembly.graph.weights().items() if v.requires_grad}
         # All are queued before the first is read, so a GPU is waited for once.
@@ -237,7 +252,7 @@ class TrainingState:
                 raise RunnerError(message, "check the optimizer's settings")
 
     def require_an_update(self) -> None:
-        """A short run can end while the loss scale is still falling."""
+        """Refuse to finish a run that ended while float16's loss scale was still too high."""
         if self.all_overflowed:
             problem = Problem(
                 f"all gradients to step {self.step} overflowed in float16, and no weight changed",

@@ -1,4 +1,4 @@
-"""A trainer at work: its optimizer, its schedule and the batches that wait for an update."""
+"""Turns batches into updates: penalties, clipping, the optimizer and its schedule."""
 
 import math
 import re
@@ -28,7 +28,10 @@ _BIAS = re.compile(r"[._]bias(es)?(_\w*)?(\.\d+)?$", re.IGNORECASE)
 
 
 def penalise(parameters: Iterable[Tensor], l1_weight: float, l2_weight: float) -> None:
-    for parameter in parameters if l1_weight or l2_weight else ():
+    """Add the gradients of the L1 and L2 penalties."""
+    if not (l1_weight or l2_weight):
+        return
+    for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad = parameter.grad.to_dense().add_(parameter, alpha=2 * l2_weight)
             if l1_weight:
@@ -40,9 +43,7 @@ def norms_of(gradients: Sequence[Tensor]) -> Tensor:
         flat = (each.reshape(-1) for each in gradients)
         return torch.stack([each @ each for each in flat]).sqrt_()  # Torch's norm uses one thread.
     # Torch's private list operators launch one kernel where a loop launches hundreds.
-    if hasattr(torch, "_foreach_norm"):
-        return torch.stack(torch._foreach_norm(list(gradients)))
-    return torch.stack([torch.linalg.vector_norm(each) for each in gradients])
+    return torch.stack(torch._foreach_norm(list(gradients)))
 
 
 def clip(
@@ -76,7 +77,7 @@ class Update:
         self.trainer, self._batches, self._names, self._numbers = trainer, batches, names, numbers
 
     def measured(self) -> Tensor:
-        """What `Engine.backward` gave. Raises `NotFinite`."""
+        """Each objective's total and size. Raises `NotFinite` if the update was abandoned."""
         measured, norms, watched = self._numbers.wait()
         if not math.isfinite(watched):
             named = zip(self._names, norms.isfinite().tolist(), strict=True)
@@ -92,6 +93,8 @@ class Update:
 
 
 class Updater:
+    """One trainer at work: its optimizer, its scheduler, and the batches that are held back."""
+
     def __init__(self, trainer: GenericTrainer, parameters: Parameters, engine: Engine) -> None:
         self.trainer, self.parameters, self._engine = trainer, parameters, engine
         self.optimizer = _optimizer(trainer, parameter_groups(trainer, parameters, engine.graph))
@@ -100,7 +103,8 @@ class Updater:
         self._scheduler: LRScheduler | None = None
         self._fields = fields_of(objective.loss for objective in trainer.objectives)
         self._penalised = [p for name, p in parameters.items() if not _BIAS.search(name)]
-        # Batches wait, not gradients: trainers then never mix theirs, and all use fresh weights.
+        # To accumulate, batches are held back, and not gradients. So the gradients of two trainers
+        # never mix, and a checkpoint holds no half-summed ones.
         self._pending: list[Batch] = []
 
     def start_scheduler(self, maximise: bool) -> None:
@@ -122,7 +126,7 @@ class Updater:
         return None if rate is None else float(rate)
 
     def feed(self, batch: Batch) -> Update | None:
-        """Take a batch, which may complete an update."""
+        """Take a batch, and make an update if there are now enough of them."""
         self._pending.append(batch)
         if len(self._pending) < self.trainer.batches_per_update:
             return None
@@ -140,12 +144,13 @@ class Updater:
 
     @torch.no_grad()
     def apply(self, batches: list[Batch], measured: Tensor) -> Update:
-        """Update from the gradients that `batches` left. Bad ones change no weight."""
+        """Update the weights from the gradients that `batches` left, unless one is not finite."""
         engine, trainer = self._engine, self.trainer
         reached = {name: each for name, each in self.parameters.items() if each.grad is not None}
         scaled = engine.scaler.is_enabled()
         if reached:
-            if scaled and engine.lead:  # Only a bad gradient makes the scaler skip an update.
+            # After a bad loss, spoil a gradient too: nothing else makes the scaler skip an update.
+            if scaled and engine.lead:
                 first = values_of(next(iter(reached.values())))
                 first.masked_fill_(engine.spoiled_by(measured.sum()).bool(), math.nan)
             engine.scaler.unscale_(self.optimizer)
@@ -179,7 +184,7 @@ class Updater:
             self._scheduler.num_bad_epochs = 0
 
     def rehearsed_rates(self, updates: int) -> list[float]:
-        """The highest rate of each coming update under one of torch's schedulers. It is used up."""
+        """Step a torch scheduler through the coming updates, and give their highest rates."""
         if self._scheduler is None or isinstance(self._scheduler, ReduceLROnPlateau):
             return []
         rates = []
@@ -216,7 +221,7 @@ class Updater:
         return fits
 
     def _options(self) -> str:
-        """The plain settings that a scheduler's saved state would override."""
+        """The settings that loading a scheduler's state would undo. A resume must keep them."""
         plain = (int, float, str, tuple)
         sections = (self.trainer.optimizer, self.trainer.schedule)
         keywords = [getattr(each, "keywords", {}).items() for each in sections]
@@ -233,6 +238,10 @@ class Updater:
                 group["lr"] = peak * factor
 
     def _step_if_finite(self, watched: Tensor) -> None:
+        """Step the optimizer unless `watched` is not finite.
+
+        If possible, do not wait for the GPU.
+        """
         engine, optimizer = self._engine, self.optimizer
         if engine.scaler.is_enabled():
             engine.scaler.step(optimizer)
@@ -256,7 +265,7 @@ def waits_for_plateaus(trainer: GenericTrainer) -> bool:
 
 def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     deferred = trainer.optimizer or Deferred(torch.optim.Adam, lr=1e-4)
-    # Writing out one of torch's defaults is no choice.
+    # Use the fused kernel unless the user set one of these options to a non-default value.
     unset = {"fused": None, "foreach": None, "differentiable": False, "capturable": False}
     is_chosen = any(deferred.keywords.get(key, value) is not value for key, value in unset.items())
     if deferred.function in (torch.optim.Adam, torch.optim.AdamW) and not is_chosen:
