@@ -6,11 +6,9 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from runner.cli._reporting import show_diagnostics
-from runner.config import is_bare
 from runner.config.diagnostics import printable
 from runner.config.printing import format_value
-from runner.config.reading import parse_value
-from runner.errors import RunnerError
+from runner.config.reading import quote_if_text
 from runner.report import compare
 from runner.sweep import Sweep
 
@@ -50,7 +48,7 @@ def _keys(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if options.cluster_option:
         yield (
             "cluster_options",
-            _table({name: _item(text) for name, text in options.cluster_option.items()}),
+            _table({name: quote_if_text(text) for name, text in options.cluster_option.items()}),
         )
 
 
@@ -60,16 +58,7 @@ def _space(text: str) -> str:
 
 def _list(text: str) -> str:
     is_plain = not re.search(r"""["'\[(]|\{(?!\w+\})""", text)  # Each comma then ends an item.
-    return f"[{', '.join(map(_item, text.split(','))) if is_plain else text}]"
-
-
-def _item(text: str) -> str:
-    """A string gets the quotes that it would need in the file."""
-    try:
-        parse_value(text)
-    except RunnerError:
-        return f'"{text.strip()}"' if is_bare(text) else text
-    return text
+    return f"[{', '.join(map(quote_if_text, text.split(','))) if is_plain else text}]"
 
 
 def _table(texts: Mapping[str, str]) -> str:

@@ -1,8 +1,5 @@
 """The INI language: reading, checking and building experiments. It never imports torch."""
 
-from runner.config._planning import gets_name
-from runner.config._sections import is_bare
-from runner.config._syntax import REFERENCE
 from runner.config.builder import (
     ConfigBuildException,
     ConfigInvalidValueException,
@@ -11,7 +8,6 @@ from runner.config.builder import (
 )
 from runner.config.values import ClassSymbol, ObjectRef
 
-# What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "ClassSymbol",
     "ConfigBuildException",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.arguments import Deferred
-from runner.config._planning import ARGS, Argument, Planner, SectionPlan, gets_name
+from runner.config._planning import ARGS, Argument, Planner, SectionPlan
 from runner.config.diagnostics import MAIN, DiagnosticLog, Placer, at_value
 from runner.config.document import Document, Entry, Section
 from runner.config.names import Names
@@ -293,7 +293,7 @@ class Constructor:
         common = callee.named().keys() - callee.keywords.keys()
         has_options = bool(common & values.keys())
         filled = [parameter.name for parameter in callee.positional[: len(positional)]]
-        if gets_name(callee) and "name" not in filled:
+        if callee.takes_section_name and "name" not in filled:
             values.setdefault("name", name)
         keywords = {key: value for key, value in values.items() if key not in common}
         if callee.awaited:

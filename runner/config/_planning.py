@@ -86,10 +86,6 @@ def bind(
     return binding
 
 
-def takes_section_name(parameter: Parameter | None) -> bool:
-    return parameter is not None and parameter.annotation is str
-
-
 def _match(entry: Entry, callee: Callee, named: dict[str, Parameter]) -> Argument | None:
     folded = entry.key.lower()
     name = entry.key if entry.key in named else next((n for n in named if n.lower() == folded), "")
@@ -234,7 +230,7 @@ class Planner:
             strays = [entry for entry in entries if not entry.inherited_default]
             self._check_references(strays)
             return SectionPlan(strays=strays)
-        supplied = ["name"] if gets_name(callee) else []
+        supplied = ["name"] if callee.takes_section_name else []
         return self.plan_call(section, entries, callee, supplied)
 
     def plan_call(
@@ -390,13 +386,6 @@ class Planner:
         message = f"'class' must name a class or a function, not {shown(value)}"
         self._log.extend([at_value(entry, (), message, hint)])
         return None
-
-
-def gets_name(callee: Callee) -> bool:
-    """Whether the section's name stands in for a `name` that is not written."""
-    if "name" in callee.keywords:
-        return takes_section_name(callee.keywords["name"])
-    return "name" in callee.named()
 
 
 def _is_class_or_function(found: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 from runner.config._syntax import (
     KEY,
     MAX_NESTING,
-    REFERENCE,
     SECTION_NAME,
     VARS,
     Assignment,
@@ -203,8 +202,8 @@ def python_node(key: str, value: Any, location: Location) -> Node:
     """A Python value, in which strings stand for references and for the name after `class`."""
 
     def convert(item: Any, depth: int) -> Any:
-        if isinstance(item, str) and (reference := REFERENCE.fullmatch(item)):
-            return ObjectRef(reference[1])
+        if reference := ObjectRef.parse(item):
+            return reference
         if type(item) not in (list, tuple, dict):
             return item
         if depth == MAX_NESTING:
@@ -263,7 +262,7 @@ class _OverrideParser:
             self._report.error(f"'{brief(text)}' gives no value", location, hint)
             return
         node, bare = parse_whole(source, len(label) + 1, key), None
-        if is_bare(value) and key.lower() != "class":
+        if may_lack_quotes(value) and key.lower() != "class":
             mistakes = node.mistakes if isinstance(node, Unreadable) else ()
             bare = BareText(value.strip(), mistakes)
             if mistakes or label.lower() in _ALWAYS_TEXT:
@@ -284,7 +283,7 @@ class _OverrideParser:
         )
 
 
-def is_bare(text: str) -> bool:
+def may_lack_quotes(text: str) -> bool:
     """Whether a value from the command line may be a string that lacks its quotes."""
     return text.strip() not in ("", "None", "True", "False") and not _SYNTAX.search(text.strip())
 

@@ -27,7 +27,6 @@ KEY = re.compile(r"[\w.-]+")
 SECTION_NAME = re.compile(r"[^\s\[\]:](?:[^\[\]:\r\n]*[^\s\[\]:])?")
 VARIABLE_NAME = re.compile(r"[^\W\d][\w-]*")
 DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)+")
-REFERENCE = re.compile(r"<([^\W\d][\w-]*(?:\.[^\W\d_]\w*)*)>")
 CHARACTERS = {"TAB": "\t", "NEWLINE": "\n", "QUOTE": '"'}
 DICT_KEY_TYPES = (str, int, float, type(None))
 

@@ -10,7 +10,6 @@ from runner.config._syntax import (
     DOTTED_NAME,
     MAX_DIAGNOSTICS,
     MAX_NESTING,
-    REFERENCE,
     VARIABLE_NAME,
     Collection,
     Constant,
@@ -211,8 +210,8 @@ def _read(text: str, location: Location) -> Constant | Variable | None:
         return Constant(float(text), location)
     if text.startswith("$") and VARIABLE_NAME.fullmatch(text, 1):
         return Variable(text[1:], location)
-    if reference := REFERENCE.fullmatch(text):
-        return Constant(ObjectRef(reference[1]), location)
+    if reference := ObjectRef.parse(text):
+        return Constant(reference, location)
     if DOTTED_NAME.fullmatch(text):
         return Constant(ClassSymbol(text), location)
     return None
@@ -243,7 +242,7 @@ def _explain(text: str, location: Location, key: str, nested: bool) -> tuple[str
         return "a comma is missing between values", f"write {items if nested else f'[{items}]'}"
     if text.startswith("<") or text.endswith(">"):
         mended = f"<{shown.strip('<> ')}>"
-        form = mended if REFERENCE.fullmatch(mended) else "<section> or <section.attribute>"
+        form = mended if ObjectRef.parse(mended) else "<section> or <section.attribute>"
         return f"'{shown}' is not a reference", f"write {form}"
     if "$" in text:
         if whole := re.fullmatch(r"\$[{(]?\s*(\w+)[})]?", shown):
@@ -257,7 +256,7 @@ def _explain(text: str, location: Location, key: str, nested: bool) -> tuple[str
     if text[-1] in "\"'" and text.count(text[-1]) == 1:
         return "this string has no opening quote", f"write {text[-1]}{shown}"
     hint = f"write {_quote(shown)} for a string"
-    if REFERENCE.fullmatch(f"<{text}>"):
+    if ObjectRef.parse(f"<{text}>"):
         hint += f", or <{shown}> for a section"
     return f"'{shown}' is not a value: a string needs quotes", hint
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config._building import Checker, Constructor
-from runner.config._planning import ARGS, Planner, SectionPlan, gets_name
+from runner.config._planning import ARGS, Planner, SectionPlan
 from runner.config.diagnostics import MAIN, DiagnosticLog, Placer
 from runner.config.document import Document, Section
 from runner.config.names import Names, UserModules
@@ -146,13 +146,13 @@ class Builder:
         built = [name for name in self.objects if name in plans]
         return [(name, *file) for name in built for file in plans[name].model_files]
 
-    def _bound_keys(self, name: str) -> set[str] | None:
+    def accepted_keys(self, name: str) -> set[str] | None:
         """The keys that a section's class takes, or None if the section was not checked."""
         if (plan := self._plan_of(name)) is None:
             return None
         return {"class", *(each.entry.key.lower() for each in plan.arguments.values())}
 
-    def _defaults(self, name: str) -> dict[str, Any]:
+    def default_arguments(self, name: str) -> dict[str, Any]:
         """The arguments that a checked section leaves out, with the values that they then have."""
         plan = self._plan_of(name)
         if plan is None or plan.callee is None:
@@ -162,7 +162,8 @@ class Builder:
         by_position = args.entry.value if args and args.positional else ()
         filled = [each.name for each in plan.callee.positional[: len(by_position)]]
         defaults = {key: item.default for key, item in named.items() if not item.required}
-        defaults |= {"name": name} if name != MAIN and gets_name(plan.callee) else {}
+        if name != MAIN and plan.callee.takes_section_name:
+            defaults["name"] = name
         return {
             key: value
             for key, value in defaults.items()
@@ -204,7 +205,7 @@ class Builder:
         self._checker.check_from([*arguments, *plan.strays])
         return plan
 
-    def _build_value(self, value: Any, depth: int) -> Any:
+    def build_value(self, value: Any, depth: int) -> Any:
         entry = Document.from_mapping({"": {"value": value}}).sections[""].entries["value"]
         callee = Callee(build_object, "", {"value": Parameter("value")})
         with self.importing():
@@ -239,7 +240,7 @@ def build_object(
     """
     builder = Builder(Document.from_mapping(all_dicts), existing=existing_objects)
     try:
-        return builder._build_value(value, depth)
+        return builder.build_value(value, depth)
     finally:
         existing_objects.update(builder.objects)
 

@@ -16,7 +16,6 @@ from runner.config._syntax import (
     DOTTED_NAME,
     KEY,
     MAX_NESTING,
-    REFERENCE,
     SECTION_NAME,
     SPECIAL_SECTIONS,
 )
@@ -80,8 +79,8 @@ def _format(value: Any, depth: int) -> str:
     if isinstance(value, WithSecrets):
         return _string(value.parts) if value.is_text else f"${value.parts[1]}"
     if isinstance(value, ObjectRef | ClassSymbol):
-        pattern = REFERENCE if isinstance(value, ObjectRef) else DOTTED_NAME
-        if not pattern.fullmatch(str(value)):
+        parse = ObjectRef.parse if isinstance(value, ObjectRef) else DOTTED_NAME.fullmatch
+        if not parse(str(value)):
             raise ValueError(f"'{value}' is not a valid name")
         return str(value)
     if not isinstance(value, list | tuple | dict):

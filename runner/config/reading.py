@@ -9,7 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config._sections import blocks_from_mapping, parse_file, parse_overrides
+from runner.config._sections import (
+    blocks_from_mapping,
+    may_lack_quotes,
+    parse_file,
+    parse_overrides,
+)
 from runner.config._syntax import (
     DEFAULT,
     INCLUDE,
@@ -367,6 +372,15 @@ def parse_value(text: str) -> Any:
     if mistakes := report.diagnostics():
         raise RunnerError(mistakes)
     return value
+
+
+def quote_if_text(text: str) -> str:
+    """Give a word from the command line the quotes that it would need in an INI file."""
+    try:
+        parse_value(text)
+    except RunnerError:
+        return f'"{text.strip()}"' if may_lack_quotes(text) else text
+    return text
 
 
 def _folder_of(path: Path) -> Path:

@@ -220,6 +220,13 @@ class Callee:
             named |= {name: item for name, item in parameters.items() if name not in named}
         return named
 
+    @property
+    def takes_section_name(self) -> bool:
+        """Whether the section's name is passed as `name` when the section sets none."""
+        if "name" in self.keywords:
+            return self.keywords["name"].annotation is str
+        return "name" in self.named()
+
 
 def inspect_callee(function: Callable[..., Any]) -> Callee:
     """Read a callable's signature. Call it while the user's modules are importable."""

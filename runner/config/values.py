@@ -1,11 +1,15 @@
 """The values of the INI language that Python has no type for, and walks over nested values."""
 
 import enum
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
+# The positions that lead to an item of nested lists, tuples and dicts.
 Index = tuple[int, ...]
+
+_REFERENCE = re.compile(r"<([^\W\d][\w-]*(?:\.[^\W\d_]\w*)*)>")
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,12 @@ class ObjectRef:
     """`<section>` or `<section.attribute>`: the object that another section builds."""
 
     expression: str
+
+    @staticmethod
+    def parse(text: object) -> "ObjectRef | None":
+        """The reference that a string such as "<encoder>" spells, or None for anything else."""
+        match = _REFERENCE.fullmatch(text) if isinstance(text, str) else None
+        return ObjectRef(match[1]) if match else None
 
     @property
     def name(self) -> str:

@@ -270,11 +270,11 @@ def describe_experiment(
 def _configuration(builder: Builder) -> str:
     paragraphs = []
     for name, values in writable_sections(builder.document)[0].items():
-        if (bound := builder._bound_keys(name)) is None:
+        if (bound := builder.accepted_keys(name)) is None:
             continue
         # A key of [DEFAULT] means nothing in a section that has no such argument.
         lines = [format_document({name: {k: v for k, v in values.items() if k.lower() in bound}})]
-        for key, value in builder._defaults(name).items():
+        for key, value in builder.default_arguments(name).items():
             text = written(value)
             lines.append(f"{key}={text}  ; default\n" if text else f"; {key} has its default\n")
         paragraphs.append("".join(lines))

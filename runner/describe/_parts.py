@@ -14,7 +14,6 @@ import docstring_parser
 
 import runner
 from runner.arguments import Constraint, NonEmpty, Range
-from runner.config import gets_name
 from runner.config.names import BadName, Names, UserModules, built_in_names, is_built_in
 from runner.config.printing import format_value
 from runner.config.signatures import (
@@ -80,7 +79,7 @@ def documented(name: str, function: Callable[..., Any]) -> Documented:
                 owners[each.arg_name] = owner
     arguments = []
     for key, parameter in callee.named().items():
-        is_section_name = key == "name" and gets_name(callee)
+        is_section_name = key == "name" and callee.takes_section_name
         required = parameter.required and not is_section_name
         example = "" if is_section_name else _example(parameter)
         shared_by = None if key in callee.keywords else owners.get(key)

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runner.config import REFERENCE, ObjectRef
+from runner.config import ObjectRef
 from runner.config.document import Document
 from runner.config.printing import format_value, withhold_secrets
 from runner.config.reading import parse_value, read
@@ -256,8 +256,7 @@ def _texts(changes: Changes) -> list[str]:
         return [changes] if isinstance(changes, str) else list(changes)
 
     def referring(_: object, leaf: Any) -> Any:
-        is_reference = isinstance(leaf, str) and REFERENCE.fullmatch(leaf)
-        return ObjectRef(leaf[1:-1]) if is_reference else leaf
+        return ObjectRef.parse(leaf) or leaf
 
     texts = []
     for target, value in changes.items():
