@@ -140,6 +140,8 @@ def _refuse_sentences(path: str, sample: list[Row]) -> None:
     if not 2 <= len(gaps) <= 0.7 * (len(sample) - 1):
         return
     cells = [cell for _, row in sample for cell in row]
+    if any("\n" in cell for cell in cells):
+        return  # The gaps between the rows' lines are cells that span several lines.
     if all(len(cell.split()) <= 1 for cell in cells) and any(map(str.isalpha, cells)):
         raise DataError(
             f"{path} seems to hold sentences, with one token on each row and a blank line after "
