@@ -10,7 +10,7 @@ from runner.checking._settings import idle_problems
 from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import Problem, RunnerError, Setting, SettingError, warning
-from runner.evaluators import MeanSquaredErrorEvaluator, PairwiseMeanSquaredErrorEvaluator
+from runner.evaluators import is_pure
 from runner.graph import parts_of
 from runner.run_folder.weights import Weights, summarised
 from runner.running.dataset_run import DatasetRun, Outputs, can_evaluate, metrics_of, output_series
@@ -22,7 +22,6 @@ from runner.training.step import explain_not_finite, new_recorder
 from runner.training.updater import NotFinite
 from runner.workers import Workers
 
-_SQUARED_ERRORS = (MeanSquaredErrorEvaluator, PairwiseMeanSquaredErrorEvaluator)
 _REHEARSED_STEPS = 6
 _REHEARSED_RATES = 20_000
 
@@ -112,17 +111,14 @@ def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
 
 
 def _read_references(assembly: Assembly, dataset: Dataset, produced: Iterable[str]) -> None:
-    """Go through all references. Our own evaluators can judge them against empty outputs."""
+    """Go through all references. A pure evaluator also checks that it can score them."""
     for each in assembly.evaluations:
         if each.needs_references and can_evaluate(each, dataset, produced):
-            is_ours = type(each.evaluator).__module__.startswith("runner.")
             references = iter(dataset.get_series(each.reference))
             with assembly.blaming(dataset, f"reading the references of {each.name}"):
                 while chunk := list(islice(references, 1000)):
-                    if is_ours:
-                        # A squared error needs as many numbers as its reference has.
-                        is_numeric = isinstance(each.evaluator, _SQUARED_ERRORS)
-                        each.evaluator(chunk if is_numeric else [[] for _ in chunk], chunk)
+                    if is_pure(each.evaluator):
+                        each.evaluator.check_references(chunk)
 
 
 def _untrained(plan: TrainingPlan, reached: set[str]) -> Iterator[Problem]:

@@ -9,6 +9,7 @@ import torch
 
 from runner.assembly import SIZE_HINT, Assembly, memory_of
 from runner.errors import Problem, Setting, warning
+from runner.evaluators import is_pure
 from runner.running.dataset_run import as_trained_on
 from runner.schedules import LinearDecay, Schedule
 from runner.trainers import GenericTrainer, SelfCriticalObjective
@@ -163,8 +164,8 @@ def metric_problems(assembly: Assembly) -> Iterator[Problem]:
         hint = "shuffle the examples before you split them, or check which column is read"
         yield warning(f"{cannot}: '{label}' is the only class in '{main.reference}'", setting, hint)
         return
-    # A user's evaluator may count its calls, or be slow.
-    if not type(main.evaluator).__module__.startswith("runner."):
+    # An evaluator that is not pure may count its calls, or be slow.
+    if not is_pure(main.evaluator):
         return
     sample = references[:: max(1, len(references) // _SAMPLE)]
     # What the metric looks for may be rare, so only all of the references are proof.

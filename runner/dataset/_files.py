@@ -150,7 +150,8 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _count_lines(path: str, reader: LineReader) -> int:
-    if behaviour_key(reader):
+    if type(reader) is LineReader and reader.cache_key:
+        # The built-in ways to parse accept every line, so there is nothing to check.
         return sum(map(len, line_blocks(path, reader.encoding)))
     count = 0
     for count, line in enumerate(reader.lines([path]), 1):

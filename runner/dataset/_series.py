@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from inspect import isfunction
 from itertools import accumulate, chain, count, islice
 from typing import Any
 
@@ -19,18 +20,21 @@ Preprocessor = Callable[[Any], Any]
 SeriesFunction = Callable[[dict[str, Callable[[], Iterator[Any]]]], Iterable[Any]]
 
 
-def behaviour_key(function: object) -> str | None:
-    """Names what a built-in, deterministic reader or preprocessor does. None for any other.
+def behaviour_key(function: Any) -> str | None:
+    """A key for what a reader or preprocessor does, or None if its results must not be cached.
 
-    Such a built-in has a `cache_key`: a string, which must change when its results do, or a tuple
-    of the steps that it is made of. A user's code, subclasses included, can change at any time.
+    It declares a `cache_key`: a string that changes whenever its results do, or a tuple of the
+    steps that it is made of. A key that comes from a base class or through `functools.wraps`
+    describes other code, and does not count.
     """
-    is_ours = str(getattr(function, "__module__", "")).startswith("runner.")
-    # `functools.wraps` gives a user's function our module and our key.
-    if not is_ours or hasattr(function, "__wrapped__"):
+    owner = function if isfunction(function) else type(function)
+    if "cache_key" not in vars(owner) or hasattr(function, "__wrapped__"):
         return None
-    key = getattr(function, "cache_key", None)
-    return combined(*map(behaviour_key, key)) if isinstance(key, tuple) else key
+    key = function.cache_key
+    if isinstance(key, tuple):
+        return combined(*map(behaviour_key, key))
+    # The name is part of the key, so that two functions may both call themselves "v1".
+    return digest(owner.__module__, owner.__qualname__, key) if isinstance(key, str) else None
 
 
 def combined(*keys: str | None) -> str | None:

@@ -1,6 +1,6 @@
 """Scores of outputs against references: classes to configure, and instances ready to use."""
 
-from runner.evaluators._base import Evaluator, subset_scorer
+from runner.evaluators._base import Evaluator, is_pure, subset_scorer
 from runner.evaluators._matches import (
     AccuracyEvaluator,
     AccuracySeqLevelEvaluator,

@@ -1,19 +1,18 @@
-"""What every evaluator offers, and the forms in which it takes examples."""
+"""The base classes of evaluators, and the conversion of examples to tokens, text or numbers."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
-
-if TYPE_CHECKING:
-    from numpy import ndarray
-
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeGuard, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
 
-
 T = TypeVar("T")
 Examples = Sequence[Any]
+# What one example adds to the numerator and to the denominator of a score.
+Share = tuple[float, int]
+# Scores the examples with the given indices. An index may occur more than once.
+SubsetScorer = Callable[["np.ndarray"], float]
 
 
 class Evaluator:
@@ -26,7 +25,9 @@ class Evaluator:
         higher_is_better: The direction of the score, or None if it has none.
         needs_references: If not, `references` may be None.
         definition: Raise it when the same outputs get another score than before. Scores of
-            different definitions are never weighed against each other.
+            different definitions are never compared with each other.
+        pure: Whether a call is quick and has no effect but its result. The check then tries the
+            evaluator on the references. A subclass does not inherit this, but declares it itself.
     """
 
     kind_description: ClassVar[str] = "an evaluator"
@@ -34,6 +35,11 @@ class Evaluator:
     higher_is_better: bool | None = True
     needs_references: bool = True
     definition: int = 1
+    pure: bool = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.pure = vars(cls).get("pure", False)
 
     def __init__(self, name: str = "") -> None:
         self.name = name or type(self).__name__.removesuffix("Evaluator")
@@ -42,9 +48,89 @@ class Evaluator:
         """One score for all the examples. Raises `ValueError` for data of the wrong kind."""
         raise NotImplementedError
 
+    def check_references(self, references: Sequence[Any]) -> None:
+        """Raise `ValueError` for references that cannot be scored. Called only if it is `pure`."""
+        self([[] for _ in references], references)
+
+
+def is_pure(evaluator: object) -> TypeGuard[Evaluator]:
+    """Whether the check may call it. A plain function declares nothing, so it is not pure."""
+    return isinstance(evaluator, Evaluator) and evaluator.pure
+
+
+class RatioEvaluator(Evaluator):
+    """A score that divides one sum over the examples by another."""
+
+    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+        shares = self.shares(hypotheses, references)
+        return _ratio(sum(part for part, _ in shares), sum(whole for _, whole in shares))
+
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
+        """The share of each example."""
+        raise NotImplementedError
+
+
+class SacrebleuInput(NamedTuple):
+    """A metric of sacrebleu's, and the texts in the form in which it takes them."""
+
+    metric: Any
+    outputs: Sequence[str]
+    references: Sequence[Sequence[str]]
+
+    @classmethod
+    def of_pairs(cls, metric: Any, pairs: Sequence[tuple[str, str]]) -> "SacrebleuInput":
+        return cls(metric, [output for output, _ in pairs], [[target for _, target in pairs]])
+
+
+class CorpusEvaluator(Evaluator):
+    """A score that sacrebleu computes from counts over the whole dataset."""
+
+    # sacrebleu gives percentages. A score that is reported as a fraction sets this to 100.
+    divisor = 1
+
+    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+        metric, outputs, targets = self.prepare(hypotheses, references)
+        return metric.corpus_score(outputs, targets).score / self.divisor if outputs else 0.0
+
+    def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
+        raise NotImplementedError
+
+
+def subset_scorer(
+    evaluator: Callable[[Any, Any], Any], outputs: Examples, references: Examples | None
+) -> SubsetScorer:
+    """The evaluator as a function of which examples are drawn, for a bootstrap.
+
+    A score that is made of sums counts each example only once, which is a thousand times as fast
+    as scoring each draw. An evaluator with a `__call__` of its own is called for each draw.
+    """
+    import numpy as np
+
+    call = type(evaluator).__call__
+    if isinstance(evaluator, RatioEvaluator) and call is RatioEvaluator.__call__:
+        shares = np.array(evaluator.shares(outputs, references))
+        return lambda drawn: _ratio(*shares[drawn].sum(0).tolist())
+    if isinstance(evaluator, CorpusEvaluator) and call is CorpusEvaluator.__call__:
+        metric, *texts = evaluator.prepare(outputs, references)
+        # sacrebleu has no public way to get each example's counts.
+        counts = np.array(metric._extract_corpus_statistics(*texts))
+        compute, divisor = metric._compute_score_from_stats, evaluator.divisor
+        return lambda drawn: compute(counts[drawn].sum(0).tolist()).score / divisor
+
+    def score(drawn: "np.ndarray") -> float:
+        indices = drawn.tolist()
+        chosen = None if references is None else [references[index] for index in indices]
+        return float(evaluator([outputs[index] for index in indices], chosen))
+
+    return score
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / max(whole, 1)
+
 
 class Symbols:
-    """One word for each token, so that a library that splits text keeps every token whole."""
+    """Spells each distinct token as a number, so that sacrebleu cannot split it further."""
 
     def __init__(self) -> None:
         self._words: dict[str, str] = {}
@@ -54,7 +140,7 @@ class Symbols:
 
 
 def token_pairs(hypotheses: Examples, references: Examples | None) -> list[tuple[list, list]]:
-    """Token lists. Where one of a pair is a plain string, both are split at whitespace."""
+    """Outputs and references as token lists. If one of a pair is a string, both are split."""
     return [
         (_text(hypothesis).split(), _text(reference).split())
         if isinstance(hypothesis, str) or isinstance(reference, str)
@@ -64,7 +150,7 @@ def token_pairs(hypotheses: Examples, references: Examples | None) -> list[tuple
 
 
 def text_pairs(hypotheses: Examples, references: Examples | None) -> list[tuple[str, str]]:
-    """Strings, in which tokens are joined by spaces."""
+    """Outputs and references as strings, in which tokens are joined by spaces."""
     pairs = _pairs(hypotheses, references, _string_or_tokens, "text")
     return [(_text(hypothesis), _text(reference)) for hypothesis, reference in pairs]
 
@@ -72,7 +158,7 @@ def text_pairs(hypotheses: Examples, references: Examples | None) -> list[tuple[
 def number_pairs(
     hypotheses: Examples, references: Examples | None
 ) -> list[tuple["np.ndarray", "np.ndarray"]]:
-    """Flat arrays of floats."""
+    """Outputs and references as flat arrays of floats."""
     return _pairs(hypotheses, references, _numbers, "numbers")
 
 
@@ -83,7 +169,7 @@ def output_numbers(hypotheses: Examples) -> list[float]:
 
 
 def mean(values: Iterable[float]) -> float:
-    """The mean, or 0 of nothing."""
+    """The mean, or 0 if there are no values."""
     listed = list(values)
     return float(sum(listed) / max(len(listed), 1))
 
@@ -132,75 +218,3 @@ def _numbers(example: Any) -> "np.ndarray":
     if example is None:  # NumPy would read it as NaN.
         raise TypeError
     return np.asarray(example.split() if isinstance(example, str) else example, float).reshape(-1)
-
-
-class RatioEvaluator(Evaluator):
-    """A score that divides one sum over the examples by another."""
-
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        fractions = self._fractions(hypotheses, references)
-        return _ratio(sum(part for part, _ in fractions), sum(whole for _, whole in fractions))
-
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
-        """What each example adds to the numerator and to the denominator."""
-        raise NotImplementedError
-
-
-class Corpus(NamedTuple):
-    """A metric of sacrebleu's, and the texts as it takes them."""
-
-    metric: Any
-    outputs: Sequence[str]
-    references: Sequence[Sequence[str]]
-
-    @classmethod
-    def of_pairs(cls, metric: Any, pairs: Sequence[tuple[str, str]]) -> "Corpus":
-        return cls(metric, [output for output, _ in pairs], [[target for _, target in pairs]])
-
-
-class CorpusEvaluator(Evaluator):
-    """A score that sacrebleu computes."""
-
-    # sacrebleu gives percentages. A score that is reported as a fraction sets this to 100.
-    _divisor = 1
-
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
-        metric, outputs, targets = self._corpus(hypotheses, references)
-        return metric.corpus_score(outputs, targets).score / self._divisor if outputs else 0.0
-
-    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
-        raise NotImplementedError
-
-
-def subset_scorer(
-    evaluator: Callable[[Any, Any], Any], outputs: Sequence[Any], references: Sequence[Any] | None
-) -> Callable[["ndarray"], float]:
-    """The evaluator as a function of which examples are drawn, for a bootstrap.
-
-    The built-in evaluators count each example once, which is a thousand times as fast as scoring
-    each draw. A user's subclass may score in another way, so it is called for each draw.
-    """
-    import numpy as np
-
-    is_built_in = type(evaluator).__module__.startswith("runner.")
-    if is_built_in and isinstance(evaluator, RatioEvaluator):
-        fractions = np.array(evaluator._fractions(outputs, references))
-        return lambda drawn: _ratio(*fractions[drawn].sum(0).tolist())
-    if is_built_in and isinstance(evaluator, CorpusEvaluator):
-        metric, *texts = evaluator._corpus(outputs, references)
-        counts = np.array(metric._extract_corpus_statistics(*texts))
-        compute, divisor = metric._compute_score_from_stats, evaluator._divisor
-        return lambda drawn: compute(counts[drawn].sum(0).tolist()).score / divisor
-
-    def score(drawn: "ndarray") -> float:
-        indices = drawn.tolist()
-        chosen = None if references is None else [references[index] for index in indices]
-        return float(evaluator([outputs[index] for index in indices], chosen))
-
-    return score
-
-
-def _ratio(part: float, whole: float) -> float:
-    return part / max(whole, 1)

@@ -1,14 +1,14 @@
 """Scores that count what is right or must be edited: accuracy, entity F1 and error rates."""
 
 import reprlib
-from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
 
 from runner.evaluators._base import (
-    Corpus,
     CorpusEvaluator,
+    Examples,
     RatioEvaluator,
+    SacrebleuInput,
+    Share,
     Symbols,
     text_pairs,
     token_pairs,
@@ -26,18 +26,17 @@ class AccuracyEvaluator(RatioEvaluator):
         mask_symbol: Positions where the reference has this token are left out.
     """
 
+    pure = True
     definition = 2
 
     def __init__(self, name: str = "", mask_symbol: str | None = None) -> None:
         super().__init__(name)
         self.mask_symbol = mask_symbol
 
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
-        return [self._fraction(*pair) for pair in token_pairs(hypotheses, references)]
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
+        return [self._share(*pair) for pair in token_pairs(hypotheses, references)]
 
-    def _fraction(self, output: list[str], reference: list[str]) -> tuple[int, int]:
+    def _share(self, output: list[str], reference: list[str]) -> tuple[int, int]:
         verdicts = [
             ours == theirs
             for ours, theirs in zip_longest(output, reference)
@@ -49,20 +48,19 @@ class AccuracyEvaluator(RatioEvaluator):
 class AccuracySeqLevelEvaluator(RatioEvaluator):
     """The share of outputs that equal their reference."""
 
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
+    pure = True
+
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
         return [(output == target, 1) for output, target in token_pairs(hypotheses, references)]
 
 
 class SequenceErrorEvaluator(RatioEvaluator):
     """The share of outputs that differ from their reference."""
 
+    pure = True
     higher_is_better = False
 
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
         return [(output != target, 1) for output, target in token_pairs(hypotheses, references)]
 
 
@@ -72,12 +70,11 @@ class F1Evaluator(RatioEvaluator):
     The tags are IOB1, IOB2, IOBES or BILOU. They may have a type, as in `B-PER` and `I-PER`.
     """
 
+    pure = True
     definition = 2
 
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
-        fractions: list[tuple[float, int]] = []
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
+        shares: list[Share] = []
         for number, (output, reference) in enumerate(token_pairs(hypotheses, references), 1):
             for tag in reference:
                 if (prefix := tag.partition("-")[0]) != "O" and prefix not in _IN_ENTITY:
@@ -86,8 +83,8 @@ class F1Evaluator(RatioEvaluator):
                         f"has {reprlib.repr(tag)}"
                     )
             ours, theirs = _entities(output), _entities(reference)
-            fractions.append((2 * len(ours & theirs), len(ours) + len(theirs)))
-        return fractions
+            shares.append((2 * len(ours & theirs), len(ours) + len(theirs)))
+        return shares
 
 
 def _entities(tags: list[str]) -> set[tuple[int, int, str]]:
@@ -109,11 +106,10 @@ def _entities(tags: list[str]) -> set[tuple[int, int, str]]:
 class WEREvaluator(RatioEvaluator):
     """All insertions, deletions and substitutions of tokens, divided by all reference tokens."""
 
+    pure = True
     higher_is_better = False
 
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
         from rapidfuzz.distance import Levenshtein
 
         return [
@@ -129,15 +125,16 @@ class TEREvaluator(CorpusEvaluator):
         case_sensitive: Count a difference in case as an edit, as BLEU and chrF do.
     """
 
+    pure = True
     higher_is_better = False
     definition = 2
-    _divisor = 100
+    divisor = 100
 
     def __init__(self, name: str = "", case_sensitive: bool = True) -> None:
         super().__init__(name)
         self.case_sensitive = case_sensitive
 
-    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
+    def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
         from sacrebleu.metrics import TER
 
         symbols = Symbols()
@@ -146,18 +143,19 @@ class TEREvaluator(CorpusEvaluator):
             return symbols.spell(tokens if self.case_sensitive else map(str.lower, tokens))
 
         pairs = token_pairs(hypotheses, references)
-        return Corpus.of_pairs(TER(), [(spell(output), spell(target)) for output, target in pairs])
+        return SacrebleuInput.of_pairs(
+            TER(), [(spell(output), spell(target)) for output, target in pairs]
+        )
 
 
 class EditDistanceEvaluator(RatioEvaluator):
     """The mean Levenshtein distance in characters, each divided by the longer string's length."""
 
+    pure = True
     higher_is_better = False
     definition = 2
 
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
         from rapidfuzz.distance import Levenshtein
 
         pairs = text_pairs(hypotheses, references)

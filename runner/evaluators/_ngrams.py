@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby, zip_longest
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,9 +11,11 @@ import regex
 from runner.arguments import Count, NonNegativeFloat, PositiveFloat, PositiveInt
 from runner.errors import SettingError
 from runner.evaluators._base import (
-    Corpus,
     CorpusEvaluator,
+    Examples,
     RatioEvaluator,
+    SacrebleuInput,
+    Share,
     Symbols,
     text_pairs,
     token_pairs,
@@ -32,81 +33,6 @@ _WORD = regex.compile(
 )
 
 
-class GLEUEvaluator(RatioEvaluator):
-    """Google's GLEU, from 0 to 1: shared n-grams, over those of each example's longer side.
-
-    Args:
-        n: The longest n-grams.
-        deduplicate: Collapse each run of equal tokens in the outputs.
-        name: What the score is logged as. The default is like "GLEU-4" or "GLEU-4-dedup".
-    """
-
-    definition = 2
-
-    def __init__(self, n: PositiveInt = 4, deduplicate: bool = False, name: str = "") -> None:
-        super().__init__(name or f"GLEU-{n}{'-dedup' if deduplicate else ''}")
-        self.n = n
-        self.deduplicate = deduplicate
-
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
-        return [self._fraction(*pair) for pair in token_pairs(hypotheses, references)]
-
-    def _fraction(self, output: list[str], reference: list[str]) -> tuple[int, int]:
-        tokens = without_repeats(output) if self.deduplicate else output
-        shared = produced = wanted = 0
-        for order in range(1, min(self.n, max(len(tokens), len(reference))) + 1):
-            ours, theirs = _ngrams(tokens, order), _ngrams(reference, order)
-            shared += (ours & theirs).total()
-            produced += ours.total()
-            wanted += theirs.total()
-        return shared, max(produced, wanted)
-
-
-class RougeEvaluator(RatioEvaluator):
-    """The mean ROUGE F1 of the examples, from 0 to 1, without case, punctuation or stemming.
-
-    Args:
-        rouge_type: "1" for words, "2" for pairs of them, "l" for the longest common subsequence.
-        name: What the score is logged as.
-    """
-
-    definition = 2
-
-    def __init__(self, rouge_type: Literal["1", "2", "l", "L"], name: str = "ROUGE") -> None:
-        super().__init__(name)
-        self.rouge_type = rouge_type.lower()
-
-    def _fractions(
-        self, hypotheses: Sequence[Any], references: Sequence[Any] | None
-    ) -> list[tuple[float, int]]:
-        pairs = text_pairs(hypotheses, references)
-        return [(self._f1(_words(output), _words(reference)), 1) for output, reference in pairs]
-
-    def _f1(self, output: list[str], reference: list[str]) -> float:
-        if self.rouge_type == "l":
-            from rapidfuzz.distance import LCSseq
-
-            return 2 * LCSseq.similarity(output, reference) / max(len(output) + len(reference), 1)
-        order = int(self.rouge_type)
-        ours, theirs = _ngrams(output, order), _ngrams(reference, order)
-        return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
-
-
-def without_repeats(tokens: list[str]) -> list[str]:
-    return [token for token, _ in groupby(tokens)]
-
-
-def _words(text: str) -> list[str]:
-    """The words as rouge-score finds them, except that it drops every letter outside a to z."""
-    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
-
-
-def _ngrams(tokens: list[str], order: int) -> Counter[tuple[str, ...]]:
-    return Counter(zip(*(tokens[start:] for start in range(order)), strict=False))
-
-
 class BLEUEvaluator(CorpusEvaluator):
     """Corpus BLEU of the tokens as they are: cased, exponentially smoothed, from 0 to 100.
 
@@ -116,6 +42,8 @@ class BLEUEvaluator(CorpusEvaluator):
         name: What the score is logged as. The default is like "BLEU-4" or "BLEU-4-dedup".
         multiple_references_separator: A token that divides a reference into several.
     """
+
+    pure = True
 
     def __init__(
         self,
@@ -129,16 +57,16 @@ class BLEUEvaluator(CorpusEvaluator):
         self.deduplicate = deduplicate
         self.multiple_references_separator = multiple_references_separator
 
-    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
+    def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
         from sacrebleu.metrics import BLEU
 
         symbols = Symbols()
         outputs, alternatives = [], []
         for output, reference in token_pairs(hypotheses, references):
-            outputs.append(symbols.spell(without_repeats(output) if self.deduplicate else output))
+            outputs.append(symbols.spell(_without_repeats(output) if self.deduplicate else output))
             alternatives.append([symbols.spell(each) for each in self._alternatives(reference)])
         metric = BLEU(tokenize="none", force=True, max_ngram_order=self.n, effective_order=True)
-        return Corpus(metric, outputs, list(zip_longest(*alternatives)))
+        return SacrebleuInput(metric, outputs, list(zip_longest(*alternatives)))
 
     def _alternatives(self, reference: list[str]) -> list[list[str]]:
         runs = groupby(reference, lambda token: token == self.multiple_references_separator)
@@ -157,6 +85,8 @@ class SacreBLEUEvaluator(CorpusEvaluator):
         tokenize: How sacrebleu splits the text. "13a" is the standard for raw text.
         use_effective_order: Leave out the orders that no output is long enough for.
     """
+
+    pure = True
 
     def __init__(
         self,
@@ -192,14 +122,14 @@ class SacreBLEUEvaluator(CorpusEvaluator):
         """sacrebleu's summary of its version and options, to report beside the score."""
         return str(self._metric.get_signature())
 
-    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
-        return Corpus.of_pairs(self._metric, text_pairs(hypotheses, references))
+    def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
+        return SacrebleuInput.of_pairs(self._metric, text_pairs(hypotheses, references))
 
     @cached_property
     def _metric(self) -> "BLEU":
         from sacrebleu.metrics import BLEU
 
-        # It gives no signature until it has seen how many references an example has.
+        # sacrebleu gives no signature until it knows the number of references, so show it one.
         return BLEU(**self._options, references=[[""]])
 
 
@@ -213,8 +143,9 @@ class ChrFEvaluator(CorpusEvaluator):
         name: What the score is logged as. The default is "ChrF-" and `beta`.
     """
 
+    pure = True
     definition = 2
-    _divisor = 100
+    divisor = 100
 
     def __init__(
         self,
@@ -234,7 +165,7 @@ class ChrFEvaluator(CorpusEvaluator):
         self.beta = beta
         self._removal = dict.fromkeys(map(ord, ignored_symbols or []))
 
-    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
+    def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
         from sacrebleu.metrics import CHRF
 
         beta: Any = self.beta  # sacrebleu declares an int, and only squares it.
@@ -242,7 +173,7 @@ class ChrFEvaluator(CorpusEvaluator):
             (output.translate(self._removal), reference.translate(self._removal))
             for output, reference in text_pairs(hypotheses, references)
         ]
-        return Corpus.of_pairs(CHRF(char_order=self.n, beta=beta), pairs)
+        return SacrebleuInput.of_pairs(CHRF(char_order=self.n, beta=beta), pairs)
 
 
 class CorpusChrFEvaluator(CorpusEvaluator):
@@ -254,13 +185,88 @@ class CorpusChrFEvaluator(CorpusEvaluator):
         name: What the score is logged as.
     """
 
+    pure = True
+
     def __init__(self, beta: PositiveInt = 2, word_order: Count = 0, name: str = "chrF") -> None:
         super().__init__(name)
         self.beta = beta
         self.word_order = word_order
 
-    def _corpus(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> Corpus:
+    def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
         from sacrebleu.metrics import CHRF
 
         metric = CHRF(beta=self.beta, word_order=self.word_order)
-        return Corpus.of_pairs(metric, text_pairs(hypotheses, references))
+        return SacrebleuInput.of_pairs(metric, text_pairs(hypotheses, references))
+
+
+class GLEUEvaluator(RatioEvaluator):
+    """Google's GLEU, from 0 to 1: shared n-grams, divided by those of the longer text.
+
+    Args:
+        n: The longest n-grams.
+        deduplicate: Collapse each run of equal tokens in the outputs.
+        name: What the score is logged as. The default is like "GLEU-4" or "GLEU-4-dedup".
+    """
+
+    pure = True
+    definition = 2
+
+    def __init__(self, n: PositiveInt = 4, deduplicate: bool = False, name: str = "") -> None:
+        super().__init__(name or f"GLEU-{n}{'-dedup' if deduplicate else ''}")
+        self.n = n
+        self.deduplicate = deduplicate
+
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
+        return [self._share(*pair) for pair in token_pairs(hypotheses, references)]
+
+    def _share(self, output: list[str], reference: list[str]) -> tuple[int, int]:
+        tokens = _without_repeats(output) if self.deduplicate else output
+        shared = produced = wanted = 0
+        for order in range(1, min(self.n, max(len(tokens), len(reference))) + 1):
+            ours, theirs = _ngrams(tokens, order), _ngrams(reference, order)
+            shared += (ours & theirs).total()
+            produced += ours.total()
+            wanted += theirs.total()
+        return shared, max(produced, wanted)
+
+
+class RougeEvaluator(RatioEvaluator):
+    """The mean ROUGE F1 of the examples, from 0 to 1, without case, punctuation or stemming.
+
+    Args:
+        rouge_type: "1" for words, "2" for pairs of them, "l" for the longest common subsequence.
+        name: What the score is logged as.
+    """
+
+    pure = True
+    definition = 2
+
+    def __init__(self, rouge_type: Literal["1", "2", "l", "L"], name: str = "ROUGE") -> None:
+        super().__init__(name)
+        self.rouge_type = rouge_type.lower()
+
+    def shares(self, hypotheses: Examples, references: Examples | None) -> list[Share]:
+        pairs = text_pairs(hypotheses, references)
+        return [(self._f1(_words(output), _words(reference)), 1) for output, reference in pairs]
+
+    def _f1(self, output: list[str], reference: list[str]) -> float:
+        if self.rouge_type == "l":
+            from rapidfuzz.distance import LCSseq
+
+            return 2 * LCSseq.similarity(output, reference) / max(len(output) + len(reference), 1)
+        order = int(self.rouge_type)
+        ours, theirs = _ngrams(output, order), _ngrams(reference, order)
+        return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+
+
+def _without_repeats(tokens: list[str]) -> list[str]:
+    return [token for token, _ in groupby(tokens)]
+
+
+def _words(text: str) -> list[str]:
+    """The words that ROUGE counts. Unlike rouge-score, this keeps letters outside a to z."""
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
+
+
+def _ngrams(tokens: list[str], order: int) -> Counter[tuple[str, ...]]:
+    return Counter(zip(*(tokens[start:] for start in range(order)), strict=False))

@@ -7,14 +7,24 @@ from typing import Any
 from runner.evaluators._base import Evaluator, mean, number_pairs, output_numbers
 
 
-class MeanSquaredErrorEvaluator(Evaluator):
+class _SquaredErrorEvaluator(Evaluator):
+    """The base of the scores that compare each output number with a reference number."""
+
+    higher_is_better = False
+
+    def check_references(self, references: Sequence[Any]) -> None:
+        # An empty output will not do here: it must have as many numbers as its reference.
+        self(references, references)
+
+
+class MeanSquaredErrorEvaluator(_SquaredErrorEvaluator):
     """The mean squared error over all elements of all examples.
 
     Args:
         mask_symbol: Positions where the reference has this value are left out.
     """
 
-    higher_is_better = False
+    pure = True
 
     def __init__(self, name: str = "", mask_symbol: float | None = None) -> None:
         super().__init__(name)
@@ -25,10 +35,10 @@ class MeanSquaredErrorEvaluator(Evaluator):
         return mean(error for errors in examples for error in errors)
 
 
-class PairwiseMeanSquaredErrorEvaluator(Evaluator):
+class PairwiseMeanSquaredErrorEvaluator(_SquaredErrorEvaluator):
     """The mean of the examples' own mean squared errors, so that long ones weigh no more."""
 
-    higher_is_better = False
+    pure = True
 
     def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
         return mean(mean(errors) for errors in _squared_errors(hypotheses, references) if errors)
@@ -37,6 +47,7 @@ class PairwiseMeanSquaredErrorEvaluator(Evaluator):
 class PerplexityEvaluator(Evaluator):
     """e to the mean of all tokens' cross-entropies. Each output lists them, in nats, unpadded."""
 
+    pure = True
     higher_is_better = False
     needs_references = False
 
@@ -50,6 +61,7 @@ class PerplexityEvaluator(Evaluator):
 class AverageEvaluator(Evaluator):
     """The mean of all the numbers in the outputs."""
 
+    pure = True
     higher_is_better = None
     needs_references = False
 

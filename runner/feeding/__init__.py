@@ -2,7 +2,7 @@
 
 from runner.feeding._batching import Batch, Window
 from runner.feeding._corpus import Corpus, Statistics
-from runner.feeding._feed import TrainingFeed
+from runner.feeding._feed import Feed, TrainingFeed
 from runner.feeding._fields import (
     Array,
     Arrays,

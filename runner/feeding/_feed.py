@@ -152,16 +152,40 @@ class _Cycle:
             yield piece
 
 
-class TrainingFeed:
-    """An endless supply of batches. Each depends only on the seed, its epoch and its number.
-
-    Whole batches are left out of the first epoch until `skip_examples` have been passed.
+class Feed(Protocol):
+    """All that training needs of its data: the next batch, and a place to save and go back to.
 
     Attributes:
         epoch: How many epochs are complete.
         batch: How many batches of the current epoch have been returned or skipped.
+        dropped: How many examples of an epoch are left out, by reason.
+    """
+
+    epoch: int
+    batch: int
+    dropped: dict[str, int]
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The number of batches in the first epoch. Training plans its length from this."""
+
+    def next(self) -> Batch:
+        """The batch at the current place. The same place must always give the same batch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The current place, for a checkpoint."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved place."""
+
+
+class TrainingFeed:
+    """The `Feed` of a corpus. Each batch depends only on the seed, its epoch and its number.
+
+    Whole batches are left out of the first epoch until `skip_examples` have been passed.
+
+    Attributes:
         examples: How many examples an epoch has, once the length limits are applied.
-        dropped: How many examples those limits drop, by reason.
     """
 
     def __init__(

@@ -28,6 +28,8 @@ class WordAlignmentPreprocessor:
         zero_based: Whether the first position is 0, and not 1.
     """
 
+    cache_key: str | None = None
+
     def __init__(
         self,
         source_len: PositiveInt,

@@ -27,6 +27,8 @@ class SpeechFeaturesPreprocessor:
             or `winstep`. `nfft` is by default 512, or the power of two that holds a window.
     """
 
+    cache_key: str | None = None
+
     def __init__(
         self,
         feature_type: Literal["mfcc", "fbank", "logfbank", "ssc"] = "mfcc",

@@ -27,6 +27,8 @@ class BPEPreprocessor:
         encoding: The text encoding of `merge_file`.
     """
 
+    cache_key: str | None = None
+
     def __init__(
         self,
         merge_file: InputFile,
@@ -104,6 +106,8 @@ class WordpiecePreprocessor:
     Args:
         vocabulary: Has the pieces.
     """
+
+    cache_key: str | None = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         pieces = vocabulary.decode(range(_SPECIAL_TOKENS, len(vocabulary)))

@@ -195,9 +195,7 @@ class GermanPreprocessor(_German):
         pronouns: `keinem` becomes `kein <<em`.
     """
 
-    @property
-    def cache_key(self) -> str:
-        return repr(self)
+    cache_key = property(repr)
 
     def __call__(self, sentence: Sequence[str]) -> list[str]:
         return [part for word in tokens_of(sentence) for part in self._parts(word)]

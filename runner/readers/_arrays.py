@@ -115,9 +115,7 @@ class _VectorReader(RecordReader):
     dtype: np.dtype
     columns: int | None
 
-    @property
-    def cache_key(self) -> str:
-        return repr(self)
+    cache_key = property(repr)
 
     def records(self, path: str) -> Iterator[tuple[int, str]]:
         return filled_lines(read_lines(path))

@@ -44,9 +44,7 @@ class _FieldReader(RecordReader):
     tokenize: bool
     encoding: str
 
-    @property
-    def cache_key(self) -> str:
-        return repr(self)
+    cache_key = property(repr)
 
     def records(self, path: str) -> Iterator[tuple[int, str]]:
         return filled_lines(read_lines(path, self.encoding))
@@ -113,9 +111,7 @@ class _TokenRowsReader(RecordReader):
     column: int
     encoding: str
 
-    @property
-    def cache_key(self) -> str:
-        return repr(self)
+    cache_key = property(repr)
 
     def records(self, path: str) -> Iterator[tuple[int, list[str]]]:
         lines = enumerate(read_lines(path, self.encoding), 1)
@@ -155,9 +151,7 @@ class _SentenceReader(RecordReader):
     place: int
     encoding: str
 
-    @property
-    def cache_key(self) -> str:
-        return repr(self)
+    cache_key = property(repr)
 
     def records(self, path: str) -> Iterator[tuple[int, list[str]]]:
         start = 0

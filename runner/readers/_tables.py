@@ -245,9 +245,7 @@ class _ColumnReader(RecordReader):
     encoding: str
     tokenize: bool
 
-    @property
-    def cache_key(self) -> str:
-        return repr(self)
+    cache_key = property(repr)
 
     def parse(self, record: str) -> str | list[str]:
         return record.split() if self.tokenize else record.strip()

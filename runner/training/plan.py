@@ -5,7 +5,7 @@ from functools import cached_property
 
 from runner.assembly import Assembly, nodes_of
 from runner.dataset import Dataset
-from runner.feeding import Corpus, TrainingFeed
+from runner.feeding import Corpus, Feed, TrainingFeed
 from runner.graph import Node, fields_of
 from runner.running.dataset_run import DatasetRun
 from runner.trainers import GenericTrainer
@@ -59,7 +59,7 @@ class TrainingPlan:
         for parameter in assembly.graph.parameters():
             parameter.requires_grad_(id(parameter) in trained)
 
-    def new_feeds(self) -> dict[Dataset, TrainingFeed]:
+    def new_feeds(self) -> dict[Dataset, Feed]:
         """A feed of batches for each training set, at its start."""
         assembly = self.assembly
         return {

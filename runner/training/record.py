@@ -223,8 +223,8 @@ def record_run(folder: RunFolder, plan: TrainingPlan, resumed: Resumed | None = 
 def _save_vocabularies(folder: RunFolder, objects: dict[str, Any]) -> dict[str, str]:
     saved: dict[str, str] = {}
     for name, built in objects.items():
-        # A class of the user's own would come back without its methods, so its section reruns.
-        if isinstance(built, Vocabulary) and type(built).__module__.startswith("runner."):
+        # The section of a vocabulary that cannot be saved is built again instead.
+        if isinstance(built, Vocabulary) and built.savable:
             saved[name] = f"{VOCABULARIES}/{len(saved)}.json"
             built.save(folder / saved[name])
             built.write_requested_files()

@@ -67,7 +67,7 @@ def from_dataset(
                 "save_file",
                 hint="choose another path, or set overwrite=True",
             )
-        vocabulary._requested_files[save_file] = lines
+        vocabulary.requested_files[save_file] = lines
     return vocabulary
 
 

@@ -15,7 +15,9 @@ from runner.vocabulary._vocabulary import (
     Vocabulary,
 )
 
-_KINDS = {kind._kind: kind for kind in (Vocabulary, Characters, Subwords, Labels, FirstTokenLabels)}
+_KINDS = {
+    kind.saved_kind: kind for kind in (Vocabulary, Characters, Subwords, Labels, FirstTokenLabels)
+}
 
 
 def load(path: InputFile) -> Vocabulary:
@@ -36,7 +38,7 @@ def load(path: InputFile) -> Vocabulary:
             hint="use the version of runner that wrote it, or a later one",
         )
     try:
-        return _KINDS[document["kind"]]._restore(document)
+        return _KINDS[document["kind"]].restore(document)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise SettingError(f"the saved vocabulary {path} is damaged", "path") from error
 
@@ -48,5 +50,5 @@ def load_earlier_labels(path: str, closed: bool) -> Vocabulary | None:
         return saved
     document = json.loads(read_text(path))
     if document["format"] == 1 and type(saved) is Vocabulary:
-        return FirstTokenLabels._restore(document | {"closed": closed})
+        return FirstTokenLabels.restore(document | {"closed": closed})
     return None

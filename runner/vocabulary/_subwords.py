@@ -38,7 +38,8 @@ class Subwords(Vocabulary):
     """Splits text with a SentencePiece model, whose ids are renumbered if they are not ours."""
 
     segments = True
-    _kind = "subwords"
+    savable = True
+    saved_kind = "subwords"
 
     def __init__(self, model: bytes) -> None:
         self._model = model
@@ -71,7 +72,7 @@ class Subwords(Vocabulary):
         return {"model": base64.b64encode(self._model).decode("ascii")}
 
     @classmethod
-    def _restore(cls, document: Mapping[str, Any]) -> Vocabulary:
+    def restore(cls, document: Mapping[str, Any]) -> Vocabulary:
         return cls(base64.b64decode(document["model"], validate=True))
 
 

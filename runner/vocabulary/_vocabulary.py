@@ -121,13 +121,22 @@ class Vocabulary:
         singletons: The ids of the singletons.
         segments: Whether `encode` splits tokens further, so that ids and tokens do not align.
         closed: Whether the words are all that there can be, so that no model predicts `<unk>`.
+        savable: Whether the file that `save` writes can stand in for it, so that a run keeps that
+            file. It is loaded as a built-in class, without a subclass's own methods. So a subclass
+            does not inherit this, but declares it itself.
+        requested_files: The lines of each file that training is to write, such as `save_file`.
     """
 
     kind_description = "a vocabulary"
     special = SpecialIds(PAD, START, END, UNKNOWN)
     segments = False
     closed = False
-    _kind = "words"
+    savable = True
+    saved_kind = "words"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.savable = vars(cls).get("savable", False)
 
     def __init__(
         self,
@@ -144,7 +153,7 @@ class Vocabulary:
         self._ids = {word: index for index, word in reversed(list(enumerate(self.words)))}
         self.singletons = frozenset(self._ids[word] for word in singletons)
         self.unk_sample_prob = unk_sample_prob
-        self._requested_files: dict[str, list[str]] = {}
+        self.requested_files: dict[str, list[str]] = {}
 
     def __len__(self) -> int:
         return len(self.words)
@@ -153,7 +162,7 @@ class Vocabulary:
         return word in self._ids
 
     def __repr__(self) -> str:
-        return f"<Vocabulary of {len(self)} {self._kind}>"
+        return f"<Vocabulary of {len(self)} {self.saved_kind}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Encoded data is keyed by the vocabulary itself, and a copy of a model must find it.
@@ -177,25 +186,24 @@ class Vocabulary:
     @cached_property
     def fingerprint(self) -> str:
         """The same for two vocabularies only if they give the same ids."""
-        return digest(type(self).__qualname__, self._content())
+        kind = type(self)
+        if self.savable:
+            # It must have the same fingerprint once it is loaded as the built-in class.
+            kind = next(each for each in kind.__mro__ if "saved_kind" in vars(each))
+        return digest(kind.__qualname__, self._content())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained JSON file, which `vocabulary.load` reads."""
-        document = {"format": FORMAT_VERSION, "kind": self._kind, **self._content()}
+        document = {"format": FORMAT_VERSION, "kind": self.saved_kind, **self._content()}
         if self.singletons or self.unk_sample_prob:
             document["singletons"] = [self.words[index] for index in sorted(self.singletons)]
             document["unk_sample_prob"] = self.unk_sample_prob
         # In ASCII, no word can hold a character that the writer takes for a line break.
         text_writer()(os.fspath(path), json.dumps(document, indent=0).splitlines())
 
-    @property
-    def requested_files(self) -> list[str]:
-        """The paths that `write_requested_files` writes."""
-        return list(self._requested_files)
-
     def write_requested_files(self) -> None:
         """Write `from_dataset`'s `save_file`. Training calls this; a check leaves nothing."""
-        for path, lines in self._requested_files.items():
+        for path, lines in self.requested_files.items():
             text_writer()(path, lines)
 
     def _tokens(self, ids: list[int]) -> list[str]:
@@ -206,7 +214,7 @@ class Vocabulary:
         return {"words": self.words}
 
     @classmethod
-    def _restore(cls, document: Mapping[str, Any]) -> "Vocabulary":
+    def restore(cls, document: Mapping[str, Any]) -> "Vocabulary":
         words = document["words"]
         if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
             raise ValueError("its words are not a list of strings")
@@ -221,7 +229,8 @@ class Characters(Vocabulary):
     """Spells tokens out, with a space between them."""
 
     segments = True
-    _kind = "characters"
+    savable = True
+    saved_kind = "characters"
 
     def encode(self, tokens: Sequence[str]) -> list[int]:
         return super().encode(" ".join(tokens))
@@ -248,12 +257,18 @@ class Labels(Vocabulary):
     """
 
     closed = True
-    _kind = "labels"
+    savable = True
+    saved_kind = "labels"
 
-    def __init__(self, words: Iterable[str], texts: Texts | None = None) -> None:
+    def __init__(
+        self,
+        words: Iterable[str],
+        texts: Texts | None = None,
+        classes: Mapping[str, list[str]] | None = None,
+    ) -> None:
         super().__init__(words)
         self._texts = texts
-        self._classes: dict[str, list[str]] = {}
+        self._classes = dict(classes or {})
 
     def classes_of(self, series: str) -> "Labels":
         """The vocabulary of whole examples. It is this one, unless a class has a space in it."""
@@ -272,10 +287,8 @@ class Labels(Vocabulary):
         return {"words": self.words, "classes": self._classes}
 
     @classmethod
-    def _restore(cls, document: Mapping[str, Any]) -> "Labels":
-        labels = cls(Vocabulary._restore(document).words)
-        labels._classes = dict(document["classes"])
-        return labels
+    def restore(cls, document: Mapping[str, Any]) -> "Labels":
+        return cls(Vocabulary.restore(document).words, classes=document["classes"])
 
 
 class FirstTokenLabels(Vocabulary):
@@ -284,7 +297,8 @@ class FirstTokenLabels(Vocabulary):
     The run's weights have a row for each of these words, so it has to go on with them.
     """
 
-    _kind = "first-token labels"
+    savable = True
+    saved_kind = "first-token labels"
 
     @cached_property
     def fingerprint(self) -> str:
@@ -294,7 +308,7 @@ class FirstTokenLabels(Vocabulary):
         return {"words": self.words, "closed": self.closed}
 
     @classmethod
-    def _restore(cls, document: Mapping[str, Any]) -> Vocabulary:
-        labels = super()._restore(document)
+    def restore(cls, document: Mapping[str, Any]) -> Vocabulary:
+        labels = super().restore(document)
         labels.closed = bool(document["closed"])
         return labels

@@ -78,3 +78,25 @@ def test_bad_mixtures(series, weights, blamed):
 def test_bad_batching(options, message):
     with pytest.raises(SettingError, match=message):
         BatchingScheme(**options)
+
+
+def test_a_preprocessor_is_cached_only_under_a_key_that_it_declares_itself(tmp_path):
+    class Lower:
+        cache_key = "v1"
+
+        def __call__(self, tokens):
+            return [token.lower() for token in tokens]
+
+    class Inherited(Lower):
+        pass
+
+    class Declared(Lower):
+        cache_key = "v1"
+
+    (path := tmp_path / "text").write_text("A\n")
+    first, again, inherited, declared = (
+        dataset.load("d", ["raw", "s"], [str(path), (kind(), "raw")]).fingerprint("s")
+        for kind in (Lower, Lower, Inherited, Declared)
+    )
+    assert inherited is None
+    assert None not in (first, declared) and first == again != declared

@@ -104,3 +104,20 @@ def test_importing_loads_no_heavy_library():
     code = "import sys, runner.evaluators; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numpy", "sacrebleu", "rapidfuzz"} & set(loaded)
+
+
+def test_a_subclass_is_pure_only_if_it_says_so_itself():
+    class Silent(ev.AccuracyEvaluator):
+        pass
+
+    class Declared(ev.AccuracyEvaluator):
+        pure = True
+
+        def __call__(self, hypotheses, references):
+            return 1 - super().__call__(hypotheses, references)
+
+    ready = [each for each in vars(ev).values() if isinstance(each, ev.Evaluator)]
+    assert ready and all(map(ev.is_pure, [*ready, ev.GLEUEvaluator(), ev.AverageEvaluator()]))
+    assert (ev.is_pure(Silent()), ev.is_pure(Declared()), ev.is_pure(max)) == (False, True, False)
+    # Being pure does not make the bootstrap skip the subclass's own way to score.
+    assert subset_scorer(Declared(), ["a", "b"], ["a", "c"])(np.array([0, 0])) == 0

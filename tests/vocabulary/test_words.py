@@ -7,6 +7,7 @@ import pytest
 from runner import dataset, vocabulary
 from runner.dataset import Dataset
 from runner.errors import SettingError
+from runner.feeding import Tokens
 from runner.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
@@ -155,3 +156,24 @@ def test_saving_restores_everything(tmp_path, build):
     for attribute in "words", "fingerprint", "singletons", "unk_sample_prob", "segments":
         assert getattr(restored, attribute) == getattr(original, attribute)
     assert restored.encode(tokens) == original.encode(tokens)
+
+
+def test_a_subclass_that_says_it_is_savable_keeps_its_fingerprint_when_loaded(tmp_path):
+    class Silent(vocabulary.Vocabulary):
+        pass
+
+    class Declared(vocabulary.Vocabulary):
+        savable = True
+
+    assert (Silent.savable, Declared.savable) == (False, True)
+    Declared(["a"]).save(tmp_path / "saved.json")
+    loaded = vocabulary.load(str(tmp_path / "saved.json"))
+    assert loaded.fingerprint == Declared(["a"]).fingerprint != Silent(["a"]).fingerprint
+
+
+def test_text_is_fed_and_decoded_with_the_special_ids_of_its_vocabulary():
+    words = vocabulary.Vocabulary(["a", "end", "start", "unknown"])
+    words.special = vocabulary.SpecialIds(pad=5, start=6, end=5, unknown=7)
+    field = Tokens("s", words, add_start=True, add_end=True)
+    assert field.collate(field.encode(["a new", ""])).tolist() == [[6, 4, 7, 5], [6, 5, 5, 5]]
+    assert words.decode([4, 2, 5, 4]) == ["a", "</s>"]
