@@ -115,18 +115,20 @@ def test_a_mistake(project, old, new, words, severity):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words", "severity"),
+    ("fault", "words", "severity", "noted_code"),
     [
-        ("width", "running 'mine' on 'encoder' (width 32) failed", "error"),
-        ("nan", "it begins in 'mine'", "error"),
-        ("spare", "no gradient reaches 'mine.spare.weight'", "warning"),
+        ("width", "running 'mine' on 'encoder' (width 32) failed", "error", ["self.dense(states"]),
+        ("nan", "it begins in 'mine'", "error", []),
+        ("spare", "no gradient reaches 'mine.spare.weight'", "warning", []),
     ],
 )
-def test_blessing_names_the_part(project, fault, words, severity):
+def test_the_rehearsal_names_the_part(project, fault, words, severity, noted_code):
     line = with_own_part(project, fault)
     found = only(project, severity)
     assert found.location.line == line and words in found.message
-    assert all(note.location.file.endswith("own.py") for note in found.notes)
+    for note, code in zip(found.notes, noted_code, strict=True):
+        assert note.location.file.endswith("own.py")
+        assert code in project.lines("own.py")[note.location.line - 1]
 
 
 @pytest.mark.parametrize("file", ["train.src", "val.src", "test.src"])

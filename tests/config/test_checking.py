@@ -331,7 +331,13 @@ def test_any_value_is_accepted_or_blamed_at_its_line(value):
         )
         builder = Builder(document)
         builder.check(link, report_unused=False)
-        assert all(item.location.line >= 6 for item in builder.diagnostics)
+        blamed = {item.location.line for item in builder.diagnostics}
+        lines = {name: line for line, name in enumerate(["[encoder]", *encoder], 6)}
+        # Another class has other arguments, so any line of its section may then be wrong.
+        assert blamed <= (set(lines.values()) if key == "class" else {lines[key]})
+        if key == "depth" and type(value) in (int, str, list, tuple, dict):
+            is_positive_int = type(value) is int and value > 0
+            assert blamed == (set() if is_positive_int else {lines[key]})
 
 
 def test_a_misspelt_reference_is_found_under_an_unknown_class():
