@@ -7,13 +7,14 @@ Code that finds a mistake knows objects and argument names, not files, so it rep
 import difflib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Literal
 
 __all__ = [
     "DataError",
     "Diagnostic",
+    "Fix",
     "Location",
     "Note",
     "Problem",
@@ -49,8 +50,16 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Fix:
+    """An edit that mends a mistake: `text` replaces the span, or is inserted if that is empty."""
+
+    location: Location
+    text: str
+
+
+@dataclass(frozen=True)
 class Diagnostic:
-    """A mistake or a warning, with its place and its fix."""
+    """A mistake or a warning at its place. `hint` tells people what to do, and `fix` programs."""
 
     message: str
     location: Location | None = None
@@ -58,6 +67,7 @@ class Diagnostic:
     notes: tuple[Note, ...] = ()
     severity: Severity = "error"
     cause: BaseException | None = field(default=None, compare=False)
+    fix: Fix | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         lines = [f"{_prefix(self.location)}{self.severity}: {self.message}"]
@@ -137,11 +147,26 @@ class DataError(SettingError):
         super().__init__(message, hint=hint, location=Location(file, line))
 
 
+def nearest(word: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that is spelled most like the word, in any case, if one is close."""
+    spellings = {candidate.lower(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return spellings[matches[0]] if matches else None
+
+
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
     """A hint that names the nearest spelling, if any is near."""
-    spellings = {candidate.lower(): candidate for candidate in candidates}
-    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f"did you mean '{spellings[nearest[0]]}'?" if nearest else None
+    meant = nearest(word, candidates)
+    return None if meant is None else f"did you mean '{meant}'?"
+
+
+def respell(location: Location, wrong: str, meant: str | None) -> Fix | None:
+    """The fix for a misspelt word within a span, or None if the word is not written there."""
+    start = location.column - 1
+    found = location.text.find(wrong, start, start + location.length)
+    if meant is None or found < 0:
+        return None
+    return Fix(replace(location, column=found + 1, length=len(wrong)), meant)
 
 
 def is_strict(asked: bool) -> bool:

@@ -82,7 +82,7 @@ class Checker:
                 hint = f"refer to it as <{name}>, or remove it"
                 message = f"the section [{name}] is not used"
                 warning = Diagnostic(message, sections[name].location, hint, severity="warning")
-                self._log.extend([warning])
+                self._log.add(warning)
 
     def _is_unknown(self, name: str) -> bool:
         return name not in self._document.sections and name not in self._objects
@@ -113,7 +113,7 @@ class Checker:
                 del positions[path.pop().name]
             elif (target := visit.following[2]) in positions:
                 self.plans[visit.name].sound = False
-                self._log.extend([_cycle(path, positions[target])])
+                self._log.add(_cycle(path, positions[target]))
             elif self._is_new(target):
                 enter(target)
             elif self._is_unknown(target):

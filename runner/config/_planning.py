@@ -25,7 +25,7 @@ from runner.config.signatures import (
     takes_text,
 )
 from runner.config.values import INVALID, ClassSymbol, Index, ObjectRef, map_leaves, references
-from runner.errors import Diagnostic, Note, did_you_mean
+from runner.errors import Diagnostic, Fix, Note, nearest, respell
 
 ARGS = "args"
 
@@ -78,9 +78,9 @@ def bind(
     for entry in unknown:
         spellings = _spellings(named)
         unset = [spelling for spelling, name in spellings.items() if name not in binding.arguments]
-        nearest = _nearest(entry.key, unset) or _nearest(entry.key, list(spellings))
-        misspelt.add(spellings.get(nearest or ""))
-        binding.diagnostics.append(_unknown(section, entry, callee, nearest))
+        meant = _nearest_key(entry.key, unset) or _nearest_key(entry.key, list(spellings))
+        misspelt.add(spellings.get(meant or ""))
+        binding.diagnostics.append(_unknown(section, entry, callee, meant))
     if not section.damaged and (unexplained := [n for n in binding.missing if n not in misspelt]):
         binding.diagnostics.append(_missing(section, callee, unexplained))
     return binding
@@ -142,7 +142,7 @@ def _spellings(named: dict[str, Parameter]) -> dict[str, str]:
     return old | {name: name for name in named}
 
 
-def _nearest(key: str, spellings: list[str]) -> str | None:
+def _nearest_key(key: str, spellings: list[str]) -> str | None:
     folded = {spelling.lower(): spelling for spelling in spellings}
     matches = get_close_matches(key.lower(), folded, n=1)
     abbreviations = [short for short in folded if short == _initials(key.lower())]
@@ -160,17 +160,19 @@ def _conflict(entry: Entry, first: Entry) -> Diagnostic:
     return Diagnostic(message, entry.key_location, "keep one of them", (note,))
 
 
-def _unknown(section: Section, entry: Entry, callee: Callee, nearest: str | None) -> Diagnostic:
+def _unknown(section: Section, entry: Entry, callee: Callee, meant: str | None) -> Diagnostic:
     message = f"{callee.title} has no argument '{entry.key}'"
     if entry.key.lower() == callee.awaited:
         message = f"{callee.title} is given '{callee.awaited}' when it is used"
         return Diagnostic(message, entry.key_location, "remove this line")
+    # An override is shown as `section.key`, and the section's name may contain the key's.
+    label = f"{section.name}." if entry.from_override else ""
+    fix = respell(entry.key_location, label + entry.key, meant and label + meant)
     if entry.from_override:
         message = f"the override '{section.name}.{entry.key}' matches nothing: {message}"
-        nearest = nearest and f"{section.name}.{nearest}"
     accepted = ", ".join([*callee.named(), *([ARGS] if callee.takes_args else [])])
-    hint = f"did you mean '{nearest}'?" if nearest else f"it takes {accepted or 'no arguments'}"
-    return Diagnostic(message, entry.key_location, hint)
+    hint = f"did you mean '{label}{meant}'?" if meant else f"it takes {accepted or 'no arguments'}"
+    return Diagnostic(message, entry.key_location, hint, fix=fix)
 
 
 def _missing(section: Section, callee: Callee, names: list[str]) -> Diagnostic:
@@ -178,7 +180,17 @@ def _missing(section: Section, callee: Callee, names: list[str]) -> Diagnostic:
     message = f"[{section.name}] lacks the argument{'s' * (len(names) > 1)} {listed}"
     by_key = all(name in callee.named() for name in names)
     hint = f"add {names[0]}=…" if by_key else f"{callee.title} takes them in order, as args=[…]"
-    return Diagnostic(message, section.location, hint)
+    fix = _add_keys(section, names) if by_key else None
+    return Diagnostic(message, section.location, hint, fix=fix)
+
+
+def _add_keys(section: Section, keys: list[str]) -> Fix | None:
+    """Insert a line `key=` for each key below the section's header, for the user to complete."""
+    header = section.location
+    if section.from_override:
+        return None
+    line_end = replace(header, column=len(header.text) + 1, length=0)
+    return Fix(line_end, "".join(f"\n{key}=" for key in keys))
 
 
 @dataclass
@@ -264,8 +276,7 @@ class Planner:
     def suggest_section(self, name: str) -> str | None:
         if name not in self.meant and len(self.meant) < _MAX_SUGGESTIONS:
             others = [other for other in self._document.sections if other not in (name, MAIN)]
-            hint = did_you_mean(name, others)
-            self.meant[name] = hint and hint.removeprefix("did you mean '").removesuffix("'?")
+            self.meant[name] = nearest(name, others)
         return self.meant.get(name)
 
     def _check_references(self, entries: list[Entry]) -> None:
@@ -326,12 +337,13 @@ class Planner:
             if not self._document.damaged:
                 meant = self.suggest_section(name)
                 hint = meant and f"did you mean <{'.'.join([meant, *reference.attributes])}>?"
-                self._log.extend([at_value(entry, index, f"there is no section [{name}]", hint)])
+                fix = respell(entry.locate(index), name, meant)
+                self._log.add(at_value(entry, index, f"there is no section [{name}]", hint, fix))
             return INVALID
         section = self._document.sections[name]
         if name == MAIN and not section.entry("class"):
             hint = "share a value through [vars], and use it as $name"
-            self._log.extend([at_value(entry, index, "[main] cannot be referred to", hint)])
+            self._log.add(at_value(entry, index, "[main] cannot be referred to", hint))
             return INVALID
         callee = self._callee(section)
         if callee is None or reference.attributes:
@@ -341,7 +353,9 @@ class Planner:
         return Unbuilt(callee.result, exact=isinstance(callee.function, type))
 
     def _resolve(self, symbol: ClassSymbol, entry: Entry, index: Index, as_text: bool) -> Any:
-        quotes = f'text needs quotes: "{symbol}"'
+        quoted = f'"{symbol}"'
+        quotes = f"text needs quotes: {quoted}"
+        meant: str | None = quoted
         # Importing `train` for the file name train.en would run the user's train.py.
         if as_text and exists(Path(symbol.name)):
             failure = Diagnostic(f"{symbol} is a file name without quotes", hint=quotes)
@@ -349,12 +363,13 @@ class Planner:
             try:
                 return self._names.resolve(symbol.name)
             except BadName as error:
-                failure = error.diagnostic
-                failure = (
-                    replace(failure, hint=quotes) if as_text and error.meaningless else failure
-                )
-        placed = at_value(entry, index, failure.message, failure.hint)
-        self._log.extend([replace(placed, notes=placed.notes + failure.notes, cause=failure.cause)])
+                if as_text and error.meaningless:
+                    failure = replace(error.diagnostic, hint=quotes)
+                else:
+                    failure, meant = error.diagnostic, error.meant
+        fix = respell(entry.locate(index), symbol.name, meant)
+        placed = at_value(entry, index, failure.message, failure.hint, fix)
+        self._log.add(replace(placed, notes=placed.notes + failure.notes, cause=failure.cause))
         return INVALID
 
     def _callee(self, section: Section) -> Callee | None:
@@ -369,7 +384,7 @@ class Planner:
         entry = section.entry("class")
         if entry is None:
             if not section.damaged:
-                self._log.extend([_no_class(section)])
+                self._log.add(_no_class(section))
             return None
         value = entry.value
         is_symbol = isinstance(value, ClassSymbol)
@@ -384,7 +399,7 @@ class Planner:
         elif isinstance(value, str):
             hint = f"drop the quotes: class={value}"
         message = f"'class' must name a class or a function, not {shown(value)}"
-        self._log.extend([at_value(entry, (), message, hint)])
+        self._log.add(at_value(entry, (), message, hint))
         return None
 
 
@@ -412,6 +427,8 @@ def _expected(parameter: Parameter, value: Any) -> Any:
 def _no_class(section: Section) -> Diagnostic:
     message = f"[{section.name}] has no 'class'"
     for entry in section.entries.values():
-        if isinstance(entry.value, ClassSymbol) and (hint := did_you_mean(entry.key, ["class"])):
-            return Diagnostic(message, entry.key_location, hint)
-    return Diagnostic(message, section.location, "add class=…, with the name of what it builds")
+        if isinstance(entry.value, ClassSymbol) and nearest(entry.key, ["class"]):
+            fix = respell(entry.key_location, entry.key, "class")
+            return Diagnostic(message, entry.key_location, "did you mean 'class'?", fix=fix)
+    hint = "add class=…, with the name of what it builds"
+    return Diagnostic(message, section.location, hint, fix=_add_keys(section, ["class"]))

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
-from runner.errors import Diagnostic, Location, Note, did_you_mean
+from runner.errors import Diagnostic, Fix, Location, Note, did_you_mean, nearest, respell
 
 MAX_BYTES: Final = 4_000_000  # a file together with all that it includes
 MAX_FILES: Final = 200
@@ -36,8 +36,14 @@ VARS, DEFAULT, INCLUDE = SPECIAL_SECTIONS = ("vars", "DEFAULT", "include")
 class Mistake(Exception):
     """Abandons the value or the file that is being read."""
 
-    def __init__(self, message: str, location: Location | None, hint: str | None = None) -> None:
-        self.diagnostic = Diagnostic(message, location, hint)
+    def __init__(
+        self,
+        message: str,
+        location: Location | None,
+        hint: str | None = None,
+        fix: Fix | None = None,
+    ) -> None:
+        self.diagnostic = Diagnostic(message, location, hint, fix=fix)
 
 
 class Report:
@@ -65,7 +71,22 @@ class Report:
         """The nearest spelling, at a bounded cost."""
         if self._full or len(word) > 100:
             return None
-        return did_you_mean(word, islice(candidates, 1000))
+        return nearest(word, islice(candidates, 1000))
+
+    def misspelt(
+        self,
+        message: str,
+        location: Location | None,
+        word: str,
+        candidates: Iterable[str],
+        advice: str | None = None,
+    ) -> None:
+        """Report an unknown word with its nearest spelling, or with `advice` if none is near."""
+        meant = self.nearest(word, candidates)
+        hint = f"did you mean '{meant}'?" if meant else advice
+        self.add(
+            Diagnostic(message, location, hint, fix=location and respell(location, word, meant))
+        )
 
     def may_copy(self, size: int, location: Location) -> bool:
         """Count a copy of `size` characters. The first one past the limit is an error."""

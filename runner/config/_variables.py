@@ -30,6 +30,7 @@ from runner.config._syntax import (
 from runner.config._value_parser import parse_whole
 from runner.config.document import OutsideValue, Place
 from runner.config.values import INVALID, ClassSymbol, ObjectRef
+from runner.errors import respell
 
 _ITEM_SIZE = 10  # what any value counts towards the limit on expansion, besides its characters
 _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
@@ -185,12 +186,12 @@ class Scope:
         if not self._complete:
             return None
         known = (definition.key for definition in self._definitions.values())
-        hint = (
-            self._report.nearest(name, known)
-            or self._report.nearest(name, ["HERE", *self._predefined])
-            or f"define it in [vars], with -v {brief(name)}=..., or in the environment"
-        )
-        raise Mistake(f"unknown variable '{brief(name)}'", use.location, hint)
+        meant = self._report.nearest(name, known)
+        meant = meant or self._report.nearest(name, ["HERE", *self._predefined])
+        advice = f"define it in [vars], with -v {brief(name)}=..., or in the environment"
+        hint = f"did you mean '{meant}'?" if meant else advice
+        fix = respell(use.location, name, meant)
+        raise Mistake(f"unknown variable '{brief(name)}'", use.location, hint, fix)
 
     def _join(self, parts: tuple[str | Variable, ...], depth: int) -> tuple[Any, list[Expanded]]:
         """The text of a string or of a format spec, or `INVALID`, and the variables in it."""

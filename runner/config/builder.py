@@ -13,7 +13,7 @@ from runner.config.document import Document, Section
 from runner.config.names import Names, UserModules
 from runner.config.signatures import NO_DEFAULT, Callee, Parameter, inspect_callee
 from runner.config.values import INVALID, ObjectRef
-from runner.errors import Diagnostic, Location, Problem, RunnerError, did_you_mean
+from runner.errors import Diagnostic, Location, Problem, RunnerError, did_you_mean, nearest
 
 
 class ConfigBuildException(RunnerError):
@@ -191,7 +191,7 @@ class Builder:
         section = self.document.sections.get(MAIN)
         if section is None:
             start = Location(str(self.document.path), 1) if self.document.path else None
-            near = [name for name in self.document.sections if did_you_mean(name, [MAIN])]
+            near = [name for name in self.document.sections if nearest(name, [MAIN])]
             hint = f"rename [{near[0]}] to [main]" if near else "an experiment starts from it"
             if not self.document.damaged:
                 place = self.document.sections[near[0]].location if near else start

@@ -14,7 +14,16 @@ from runner.compat.names import OLD_ARGUMENTS
 from runner.config.document import Document, Entry, Section
 from runner.config.names import summarize, users_frames
 from runner.config.values import Index
-from runner.errors import Diagnostic, Location, Note, Problem, RunnerError, Setting, SettingError
+from runner.errors import (
+    Diagnostic,
+    Fix,
+    Location,
+    Note,
+    Problem,
+    RunnerError,
+    Setting,
+    SettingError,
+)
 
 MAIN = "main"
 _MAX_BUILT_BY = 100
@@ -22,11 +31,14 @@ _MAX_BUILT_BY = 100
 _WIDTH = 100  # characters of a source line that are shown
 _LEAD = 30  # how many of them come before the place, in a cropped line
 _UNSAFE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-_STYLES = {"error": "1;31", "warning": "1;33", "note": "1;36", "help": "1;32", "place": "1"}
+_COLORS = {"error": "red", "warning": "yellow", "note": "cyan", "help": "green", "place": None}
 
 
-def at_value(entry: Entry, index: Index, message: str, hint: str | None = None) -> Diagnostic:
-    return Diagnostic(message, entry.locate(index), hint, _use_site(entry, index))
+def at_value(
+    entry: Entry, index: Index, message: str, hint: str | None = None, fix: Fix | None = None
+) -> Diagnostic:
+    """A diagnostic at an entry's value, or at the item of it that `index` leads to."""
+    return Diagnostic(message, entry.locate(index), hint, _use_site(entry, index), fix=fix)
 
 
 def _use_site(entry: Entry, index: Index) -> tuple[Note, ...]:
@@ -42,11 +54,14 @@ class DiagnosticLog:
         self._seen: set[Diagnostic] = set()
         self.extend(diagnostics)
 
+    def add(self, diagnostic: Diagnostic) -> None:
+        if diagnostic not in self._seen:
+            self._seen.add(diagnostic)
+            self.items.append(diagnostic)
+
     def extend(self, diagnostics: Iterable[Diagnostic]) -> None:
         for diagnostic in diagnostics:
-            if diagnostic not in self._seen:
-                self._seen.add(diagnostic)
-                self.items.append(diagnostic)
+            self.add(diagnostic)
 
 
 class Placer:
@@ -146,11 +161,13 @@ def render(diagnostic: Diagnostic, *, color: bool = False) -> str:
 
 def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
     """A diagnostic as plain data. Without a place, `file`, `line`, `column`, `length` are None."""
+    fix = diagnostic.fix
     return {
         "severity": diagnostic.severity,
         "message": diagnostic.message,
         **_place_as_json(diagnostic.location),
         "hint": diagnostic.hint,
+        "fix": fix and {**_place_as_json(fix.location), "text": fix.text},
         "notes": [
             {"message": note.message, **_place_as_json(note.location)} for note in diagnostic.notes
         ],
@@ -207,5 +224,9 @@ def printable(text: str) -> str:
     )
 
 
-def _paint(text: str, style: str, color: bool) -> str:
-    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if color else text
+def _paint(text: str, role: str, color: bool) -> str:
+    if not color:
+        return text
+    from rich.style import Style  # Imported on use, to keep start-up quick.
+
+    return Style(color=_COLORS[role], bold=True).render(text)

@@ -7,12 +7,14 @@ process can each have a `model.py`.
 import difflib
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -20,7 +22,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from runner.compat.names import OLD_NAMES, REFUSED_NAMES
-from runner.errors import Diagnostic, Location, Note, did_you_mean
+from runner.errors import Diagnostic, Location, Note, nearest
 
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -37,8 +39,8 @@ _PART_PACKAGES = (
     *("processors", "readers", "runners", "schedules", "search", "trainers", "vocabulary"),
     "writers",
 )
-# These can be named too, but are not worth importing in search of a spelling.
-_OTHER_PACKAGES = ("arguments", "compat", "feeding", "graph")
+# The last three can be named too, but are not searched for a similar spelling.
+_PACKAGES = (*_PART_PACKAGES, "arguments", "feeding", "graph")
 
 
 def is_built_in(module: str | None) -> bool:
@@ -232,12 +234,19 @@ def _file(module: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
+@dataclass
 class BadName(Exception):
-    """`diagnostic` has no place yet. `meaningless` means that it may not be a name at all."""
+    """A dotted name leads to no object.
 
-    def __init__(self, diagnostic: Diagnostic, *, meaningless: bool = False) -> None:
-        self.diagnostic = diagnostic
-        self.meaningless = meaningless
+    Attributes:
+        diagnostic: What is wrong. The caller adds the place.
+        meaningless: Nothing like it exists, so it may be text that lacks its quotes.
+        meant: The name that was probably meant.
+    """
+
+    diagnostic: Diagnostic
+    meaningless: bool = False
+    meant: str | None = None
 
 
 class _Missing(Exception):
@@ -271,7 +280,7 @@ class Names:
         return found
 
     def _find(self, written: str) -> Any:
-        first, _, rest = written.partition(".")
+        first, _, rest = current_name(written).partition(".")
         name = rest if first in _PREFIXES else written
         pieces = name.split(".")
         if name in REFUSED_NAMES:
@@ -284,12 +293,14 @@ class Names:
             raise BadName(Diagnostic(message))
         if pieces[0] == "tf":
             offered = [old for old in OLD_NAMES if old.startswith("tf.")]
-            hint = _nearest(name, offered) or "name PyTorch's counterpart, such as torch.optim.Adam"
+            meant = _nearest_name(name, offered)
+            advice = "name PyTorch's counterpart, such as torch.optim.Adam"
+            hint = f"did you mean '{meant}'?" if meant else advice
             message = f"'{written}' is a TensorFlow name, and experiments run on PyTorch"
-            raise BadName(Diagnostic(message, hint=hint))
-        if pieces[0] in (*_PART_PACKAGES, *_OTHER_PACKAGES):
+            raise BadName(Diagnostic(message, hint=hint), meant=meant)
+        if _is_offered(pieces):
             with suppress(_Missing):
-                return _walk(["runner", *pieces], public_only=True)
+                return _walk(["runner", *pieces])
         try:
             if first in _PREFIXES:
                 raise _Missing(0)
@@ -301,45 +312,52 @@ class Names:
     def _unknown(self, written: str, pieces: list[str], missing: _Missing) -> BadName:
         name, message = ".".join(pieces), f"unknown name '{written}'"
         before, piece = pieces[: missing.position], pieces[missing.position]
-        hint = None
         if before:
             message += f": '{'.'.join(before)}' has no '{piece}'"
-        siblings = _members(missing.holder) if before else self._modules.names()
-        for near in difflib.get_close_matches(piece, siblings, n=1, cutoff=0.75):
-            hint = f"did you mean '{'.'.join([*before, near, *pieces[missing.position + 1 :]])}'?"
         own = self._modules.file_of(pieces[0])
         if own and missing.position == 1 and getattr(missing.holder, "__file__", None) != own:
             hint = f"another module named '{pieces[0]}' hides {own}; rename your file"
-        hint = hint or _nearest(name, [*built_in_names(), *OLD_NAMES])
-        if hint is None and pieces[0] in ("nn", "optim"):
+            return BadName(Diagnostic(message, hint=hint))
+        siblings = _members(missing.holder) if before else self._modules.names()
+        if near := difflib.get_close_matches(piece, siblings, n=1, cutoff=0.75):
+            meant: str | None = ".".join([*before, *near, *pieces[missing.position + 1 :]])
+        else:
+            meant = _nearest_name(name, [*built_in_names(), *OLD_NAMES])
+        if meant:
+            return BadName(Diagnostic(message, hint=f"did you mean '{meant}'?"), meant=meant)
+        if pieces[0] in ("nn", "optim"):
             hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
-        meaningless = hint is None
-        if meaningless and not before:
-            hint = (
-                f"it is not built in, and no module '{piece}' is installed, beside the INI file "
-                "or in the working directory"
-            )
-        return BadName(Diagnostic(message, hint=hint), meaningless=meaningless)
+            return BadName(Diagnostic(message, hint=hint))
+        hint = (
+            f"it is not built in, and no module '{piece}' is installed, beside the INI file "
+            "or in the working directory"
+        )
+        return BadName(Diagnostic(message, hint=None if before else hint), meaningless=True)
 
 
-def _walk(pieces: list[str], *, public_only: bool = False) -> Any:
+def _is_offered(pieces: list[str]) -> bool:
+    """Whether a name is built in. Only a package's `__all__` counts, and not its modules."""
+    if len(pieces) < 2 or any(piece.startswith("_") for piece in pieces):
+        return False
+    if pieces[0] == "compat":
+        return ".".join(pieces) in OLD_NAMES.values()
+    return pieces[0] in _PACKAGES and pieces[1] in import_module(f"runner.{pieces[0]}").__all__
+
+
+def _walk(pieces: list[str]) -> Any:
+    """Follow a dotted name through modules and attributes, importing what it passes."""
     found: Any = _import(pieces[0])
     if found is None:
         raise _Missing(0)
     for position, piece in enumerate(pieces[1:], 1):
-        if public_only and piece.startswith("_"):
-            raise _Missing(position, found)
-        is_module = isinstance(found, ModuleType)
-        exported = not (public_only and is_module) or piece in _members(found)
+        is_package = isinstance(found, ModuleType) and hasattr(found, "__path__")
         is_last = position == len(pieces) - 1
         submodule = None
-        if is_module and hasattr(found, "__path__") and not (is_last and hasattr(found, piece)):
+        if is_package and not (is_last and hasattr(found, piece)):
             submodule = _import(f"{found.__name__}.{piece}")
-        if submodule is None and not (exported and hasattr(found, piece)):
+        if submodule is None and not hasattr(found, piece):
             raise _Missing(position, found)
         found = submodule or getattr(found, piece)
-    if public_only and isinstance(found, ModuleType):
-        raise _Missing(len(pieces) - 1)
     return found
 
 
@@ -362,7 +380,27 @@ def _members(holder: object) -> list[str]:
     return [name for name in dir(holder) if not name.startswith("_")]
 
 
+def public_name(value: object) -> str | None:
+    """The name under which a built-in package offers this very object, as in `dataset.load`."""
+    own_name = getattr(value, "__name__", None)
+    modules = {package: sys.modules.get(f"runner.{package}") for package in _PACKAGES}
+    names = [
+        f"{package}.{name}"
+        for package, module in modules.items()
+        for name in getattr(module, "__all__", ())
+        if vars(module).get(name) is value
+    ]
+    return min(names, key=lambda name: not name.endswith(f".{own_name}"), default=None)
+
+
+def current_name(name: str) -> str:
+    """Update a name from an older run folder, which gave the module that defined the object."""
+    name = re.sub(r"^runner\.compat\.functions\.", "runner.compat.tensorflow.", name)
+    return re.sub(r"^(runner\.\w+)\._\w+(?=\.)", r"\1", name)
+
+
 def built_in_names() -> list[str]:
+    """The names of all built-in parts, such as `encoders.TransformerEncoder`."""
     names = []
     for package in _PART_PACKAGES:
         # One that needs a missing extra is not worth suggesting.
@@ -372,7 +410,7 @@ def built_in_names() -> list[str]:
     return names
 
 
-def _nearest(name: str, candidates: list[str]) -> str | None:
+def _nearest_name(name: str, candidates: list[str]) -> str | None:
     """A long shared path says little, so the last piece must be near as well."""
     module, _, last = name.rpartition(".")
 
@@ -385,5 +423,4 @@ def _nearest(name: str, candidates: list[str]) -> str | None:
         cutoff = 0.6 if near(module, its_module, 0.8) else 0.85
         if near(last, its_last, cutoff):
             plausible.append(candidate)
-    fallback = f"did you mean '{plausible[0]}'?" if plausible else None
-    return did_you_mean(name, plausible) or fallback
+    return nearest(name, plausible) or next(iter(plausible), None)

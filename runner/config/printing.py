@@ -1,5 +1,6 @@
 """From values back to INI text that reads as the same values, with secrets left out."""
 
+import inspect
 import numbers
 import re
 import sys
@@ -20,6 +21,7 @@ from runner.config._syntax import (
     SPECIAL_SECTIONS,
 )
 from runner.config.document import Document, OutsideValue
+from runner.config.names import current_name, is_built_in, public_name
 from runner.config.values import ClassSymbol, ObjectRef, WithSecrets
 
 _WIDTH = 100
@@ -82,7 +84,7 @@ def _format(value: Any, depth: int) -> str:
         parse = ObjectRef.parse if isinstance(value, ObjectRef) else DOTTED_NAME.fullmatch
         if not parse(str(value)):
             raise ValueError(f"'{value}' is not a valid name")
-        return str(value)
+        return current_name(str(value))
     if not isinstance(value, list | tuple | dict):
         return _dotted_name(value)
     inside = ", ".join(_items(value, depth))
@@ -123,6 +125,9 @@ def _string(parts: Sequence[str]) -> str:
 
 def _dotted_name(value: Any) -> str:
     module = getattr(value, "__module__", None)
+    is_defined = inspect.isclass(value) or inspect.isfunction(value)
+    if is_defined and is_built_in(module) and (public := public_name(value)):
+        return f"runner.{public}"
     # Functions that torch writes in C have a qualified name that leads nowhere.
     for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):
         if isinstance(module, str) and name and DOTTED_NAME.fullmatch(f"{module}.{name}"):

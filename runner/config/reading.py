@@ -123,19 +123,20 @@ class Layers:
         for variable in assignments_of(self._overrides, VARS):
             if variable.key.lower() not in folded:
                 message = f"the variable '{brief(variable.key)}' is neither defined nor used"
-                hint = self._report.nearest(variable.key, known)
-                self._report.error(message, variable.location, hint)
+                meant = self._report.nearest(variable.key, known)
+                self._report.error(message, variable.location, meant and f"did you mean '{meant}'?")
         written = sorted(self._written_variants)
         for variant in self._variants:
             if self._written_variants.isdisjoint(_fallbacks(variant)):
                 text = f"--variant {variant}"
-                hint = self._report.nearest(variant, written) or (
+                advice = (
                     f"the variants are {brief(', '.join(written))}"
                     if written
                     else f"a key of this variant is written key[{brief(variant)}]=value"
                 )
                 location = Location("<command line>", 1, 11, len(variant), text)
-                self._report.error(f"no key has the variant '{brief(variant)}'", location, hint)
+                message = f"no key has the variant '{brief(variant)}'"
+                self._report.misspelt(message, location, variant, written, advice)
 
     def _choose_variants(self, block: WrittenSection) -> WrittenSection:
         override = self._overrides.get(block.name)
@@ -284,7 +285,7 @@ def _parents(blocks: dict[str, WrittenSection], report: Report) -> dict[str, str
         elif not report.incomplete:
             message = f"there is no section [{brief(str(block.parent))}] to inherit from"
             others = (other for other in blocks if other != name)
-            report.error(message, block.parent_location, report.nearest(str(block.parent), others))
+            report.misspelt(message, block.parent_location, str(block.parent), others)
         block.damaged = report.damaged = True
 
     for name in list(parents):

@@ -12,9 +12,15 @@ from typing import Any, get_origin
 
 import docstring_parser
 
-import runner
 from runner.arguments import Constraint, NonEmpty, Range
-from runner.config.names import BadName, Names, UserModules, built_in_names, is_built_in
+from runner.config.names import (
+    BadName,
+    Names,
+    UserModules,
+    built_in_names,
+    is_built_in,
+    public_name,
+)
 from runner.config.printing import format_value
 from runner.config.signatures import (
     NO_DEFAULT,
@@ -99,10 +105,8 @@ def documented(name: str, function: Callable[..., Any]) -> Documented:
 
 def written(value: Any) -> str | None:
     """A default as an INI file would have it, or None if it has no name."""
-    for package, module in list(vars(runner).items()) if callable(value) else ():
-        for name in () if package.startswith("_") else getattr(module, "__all__", ()):
-            if vars(module).get(name) is value:
-                return f"{package}.{name}"
+    if callable(value) and (name := public_name(value)):
+        return name
     try:
         return format_value(value)
     except ValueError:

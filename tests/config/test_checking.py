@@ -14,6 +14,7 @@ from runner.arguments import Fraction, InputFile, InputGlob, NonEmpty, PositiveI
 from runner.compat.names import OLD_ARGUMENTS, OldArgument
 from runner.config import ClassSymbol, ConfigBuildException, ObjectRef
 from runner.config.builder import Builder
+from runner.config.diagnostics import as_json
 from runner.config.document import Document
 from runner.config.reading import read
 
@@ -343,3 +344,32 @@ def test_any_value_is_accepted_or_blamed_at_its_line(value):
 def test_a_misspelt_reference_is_found_under_an_unknown_class():
     text = edited("toys.Encoder", "toys.Encodr").replace("<words>", "<wrods>")
     assert list(map(marked, checked(text).diagnostics)) == ["toys.Encodr", "<wrods>"]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("numerator=", "numerater="),
+        ("fractions.Fraction", "fractions.Fractoin"),
+        ("<half>", "<haf>"),
+        ("$size", "$sise"),
+        (":base]", ":bsae]"),
+        ("class=", "clas="),
+        ("\nbelow=", ""),
+    ],
+)
+def test_applying_a_fix_mends_the_file(tmp_path, right, wrong):
+    def main(below): ...
+
+    text = "[vars]\nsize=2\n[base]\n[half:base]\nclass=fractions.Fraction\nnumerator=$size\n"
+    text += "[main] ; a comment\nbelow=" + ("<half>" if wrong else "")
+    path = tmp_path / "exp.ini"
+    path.write_text(text.replace(right, wrong))
+    builder = Builder(read(path))
+    builder.check(main, report_unused=False)
+    (found,) = builder.diagnostics
+    place, lines = found.fix.location, path.read_text().split("\n")
+    line, start = lines[place.line - 1], place.column - 1
+    lines[place.line - 1] = line[:start] + found.fix.text + line[start + place.length :]
+    assert "\n".join(lines) == text
+    assert as_json(found)["fix"]["text"] == found.fix.text

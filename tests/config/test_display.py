@@ -65,5 +65,6 @@ def test_json():
         "column": 3,
         "length": 5,
         "hint": "remove one",
+        "fix": None,
     }
     assert [(note["file"], note["line"]) for note in notes] == [("base.ini", 2), (None, None)]

@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import pickle
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from runner import dataset
 from runner.compat.names import OLD_NAMES, REFUSED_NAMES
 from runner.config import ClassSymbol, ConfigBuildException, build_object
 from runner.config.builder import Builder
+from runner.config.names import built_in_names
+from runner.config.printing import format_value
 from runner.config.reading import read
 
 
@@ -141,3 +144,33 @@ def test_building_does_not_import_torch():
         "build('a', {'a': {'class': fractions.Fraction}}, {}, 0); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("module", ["training", "inference", "settings", "compat", "graph"])
+def test_runners_own_modules_do_not_hide_the_users(module):
+    # Each of these names is also defined in runner's module of the same name.
+    write({f"{module}.py": "Predictor = Main = loop = names = in_order = 'mine'"})
+    for name in ("Predictor", "Main", "loop", "names", "in_order"):
+        assert resolve(f"{module}.{name}") == "mine"
+
+
+def test_built_in_classes_and_functions_are_written_with_their_public_names():
+    assert format_value(dataset.load) == "runner.dataset.load"
+    for name in built_in_names():
+        value = resolve(name)
+        if inspect.isclass(value) or inspect.isfunction(value):
+            written = format_value(value)
+            assert "._" not in written and resolve(written) is value
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("runner.dataset._load.load", "runner.dataset.load"),
+        ("runner.compat.functions.GlobalStep", "runner.compat.tensorflow.GlobalStep"),
+    ],
+)
+def test_module_paths_in_older_run_folders_load_and_are_no_change(old, new):
+    value = resolve(new)
+    assert resolve(old) is value
+    assert format_value(ClassSymbol(old)) == format_value(value) == new
