@@ -16,8 +16,7 @@ from runner.errors import Diagnostic, RunnerError, is_strict
 from runner.inference import Inputs, Predictor
 from runner.run_folder.layout import RunFolder
 from runner.runners import Hypothesis
-from runner.running.dataset_run import Outputs, RunnerResult, SeriesView, metrics_of
-from runner.running.outputs import OutputFiles
+from runner.running.dataset_run import Outputs, RunnerResult, SeriesView
 from runner.settings import Main
 from runner.source import Changes, ExperimentSource, output_folder
 from runner.training.loop import Scores
@@ -84,7 +83,7 @@ class Experiment:
         experiment = cls(folder, config_changes=config_changes, quiet=quiet)
         experiment.load_variables(checkpoints)
         if int8:
-            experiment._loaded().use_int8()
+            experiment.predictor.use_int8()
         return experiment
 
     @property
@@ -97,6 +96,19 @@ class Experiment:
     def model(self) -> Main:
         """The built `[main]`: its runners, trainer, datasets and other values."""
         return self._built().main
+
+    @property
+    def predictor(self) -> Predictor:
+        """The trained model. Unless others have been loaded, it has the run's best weights."""
+        predictor = self._runnable()
+        if not predictor.has_weights:
+            predictor.load(None)
+        return predictor
+
+    @property
+    def declares_sweep(self) -> bool:
+        """Whether the INI had a `[sweep]` section when it was last checked or built."""
+        return self._source.declares_sweep
 
     def section(self, name: str) -> Any:
         """The object that a section builds, such as a part or a vocabulary."""
@@ -174,16 +186,9 @@ class Experiment:
             write_out: Write the dataset's `outputs`.
             log_progress: Say how far it is every so many seconds; 0 is never.
         """
-        predictor = self._loaded()
-        results, outputs = predictor.run(dataset, self._progress(dataset, log_progress))
+        results, outputs = self.predictor.run(dataset, self._progress(dataset, log_progress))
         if write_out:
-            files = OutputFiles(predictor.assembly, self._overwrite)
-            with (
-                predictor.assembly.active("writing"),
-                predictor.assembly.blaming(dataset, "writing"),
-            ):
-                files.require_safe(dataset, outputs)
-                files.write(dataset, outputs)
+            self.predictor.write(dataset, outputs, self._overwrite)
         return results, outputs, SeriesView(dataset)
 
     def evaluate(
@@ -197,12 +202,11 @@ class Experiment:
 
         With `name`, they are also printed under it. The rest is as in `run_model`.
         """
-        predictor = self._loaded()
+        predictor = self.predictor
         if not isinstance(dataset, Dataset):
             dataset = predictor.stored_dataset(dataset)
         results, outputs, _ = self.run_model(dataset, write_out, log_progress)
-        with predictor.assembly.active("evaluating"):
-            metrics = metrics_of(predictor.assembly, dataset, results, outputs)
+        metrics = predictor.metrics(dataset, results, outputs)
         if name is not None:
             self._console.say(f"{name}:  {format_metrics(metrics)}")
         return metrics
@@ -214,17 +218,17 @@ class Experiment:
             inputs: Lines as the training files had them, or a dict of such lists by series.
             series: The output series.
         """
-        return self._loaded().predict(inputs, series)
+        return self.predictor.predict(inputs, series)
 
     def n_best(self, inputs: Inputs, n: int, series: str | None = None) -> list[list[Hypothesis]]:
         """For each input, its `n` best outputs with their scores, from a beam of at least `n`."""
-        return self._loaded().n_best(inputs, n, series)
+        return self.predictor.n_best(inputs, n, series)
 
     def score(
         self, inputs: Inputs, targets: Sequence[Any], series: str | None = None
     ) -> list[float]:
         """The log-probability, in nats, of each target given its input."""
-        return self._loaded().score(inputs, targets, series)
+        return self.predictor.score(inputs, targets, series)
 
     def _plan(self) -> TrainingPlan:
         if self._checked is None:
@@ -241,12 +245,6 @@ class Experiment:
         if self._predictor is None:
             self._predictor = Predictor.from_source(self._source, checkpoints, self._strict)
         return self._predictor
-
-    def _loaded(self) -> Predictor:
-        predictor = self._runnable()
-        if not predictor.has_weights:
-            predictor.load(None)
-        return predictor
 
     def _progress(self, dataset: Dataset, seconds: float) -> Callable[[int], None] | None:
         last = time.monotonic()

@@ -1,9 +1,16 @@
-"""The `Predictor`: a trained model, which the commands, the server and export all use."""
+"""Using a trained model: the `Predictor`, which Python callers and all commands share.
 
+A prediction takes three steps. Choose the runners (`runners_for`, `n_best_runner` or
+`scoring_runner`), turn the user's inputs into a `dataset` that is preprocessed as the training
+data was, and compute its `outputs`.
+"""
+
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +18,17 @@ import torch
 
 from runner import dataset as datasets
 from runner.assembly import Assembly, assemble_for_running
-from runner.checking.check import check_test_sets
-from runner.checking.data import cut_problems
+from runner.checking.check import check_data, check_test_sets
+from runner.checking.data import alignment_problems, cut_problems
 from runner.checking.series import missing_series
 from runner.config import ObjectRef
 from runner.config.builder import Builder
 from runner.config.reading import read
 from runner.console import Console
-from runner.dataset import Dataset
+from runner.dataset import Dataset, InMemory
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, TextDecoder
-from runner.errors import RunnerError, Setting, SettingError, did_you_mean
+from runner.errors import Diagnostic, RunnerError, Setting, SettingError, did_you_mean, is_strict
+from runner.feeding import Array
 from runner.graph import Part, fields_of, readers_of
 from runner.nn import Linear, adopt_linear_layers, int8_levels
 from runner.run_folder.as_trained import TRAINED_PIPELINE, restore_trained_model
@@ -31,117 +39,52 @@ from runner.runners import BeamSearchRunner, Hypothesis, NBestRunner, Runner, Xe
 from runner.running.dataset_run import DatasetRun, Outputs, RunnerResult, metrics_of, output_series
 from runner.running.outputs import OutputFiles
 from runner.settings import DataMain, listed
-from runner.source import ExperimentSource, output_folder
+from runner.source import Changes, ExperimentSource, output_folder
 from runner.training.plan import TrainingPlan
 
+# The examples of the model's only input series, or those of each series by its name.
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
-
-
-def root_series(pipeline: Dataset, runners: Sequence[Runner], targets: bool = True) -> list[str]:
-    """The series that a user must give for these runners."""
-    read = (field.series for field in readers_of([each.fetch for each in runners], targets))
-    roots = (
-        root for each in read for root in (pipeline.roots(each) if each in pipeline else [each])
-    )
-    return list(dict.fromkeys(roots))
-
-
-def target_series(pipeline: Dataset, runners: Sequence[Runner]) -> str:
-    """The series that a scoring runner scores."""
-    sources = root_series(pipeline, runners, targets=False)
-    targets = [each for each in root_series(pipeline, runners) if each not in sources]
-    return (targets or sources)[-1]
-
-
-def by_series(inputs: Inputs, needed: Sequence[str]) -> dict[str, Sequence[Any]]:
-    if isinstance(inputs, str):
-        raise RunnerError("expected a list of inputs, not one string", f"write [{inputs[:30]!r}]")
-    if isinstance(inputs, Mapping):
-        return dict(inputs)
-    if len(needed) != 1:
-        raise RunnerError(
-            f"the model reads {len(needed)} series ({', '.join(needed)}), so each must be named",
-            "give --input SERIES=PATH for each or, from Python, a dict of lists",
-        )
-    return {needed[0]: inputs}
-
-
-def dataset_of_inputs(
-    pipeline: Dataset,
-    runners: Sequence[Runner],
-    given: Mapping[str, Sequence[Any]],
-    files: Mapping[str, str],
-) -> Dataset:
-    """Strings are lines of a file, for the series' own reader. Anything else is an example."""
-    fields = fields_of(node for each in runners for node in (each.fetch, *each.losses.values()))
-    known = [*pipeline.series, *(field.series for field in fields)]
-    for series in *given, *files:
-        if series not in known:
-            hint = did_you_mean(series, known) or f"it reads: {', '.join(dict.fromkeys(known))}"
-            raise RunnerError(f"the model knows no series '{series}'", hint)
-    if strings := [series for series, examples in given.items() if isinstance(examples, str)]:
-        raise RunnerError(f"series '{strings[0]}' must be a list of inputs, not one string")
-    given = {key: each if isinstance(each, list) else list(each) for key, each in given.items()}
-    lines = {key: each for key, each in given.items() if all(isinstance(x, str) for x in each)}
-    examples_given = {key: each for key, each in given.items() if key not in lines}
-    dataset = pipeline.with_inputs(files, lines, examples_given)
-    dataset.name = "input"
-    require_inputs(pipeline, runners, dataset)
-    return dataset
-
-
-def require_inputs(pipeline: Dataset, runners: Sequence[Runner], dataset: Dataset) -> None:
-    if any(field.series not in dataset for field in fields_of(each.fetch for each in runners)):
-        missing = [each for each in root_series(pipeline, runners) if each not in dataset]
-        raise RunnerError(f"the model also needs series {', '.join(map(repr, missing))}")
-
-
-def runner_of(runners: Sequence[Runner], series: str | None) -> Runner:
-    by_name = {runner.output_series: runner for runner in runners}
-    if series is not None and series not in by_name:
-        hint = did_you_mean(series, by_name) or f"they make: {', '.join(by_name)}"
-        raise RunnerError(f"no runner makes series '{series}'", hint)
-    return runners[0] if series is None else by_name[series]
-
-
-def n_best_runner(runner: Runner, size: int) -> NBestRunner:
-    """The runner's own beam search, made wide enough, or else a new one over its decoder."""
-    decoder = runner.decoder
-    if size < 1:
-        raise RunnerError(f"an n-best list needs at least 1 entry, not {size}")
-    if isinstance(runner, BeamSearchRunner) and isinstance(decoder, BeamSearchDecoder):
-        width = max(size, decoder.beam_size)
-        search = BeamSearchDecoder(
-            decoder.parent_decoder, width, decoder.max_steps, decoder.asked_normalization
-        )
-    elif isinstance(decoder, AutoregressiveDecoder):
-        search = BeamSearchDecoder(decoder, size, length_normalization=0.0)
-    else:
-        raise RunnerError(f"'{decoder.name}' does not search, so it has no n-best lists")
-    return NBestRunner(runner.output_series, search, size, runner.postprocess)
-
-
-def decoder_of(runner: Runner) -> Part:
-    """Its decoder, or the one that its beam searches."""
-    return getattr(runner.decoder, "parent_decoder", runner.decoder)
-
-
-def scoring_runner(runner: Runner) -> XentRunner:
-    decoder = decoder_of(runner)
-    if not isinstance(decoder, TextDecoder) or decoder.xents is None:
-        raise RunnerError(f"'{decoder.name}' cannot score given targets")
-    return XentRunner(runner.output_series, decoder)
+# It is called after each batch with the number of examples done, and may raise to end the work.
+Progress = Callable[[int], None]
 
 
 class Predictor:
-    """`record` is the run folder that its vocabularies came from, if there is one."""
+    """A built model with its weights, and all that can be done with it after training.
 
-    def __init__(self, assembly: Assembly, record: RunFolder | None) -> None:
-        self.assembly, self._record = assembly, record
-        self.has_weights = self.int8 = False
+    Args:
+        assembly: The built experiment.
+        run: The run folder that its vocabularies came from, if there is one.
+        strict: Treat warnings about checked input as errors.
+    """
+
+    def __init__(self, assembly: Assembly, run: RunFolder | None, strict: bool = False) -> None:
+        self.assembly, self._run, self._strict = assembly, run, strict
+        self.has_weights = self.int8 = self._has_checked_input = False
+        self._served_batches = count()
+
+    # Loading
+
+    @classmethod
+    def from_folder(
+        cls,
+        folder: str | os.PathLike[str],
+        changes: Changes = (),
+        checkpoints: Sequence[str] | None = None,
+        int8: bool = False,
+    ) -> "Predictor":
+        """The model of a run folder, with its best weights or with these `checkpoints`."""
+        if not Path(folder).is_dir():
+            raise RunnerError(f"there is no run folder '{folder}'")
+        source = ExperimentSource(folder, changes)
+        predictor = cls.from_source(source, checkpoints, is_strict(False))
+        predictor.load(checkpoints)
+        if int8:
+            predictor.use_int8()
+        return predictor
 
     @classmethod
     def after_training(cls, plan: TrainingPlan, folder: RunFolder) -> "Predictor":
+        """The model that has just been trained, with its best weights."""
         trained = cls(plan.assembly, folder)
         trained.pipeline = [plan.leading, *plan.assembly.validation_sets][-1]
         trained.load(None)
@@ -151,20 +94,23 @@ class Predictor:
     def from_source(
         cls, source: ExperimentSource, checkpoints: Sequence[str] | None, strict: bool
     ) -> "Predictor":
+        """Build the model of an INI file or a run folder. `load` then gives it its weights."""
         document = source.read()
         beside = RunFolder(Path(checkpoints[0]).parent) if checkpoints else None
         folders = (source.run, beside, output_folder(document))
-        record = next((each for each in folders if each is not None and each.holds_run), None)
-        # Weights from elsewhere say nothing of the run that the INI names.
-        has_weights = record is not None and (record is beside or not checkpoints)
-        if source.run is None and record and has_weights and (record / LOG).exists():
-            restore_trained_model(document, record, source.has_choices)
-        existing = {} if record is None else saved_vocabularies(document, record)
+        run = next((each for each in folders if each is not None and each.holds_run), None)
+        # An INI may have been edited since its run was trained. The model is restored to what it
+        # was then, but only if the weights that will be loaded are that run's own.
+        uses_its_weights = run is not None and (run is beside or not checkpoints)
+        if source.run is None and run and uses_its_weights and (run / LOG).exists():
+            restore_trained_model(document, run, source.has_choices)
+        existing = {} if run is None else saved_vocabularies(document, run)
         if source.run is not None:
             require_python_values(document, source.run)
-        return cls(assemble_for_running(document, existing, strict), record)
+        return cls(assemble_for_running(document, existing, strict), run, strict)
 
     def load(self, checkpoints: Sequence[str] | None, setting: Setting | None = None) -> None:
+        """Load the best weights or these checkpoints. A mistake is reported at `setting`."""
         assembly = self.assembly
         with assembly.active("loading"), assembly.blaming(None, "loading weights"):
             names = listed(checkpoints if isinstance(checkpoints, str) else list(checkpoints or ()))
@@ -192,11 +138,54 @@ class Predictor:
             raise RunnerError("int8 applies to linear layers, and this model has none")
         assembly.hardware, self.int8 = replace(assembly.hardware, dtype=torch.float32), True
 
+    # Choosing the runners
+
+    def runner(self, series: str | None = None) -> Runner:
+        """The runner that makes this output series; by default, the first."""
+        by_name = {runner.output_series: runner for runner in self.assembly.runners}
+        if series is not None and series not in by_name:
+            hint = did_you_mean(series, by_name) or f"they make: {', '.join(by_name)}"
+            raise RunnerError(f"no runner makes series '{series}'", hint)
+        return self.assembly.runners[0] if series is None else by_name[series]
+
+    def runners_for(self, series: Sequence[str]) -> list[Runner]:
+        """The runners that these output series need. One of `[main] postprocess` needs them all."""
+        if any(name in series for name, _ in self.assembly.main.postprocess or ()):
+            return self.assembly.runners
+        return list(map(self.runner, dict.fromkeys(series)))
+
+    def n_best_runner(self, series: str | None, size: int) -> NBestRunner:
+        """A runner of n-best lists. It widens the series' own beam search, if there is one."""
+        runner = self.runner(series)
+        decoder = runner.decoder
+        if size < 1:
+            raise RunnerError(f"an n-best list needs at least 1 entry, not {size}")
+        if isinstance(runner, BeamSearchRunner) and isinstance(decoder, BeamSearchDecoder):
+            width = max(size, decoder.beam_size)
+            search = BeamSearchDecoder(
+                decoder.parent_decoder, width, decoder.max_steps, decoder.asked_normalization
+            )
+        elif isinstance(decoder, AutoregressiveDecoder):
+            search = BeamSearchDecoder(decoder, size, length_normalization=0.0)
+        else:
+            raise RunnerError(f"'{decoder.name}' does not search, so it has no n-best lists")
+        return NBestRunner(runner.output_series, search, size, runner.postprocess)
+
+    def scoring_runner(self, series: str | None) -> XentRunner:
+        """A runner that gives the cross-entropy of each token of given targets."""
+        runner = self.runner(series)
+        decoder = decoder_of(runner)
+        if not isinstance(decoder, TextDecoder) or decoder.xents is None:
+            raise RunnerError(f"'{decoder.name}' cannot score given targets")
+        return XentRunner(runner.output_series, decoder)
+
+    # Reading inputs
+
     @cached_property
     def pipeline(self) -> Dataset:
-        """A dataset whose readers and preprocessors are those of the training."""
+        """A dataset with the readers and preprocessors of the training. Its files stay unopened."""
         builder = self.assembly.builder
-        section = self._record.manifest["pipeline"] if self._record else self._main_dataset()
+        section = self._run.manifest["pipeline"] if self._run else self._main_dataset()
         if TRAINED_PIPELINE in builder.document.sections:
             section = TRAINED_PIPELINE
         if section is None or section not in builder.document.sections:
@@ -220,9 +209,77 @@ class Predictor:
             raise RunnerError(f"[{section}] is not a dataset")
         return built
 
+    def input_series(self, runners: Sequence[Runner], targets: bool = True) -> list[str]:
+        """The series that a user must give to these runners, before any preprocessing."""
+        names: list[str] = []
+        for field in readers_of([each.fetch for each in runners], targets):
+            is_known = field.series in self.pipeline
+            names += self.pipeline.roots(field.series) if is_known else [field.series]
+        return list(dict.fromkeys(names))
+
+    def target_series(self, runners: Sequence[Runner]) -> str:
+        """The input series that a scoring runner scores."""
+        sources = self.input_series(runners, targets=False)
+        targets = [each for each in self.input_series(runners) if each not in sources]
+        return (targets or sources)[-1]
+
+    def dataset(
+        self, runners: Sequence[Runner], inputs: Inputs, files: Mapping[str, str] | None = None
+    ) -> Dataset:
+        """The user's examples, and the series in `files`, preprocessed as in training."""
+        with self.assembly.active("reading"):
+            given = _by_series(inputs, self.input_series(runners))
+            return self._preprocessed(runners, given, files or {})
+
+    # Running
+
+    def predict(self, inputs: Inputs, series: str | None) -> list[Any]:
+        """The outputs of one series, with text as strings."""
+        series = series or self.runner().output_series
+        runners = self.runners_for([series])
+        return list(map(as_text, self.outputs(runners, self.dataset(runners, inputs))[series]))
+
+    def n_best(self, inputs: Inputs, size: int, series: str | None) -> list[list[Hypothesis]]:
+        runners = [self.n_best_runner(series, size)]
+        (lists,) = self.outputs(runners, self.dataset(runners, inputs)).values()
+        return [[Hypothesis(as_text(text), score) for text, score in each] for each in lists]
+
+    def score(self, inputs: Inputs, targets: Sequence[Any], series: str | None) -> list[float]:
+        """The log-probability of each target, given its input."""
+        runners = [self.scoring_runner(series)]
+        sources = self.input_series(runners, targets=False)
+        given = _by_series(inputs, sources) if sources else {}
+        given[self.target_series(runners)] = targets
+        (xents,) = self.outputs(runners, self.dataset(runners, given)).values()
+        return [-sum(each) for each in xents]
+
+    def outputs(
+        self,
+        runners: Sequence[Runner],
+        dataset: Dataset,
+        show: Callable[[Sequence[Diagnostic]], None] | None = None,
+    ) -> Outputs:
+        """These runners' series. Given all the runners, `[main] postprocess` adds its own.
+
+        With `show`, the input is checked as `runner check` would, and `show` gets the warnings.
+        Without it, an example that is cut gives a Python warning.
+        """
+        assembly = self.assembly
+        with assembly.active("running"):
+            dataset_run = DatasetRun(assembly, dataset, runners, with_losses=False)
+            if show is None:
+                _warn_of_cuts(dataset_run)
+            else:
+                show(self._check_input(dataset_run))
+            results = dataset_run.run(int8=self.int8, trained=True)
+            if runners is assembly.runners:
+                return output_series(assembly, dataset, results)
+            return {result.output_series: result.outputs for result in results}
+
     def run(
-        self, dataset: Dataset, progress: Callable[[int], None] | None = None
+        self, dataset: Dataset, progress: Progress | None = None
     ) -> tuple[list[RunnerResult], Outputs]:
+        """Run all the runners on a dataset, with their losses if it has references."""
         assembly = self.assembly
         inputs = readers_of((runner.fetch for runner in assembly.runners), targets=False)
         with assembly.active("running"), assembly.blaming(None, "running the model"):
@@ -233,52 +290,131 @@ class Predictor:
             results = dataset_run.run(progress=progress, int8=self.int8, trained=True)
             return results, output_series(assembly, dataset, results)
 
-    def runners_for(self, series: Sequence[str]) -> list[Runner]:
-        """The runners that these output series need. `[main] postprocess` may need any."""
-        if any(name in series for name, _ in self.assembly.main.postprocess or ()):
-            return self.assembly.runners
-        return [runner_of(self.assembly.runners, each) for each in dict.fromkeys(series)]
+    def run_together(
+        self,
+        requests: Sequence[Mapping[str, list[Any]]],
+        check_series: Callable[[str, list[Any]], None],
+        progress: Progress,
+    ) -> list[tuple[Outputs, list[str]]]:
+        """Run unrelated requests in shared batches, and give each its own outputs and warnings.
 
-    def dataset(
-        self, runners: Sequence[Runner], inputs: Inputs, files: Mapping[str, str] | None = None
-    ) -> Dataset:
-        with self.assembly.active("reading"):
-            given = by_series(inputs, root_series(self.pipeline, runners))
-            return dataset_of_inputs(self.pipeline, runners, given, files or {})
+        `check_series` sees each series after preprocessing, and may refuse it by raising.
+        """
+        assembly = self.assembly
+        # The name of the activity seeds it. With a fixed one, samples would repeat themselves.
+        with assembly.active(f"serving batch {next(self._served_batches)}"):
+            datasets, joined = self._joined(requests, check_series)
+            dataset_run = DatasetRun(assembly, joined, with_losses=False)
+            for problem in alignment_problems(assembly, dataset_run.corpus, training=False):
+                raise RunnerError(problem.message)
+            results = dataset_run.run(progress=progress, int8=self.int8, trained=True)
+            answers, end = [], 0
+            for dataset in datasets:
+                start, end = end, end + len(dataset)
+                own = [replace(each, outputs=each.outputs[start:end]) for each in results]
+                notes = [
+                    f"{cut.field.series}[{n - start}] is {cut.outcome}, "
+                    f"being longer than {cut.limit}"
+                    for cut in dataset_run.cuts
+                    for n in cut.indices
+                    if start <= n < end
+                ]
+                answers.append((output_series(assembly, dataset, own), notes))
+            return answers
 
-    def outputs(
+    # Scoring and writing outputs
+
+    def metrics(
+        self, dataset: Dataset, results: list[RunnerResult], outputs: Outputs
+    ) -> dict[str, float]:
+        """The losses and the evaluators' scores of what `run` gave."""
+        with self.assembly.active("evaluating"):
+            return metrics_of(self.assembly, dataset, results, outputs)
+
+    def write(self, dataset: Dataset, outputs: Outputs, overwrite: bool) -> None:
+        """Write the files that the dataset names in its `outputs`."""
+        files = OutputFiles(self.assembly, overwrite)
+        with self.assembly.active("writing"), self.assembly.blaming(dataset, "writing"):
+            files.require_safe(dataset, outputs)
+            files.write(dataset, outputs)
+
+    def require_writable(self, path: str) -> None:
+        """Refuse an output that would replace an input of the experiment or a file of its run."""
+        if cause := OutputFiles(self.assembly).why_forbidden(path):
+            raise RunnerError(cause)
+
+    def _preprocessed(
         self,
         runners: Sequence[Runner],
-        dataset: Dataset,
-        vet: Callable[[DatasetRun], None] | None = None,
-    ) -> Outputs:
-        """Only these runners' series; given all of the model's, those of `postprocess` too."""
-        assembly = self.assembly
-        with assembly.active("running"):
-            dataset_run = DatasetRun(assembly, dataset, runners, with_losses=False)
-            (vet or _warn_of_cuts)(dataset_run)
-            results = dataset_run.run(int8=self.int8, trained=True)
-            if runners is assembly.runners:
-                return output_series(assembly, dataset, results)
-            return {result.output_series: result.outputs for result in results}
+        given: Mapping[str, Sequence[Any]],
+        files: Mapping[str, str],
+    ) -> Dataset:
+        """Strings go through the series' reader, as lines of a file. Other examples do not."""
+        nodes = [node for each in runners for node in (each.fetch, *each.losses.values())]
+        known = dict.fromkeys([*self.pipeline.series, *(each.series for each in fields_of(nodes))])
+        for series in *given, *files:
+            if series not in known:
+                hint = did_you_mean(series, known) or f"it reads: {', '.join(known)}"
+                raise RunnerError(f"the model knows no series '{series}'", hint)
+        lines, examples = {}, {}
+        for series, items in given.items():
+            if isinstance(items, str):
+                raise RunnerError(f"series '{series}' must be a list of inputs, not one string")
+            items = items if isinstance(items, list) else list(items)
+            if all(isinstance(each, str) for each in items):
+                lines[series] = items
+            else:
+                examples[series] = items
+        dataset = self.pipeline.with_inputs(files, lines, examples)
+        dataset.name = "input"
+        if any(field.series not in dataset for field in fields_of(each.fetch for each in runners)):
+            missing = [each for each in self.input_series(runners) if each not in dataset]
+            raise RunnerError(f"the model also needs series {', '.join(map(repr, missing))}")
+        return dataset
 
-    def predict(self, inputs: Inputs, series: str | None) -> list[Any]:
-        series = series or self.assembly.runners[0].output_series
-        runners = self.runners_for([series])
-        return list(map(as_text, self.outputs(runners, self.dataset(runners, inputs))[series]))
+    def _joined(
+        self,
+        requests: Sequence[Mapping[str, list[Any]]],
+        check_series: Callable[[str, list[Any]], None],
+    ) -> tuple[list[Dataset], Dataset]:
+        """A dataset for each request, and one with all their examples in the model's series."""
+        runners, datasets = self.assembly.runners, []
+        fields = fields_of(each.fetch for each in runners)
+        with self.assembly.blaming(None, "preprocessing"):
+            for request in requests:
+                datasets.append(self._preprocessed(runners, request, {}))
+                made, sent = len(datasets[-1]), len(next(iter(request.values())))
+                if made != sent:
+                    raise RunnerError(f"its reader makes {made} examples of {sent}")
+            joined = {
+                name: [example for each in datasets for example in each.get_series(name)]
+                for name in dict.fromkeys(field.series for field in fields)
+            }
+        for name, examples in joined.items():
+            check_series(name, examples)
+        for field in fields:
+            if isinstance(field, Array) and field.shape is None:
+                # Such a field takes its shape from the first example. One request must not decide
+                # the shape for another, in this batch or a later one.
+                field.forget_shape()
+                if len(requests) > 1 and len(set(map(_shape, joined[field.series]))) > 1:
+                    raise RunnerError("their shapes differ")
+        # The label lets an error name the series and the example that it is about.
+        series = {name: InMemory(examples, f"<{name}>") for name, examples in joined.items()}
+        return datasets, Dataset("input", series, self.pipeline.batching)
 
-    def n_best(self, inputs: Inputs, size: int, series: str | None) -> list[list[Hypothesis]]:
-        runners = [n_best_runner(runner_of(self.assembly.runners, series), size)]
-        (lists,) = self.outputs(runners, self.dataset(runners, inputs)).values()
-        return [[Hypothesis(as_text(text), score) for text, score in each] for each in lists]
-
-    def score(self, inputs: Inputs, targets: Sequence[Any], series: str | None) -> list[float]:
-        runners = [scoring_runner(runner_of(self.assembly.runners, series))]
-        sources = root_series(self.pipeline, runners, targets=False)
-        target = target_series(self.pipeline, runners)
-        given = {**(by_series(inputs, sources) if sources else {}), target: targets}
-        (xents,) = self.outputs(runners, self.dataset(runners, given)).values()
-        return [-sum(each) for each in xents]
+    def _check_input(self, dataset_run: DatasetRun) -> list[Diagnostic]:
+        """The new warnings. After a pipe's first chunk, only cut examples are looked for."""
+        builder = self.assembly.builder
+        if not self._has_checked_input:
+            self._has_checked_input = True
+            check_data(dataset_run, self._strict)
+            return list(builder.diagnostics)
+        shown = len(builder.diagnostics)
+        for problem in cut_problems(dataset_run.cuts, dataset_run.dataset):
+            builder.report(problem)
+        builder.raise_errors(self._strict)
+        return builder.diagnostics[shown:]
 
     def _main_dataset(self, keys: Sequence[str] = ("val_dataset", "train_dataset")) -> str | None:
         """The section of the last dataset under the first of these keys that has one."""
@@ -290,21 +426,46 @@ class Predictor:
         return None
 
 
-def _warn_of_cuts(dataset_run: DatasetRun) -> None:
-    if dataset_run.refusals():
-        return  # Running it gives the error.
-    for problem in cut_problems(dataset_run.cuts, dataset_run.dataset):
-        warnings.warn(problem.message, stacklevel=2)
+def decoder_of(runner: Runner) -> Part:
+    """A runner's decoder or, if that is a beam search, the decoder that it searches."""
+    return getattr(runner.decoder, "parent_decoder", runner.decoder)
 
 
 def as_text(output: Any) -> Any:
+    """Join a list of tokens into a string, and leave any other output as it is."""
     is_tokens = isinstance(output, list) and all(isinstance(token, str) for token in output)
     return " ".join(output) if is_tokens else output
 
 
+def _by_series(inputs: Inputs, needed: Sequence[str]) -> dict[str, Sequence[Any]]:
+    if isinstance(inputs, str):
+        raise RunnerError("expected a list of inputs, not one string", f"write [{inputs[:30]!r}]")
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    if len(needed) != 1:
+        raise RunnerError(
+            f"the model reads {len(needed)} series ({', '.join(needed)}), so each must be named",
+            "give --input SERIES=PATH for each or, from Python, a dict of lists",
+        )
+    return {needed[0]: inputs}
+
+
+def _shape(example: Any) -> tuple[int, ...]:
+    if isinstance(example, list):
+        return len(example), *(_shape(example[0]) if example else ())
+    return tuple(getattr(example, "shape", ()))
+
+
+def _warn_of_cuts(dataset_run: DatasetRun) -> None:
+    if dataset_run.refusals():
+        return  # The run is about to raise an error, which says more than a warning would.
+    for problem in cut_problems(dataset_run.cuts, dataset_run.dataset):
+        warnings.warn(problem.message, stacklevel=2)
+
+
 @dataclass(frozen=True)
 class Slice:
-    """The examples of one task of a job array, whose outputs are named after `start`."""
+    """The examples of one task of a job array. Its output files are numbered by `start`."""
 
     start: int
     size: int
@@ -320,7 +481,7 @@ def run_data_file(
     int8: bool = False,
     overwrite: bool = False,
 ) -> Iterator[tuple[Dataset, dict[str, float]]]:
-    """Check everything, and then run, write and score each dataset."""
+    """Check the datasets of the data INI at `path`; then run, write and score each of them."""
     builder = Builder(read(path))
     builder.check(DataMain)
     values: dict[str, Any] = builder.build_main(DataMain)

@@ -21,11 +21,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             return options
         if not any(each.startswith("-") for each in arguments[: place + 1]):
             break  # This word is neither a command nor the value of a flag.
-    return parser.parse_args(arguments)  # It shows the help or the version, or what is wrong.
+    return parser.parse_args(arguments)  # This prints the help, the version or an error.
 
 
 def _without_separator(arguments: list[str]) -> list[str]:
-    """What follows `--` is a path. The intermixed parser would take `-x.ini` for a flag."""
+    """Remove `--`. The paths after it that look like flags, such as `-x.ini`, get a `./`."""
     if "--" not in arguments:
         return arguments
     place = arguments.index("--")
@@ -38,6 +38,7 @@ def _takes_value(parser: argparse.ArgumentParser, flag: str) -> bool:
 
 
 def _conflict(options: argparse.Namespace) -> str | None:
+    """Why these flags do not go together, if they do not."""
     if options.command == "train":
         if options.allow_changes and not options.resume:
             return "--allow-changes goes with --resume"
@@ -93,11 +94,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write the test scores here; - is stdout")
     switch("-i", "--init", help="write the run folder and stop")
     either = _switch(parser.add_mutually_exclusive_group())
-    either(
-        "-f",
-        "--overwrite",
-        help="move an earlier run to previous/N/; replace other files",
-    )
+    either("-f", "--overwrite", help="move an earlier run to previous/N/; replace other files")
     either("--resume", help="continue the run, or start it")
     switch("--allow-changes", help="resume although the INI or data has changed")
     _changes(parser)
@@ -211,7 +208,7 @@ def _repeated(parser: argparse.ArgumentParser) -> _Add:
 
 
 def _pairs(parser: argparse.ArgumentParser, flag: str, form: str, meaning: str) -> None:
-    """A flag that may be repeated with other names. Its value is a dict."""
+    """Add a flag that takes NAME=VALUE and may be repeated. The pairs are gathered in a dict."""
 
     class Collect(argparse.Action):
         def __call__(self, _: object, options: object, text: object, __: object = None) -> None:

@@ -29,7 +29,7 @@ def show_error(error: RunnerError, with_traceback: bool) -> None:
 
 
 def show_scores(scores: Iterable[tuple[str, Mapping[str, float]]], json_path: str | None) -> None:
-    """One line a metric; in JSON, one flat object a dataset."""
+    """Print a line for each metric. The JSON file gets one flat object for each dataset."""
     from runner.training.hooks import as_json_numbers
 
     objects = []
@@ -61,7 +61,7 @@ def write_result(path: str, text: str) -> None:
 
 
 def require_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
-    """Refuse a path for results now, and not after the work."""
+    """Refuse a bad path for results before the work is done, rather than after it."""
     if path is None or is_stdout(path):
         return
     if cause := why_unwritable(path):
@@ -72,7 +72,7 @@ def require_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
 
 
 def require_json_path(path: str | None) -> None:
-    """Replace only what `--json` could have written: one who takes it for a switch names an INI."""
+    """Replace only an earlier result. `runner check --json a.ini b.ini` must not destroy a.ini."""
     require_writable(path)
     if path is None or is_stdout(path) or not Path(path).is_file():
         return

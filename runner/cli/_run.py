@@ -1,4 +1,4 @@
-"""`runner run`."""
+"""`runner run`: a trained model on a data INI, or on series from files and standard input."""
 
 import argparse
 import glob
@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.checking.check import check_data
-from runner.checking.data import cut_problems
 from runner.cli._reporting import (
     is_stdout,
     require_json_path,
@@ -26,28 +24,21 @@ from runner.errors import RunnerError
 from runner.inference import (
     Predictor,
     Slice,
-    n_best_runner,
-    root_series,
     run_data_file,
-    runner_of,
-    scoring_runner,
-    target_series,
 )
 from runner.readers import MAX_LINE_LENGTH, lines_of, read_lines
 from runner.runners import Runner
-from runner.running.dataset_run import DatasetRun
-from runner.running.outputs import OutputFiles
 from runner.source import ExperimentSource
 from runner.storage import is_stream
 from runner.writers import AutoWriter, as_line
 
-# Lines of a pipe that are sorted into batches together. Memory stays flat however many follow.
+# A pipe is read this many lines at a time, so that memory stays flat however long it is.
 _CHUNK = 10_000
 # What the writer may add to the name of an output, depending on the data.
 _SUFFIXES = ("", ".npy", ".npz")
 
 
-def execute(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     source = ExperimentSource(options.model, options.set, options.var, options.variant)
     if options.data is None:
         _run_on_series(source, options)
@@ -74,18 +65,19 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
     inputs = [options.model, *files.values(), *filter(None, [options.score])]
     _require_free(list(outputs.values()), inputs)
     predictor = Predictor.from_source(source, options.checkpoint, options.strict)
-    for name in (path + x for path in outputs.values() if not is_stdout(path) for x in _SUFFIXES):
-        if not is_stream(name) and (cause := OutputFiles(predictor.assembly).why_forbidden(name)):
-            raise RunnerError(cause)
+    for path in outputs.values():
+        for name in (path + suffix for suffix in _SUFFIXES):
+            if not is_stdout(path) and not is_stream(name):
+                predictor.require_writable(name)
     predictor.load(options.checkpoint)
     if options.int8:
         predictor.use_int8()
-    outputs = outputs or {predictor.assembly.runners[0].output_series: "-"}
+    outputs = outputs or {predictor.runner().output_series: "-"}
     runners = _runners(predictor, list(outputs), options)
-    target = target_series(predictor.pipeline, runners) if options.score else None
+    target = predictor.target_series(runners) if options.score else None
     if target is not None:
         files[target] = options.score
-    missing = [each for each in root_series(predictor.pipeline, runners) if each not in files]
+    missing = [each for each in predictor.input_series(runners) if each not in files]
     if not options.input and len(missing) == 1:
         files[missing[0]] = "-"
     elif not options.input and (missing or not files):
@@ -97,27 +89,18 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
     if len(piped) > 1 or sum(map(is_stdout, outputs.values())) > 1:
         raise RunnerError("only one series can use standard input, and one standard output")
     files = {series: path for series, path in files.items() if path != "-"}
+    # Files are read and written whole, so only a pure pipe can be run a chunk at a time.
     streams = piped and not files and all(map(is_stdout, outputs.values()))
 
-    builder, done = predictor.assembly.builder, 0
-
-    def vet(inference: DatasetRun) -> None:
-        shown = len(builder.diagnostics) if done else 0
-        if not done:
-            check_data(inference, options.strict)
-        else:
-            for problem in cut_problems(inference.cuts, inference.dataset):
-                builder.report(problem)
-            builder.raise_errors(options.strict)
-        show_diagnostics(builder.diagnostics[shown:])
-
-    for lines in _chunks(_CHUNK if streams else None) if piped else [[]]:
+    done = 0
+    chunks = _chunks(_CHUNK if streams else None) if piped else [[]]
+    for lines in chunks:
         given = {series: NumberedLines(lines, done + 1) for series in piped}
         if target is not None and target in files:
             dataset = _with_targets(predictor, runners, given, files, target)
         else:
             dataset = predictor.dataset(runners, given, files)
-        results = predictor.outputs(runners, dataset, vet)
+        results = predictor.outputs(runners, dataset, show_diagnostics)
         for series, path in outputs.items():
             _write(path, _formatted(results[series], done, options))
         done += len(dataset)
@@ -148,7 +131,11 @@ def _with_targets(
     files: dict[str, str],
     target: str,
 ) -> Dataset:
-    """The file of `--score` has plain lines as a pipe does, or else the training data's format."""
+    """The inputs with the targets of `--score`.
+
+    That file may hold plain lines, or have the format of the training data, such as a table.
+    The likelier form is tried first.
+    """
     path = files[target]
 
     def in_format() -> Dataset:
@@ -169,7 +156,7 @@ def _with_targets(
     try:
         return first()
     except RunnerError as error:
-        # A fault further down is a damaged line, and no sign of the other form.
+        # If the first line could be read, the form was right and a later line is damaged.
         if not any(each.location and each.location.line > 1 for each in error.diagnostics):
             with suppress(RunnerError):
                 return second()
@@ -179,10 +166,9 @@ def _with_targets(
 def _runners(predictor: Predictor, series: list[str], options: argparse.Namespace) -> list[Runner]:
     if options.n_best is None and not options.score:
         return predictor.runners_for(series)
-    runner = runner_of(predictor.assembly.runners, series[0])
     if options.score:
-        return [scoring_runner(runner)]
-    return [n_best_runner(runner, options.n_best)]
+        return [predictor.scoring_runner(series[0])]
+    return [predictor.n_best_runner(series[0], options.n_best)]
 
 
 def _chunks(size: int | None) -> Iterator[list[str]]:
@@ -217,6 +203,7 @@ def _write(path: str, outputs: list[Any]) -> None:
 
 
 def _grid_slice() -> Slice:
+    """The examples of this task, from the variables that SGE sets for a job array."""
     try:
         task, size = (int(os.environ[f"SGE_TASK_{name}"]) for name in ("ID", "STEPSIZE"))
         if task < 1 or size < 1:

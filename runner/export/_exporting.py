@@ -23,7 +23,7 @@ from runner.experiment import Experiment
 from runner.export._ctranslate2 import CTranslate2
 from runner.export._program import Program
 from runner.feeding import Corpus, Field, Tokens
-from runner.inference import Predictor, decoder_of, runner_of
+from runner.inference import Predictor, decoder_of
 from runner.runners import Runner
 from runner.storage import why_unwritable, write_text
 from runner.vocabulary import UNKNOWN
@@ -94,7 +94,7 @@ class Export:
 
 
 def export(
-    model: Experiment | str | os.PathLike[str],
+    model: Experiment | Predictor | str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
     series: str | None = None,
@@ -114,16 +114,16 @@ def export(
     """
     target = Path(folder)
     _admit(target, overwrite)
+    if isinstance(model, Experiment):
+        model = model.predictor
     on_cpu = ['device="cpu"']
-    predictor = (
-        model if isinstance(model, Experiment) else Experiment.load(model, on_cpu)
-    )._loaded()
+    predictor = model if isinstance(model, Predictor) else Predictor.from_folder(model, on_cpu)
     built, hardware = predictor.assembly, predictor.assembly.hardware
     if built.replicas:
         raise RunnerError("an ensemble cannot be exported", "give one checkpoint")
     if hardware.device.type != "cpu":
         raise RunnerError(f"the model is on {hardware.device}", 'load it with device="cpu"')
-    runner = runner_of(built.runners, series)
+    runner = predictor.runner(series)
     built.hardware = replace(hardware, dtype=torch.float32)
     try:
         with built.active("exporting"), built.blaming(None, "exporting", passing=OSError):

@@ -287,6 +287,10 @@ class Array(Field):
             return ()
         return float(encoded.max(initial=0)), -float(encoded.min(initial=0))
 
+    def forget_shape(self) -> None:
+        """Without a `shape`, let the next example decide it again."""
+        self._first_shape.clear()
+
     def _shaped(self, array: np.ndarray, index: int) -> np.ndarray:
         if self.shape is None and not self._first_shape:
             self._first_shape.append(array.shape)

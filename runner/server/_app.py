@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes. This module imports FastAPI, so it is itself imported only on use."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from runner.errors import RunnerError
 from runner.inference import Predictor
 from runner.nn import fixed_weights
 from runner.server._queue import Answer, Answerer, Queue
-from runner.server._request import Inputs, Limits, Refusal, parse_request
+from runner.server._request import Limits, Refusal, ServedInputs, parse_request
 
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
@@ -27,8 +27,8 @@ _POLICY = (
 _SMALL_BODY = 1 << 16
 
 
-def app_of(predictor: Predictor, limits: Limits, trust_code: bool) -> FastAPI:
-    inputs, assembly = Inputs(predictor, trust_code), predictor.assembly
+def build_app(predictor: Predictor, limits: Limits, trust_code: bool) -> FastAPI:
+    inputs, assembly = ServedInputs(predictor, trust_code), predictor.assembly
     outputs = [each.output_series for each in assembly.runners]
     outputs += [name for name, _ in assembly.main.postprocess or ()]
     for name in "duration", "warnings":
@@ -42,7 +42,7 @@ def app_of(predictor: Predictor, limits: Limits, trust_code: bool) -> FastAPI:
         with queue.working(fixed_weights(predictor.int8)):
             yield
 
-    # Its own pages of documentation would load scripts from elsewhere.
+    # FastAPI's documentation pages are switched off, since they load scripts from other hosts.
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 
     @app.get("/")

@@ -5,26 +5,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
 
 from runner import secrets
-from runner.checking.data import alignment_problems
 from runner.config.printing import withhold_secrets
-from runner.dataset import Dataset, InMemory
 from runner.errors import RunnerError
-from runner.feeding import Array, ExampleError
-from runner.inference import Predictor, as_text, dataset_of_inputs
-from runner.running.dataset_run import DatasetRun, RunnerResult, output_series
-from runner.running.limits import Cut
-from runner.server._request import Inputs, Refusal, Request, require_short
+from runner.feeding import ExampleError
+from runner.inference import Predictor, Progress, as_text
+from runner.server._request import Refusal, Request, ServedInputs, require_short
 
 Answer = dict[str, list[Any]] | Refusal
-# It is told after each batch how many examples are done, and may end the work by raising.
-Progress = Callable[[int], None]
 
 _LOGGER = logging.getLogger("runner.server")
 # How long a server that is stopping waits for the model to end its batch.
@@ -32,17 +24,16 @@ _LAST_BATCH_SECONDS = 2
 
 
 class Answerer:
-    def __init__(self, predictor: Predictor, inputs: Inputs, max_length: int) -> None:
-        self._predictor, self._assembly, self._inputs = predictor, predictor.assembly, inputs
-        self._max_length, self._batches = max_length, count()
-        self._secrets = withhold_secrets(self._assembly.builder.document).secrets.values()
+    """Gives each of several requests its answer as JSON values, or the reason for refusing it."""
+
+    def __init__(self, predictor: Predictor, inputs: ServedInputs, max_length: int) -> None:
+        self._predictor, self._inputs, self._max_length = predictor, inputs, max_length
+        self._secrets = withhold_secrets(predictor.assembly.builder.document).secrets.values()
 
     def __call__(self, requests: Sequence[Request], progress: Progress) -> list[Answer]:
-        """One request's fault is no other's: a batch that fails is halved until it is found."""
+        """A batch that fails is halved again and again, so that only the bad request is refused."""
         try:
-            # With one purpose, and so one seed, a sampling runner would repeat itself.
-            with self._assembly.active(f"serving batch {next(self._batches)}"):
-                return self._together(requests, progress)
+            return self._together(requests, progress)
         except (RunnerError, Refusal) as error:
             if len(requests) == 1:
                 return [error if isinstance(error, Refusal) else self._refusal(requests[0], error)]
@@ -50,35 +41,15 @@ class Answerer:
         return [*self(requests[:half], progress), *self(requests[half:], progress)]
 
     def _together(self, requests: Sequence[Request], progress: Progress) -> list[Answer]:
-        datasets = list(map(self._preprocessed, requests))
-        with self._assembly.blaming(None, "preprocessing"):
-            joined = {
-                name: [example for each in datasets for example in each.get_series(name)]
-                for name in self._inputs.read
-            }
-        for name, examples in joined.items():
-            self._require_short(name, examples)
-        for field in self._inputs.fields:
-            if isinstance(field, Array) and field.shape is None:
-                # No request may decide the shape for another, now or later.
-                field._first_shape.clear()
-                if len(requests) > 1 and len(set(map(_shape, joined[field.series]))) > 1:
-                    raise RunnerError("their shapes differ")
-        # With a label, an error can say which example it is about.
-        series = {name: InMemory(examples, f"<{name}>") for name, examples in joined.items()}
-        dataset = Dataset("input", series, self._predictor.pipeline.batching)
-        dataset_run = DatasetRun(self._assembly, dataset, with_losses=False)
-        if problems := list(alignment_problems(self._assembly, dataset_run.corpus, training=False)):
-            raise RunnerError(problems[0].message)
-        results = dataset_run.run(progress=progress, int8=self._predictor.int8, trained=True)
+        given = [request.series for request in requests]
+        results = self._predictor.run_together(given, self._require_short, progress)
         answers: list[Answer] = []
-        start = 0
-        for request, own in zip(requests, datasets, strict=True):
-            part = slice(start, start := start + request.size)
-            answer = self._answer(request, own, results, part)
-            if warnings := _warnings(dataset_run.cuts, part):
-                answer["warnings"] = warnings
-            answers.append(answer)
+        for request, (outputs, warnings) in zip(requests, results, strict=True):
+            answer = {
+                name: [_as_json(as_text(each) if request.is_raw else each) for each in series]
+                for name, series in outputs.items()
+            }
+            answers.append(answer | {"warnings": warnings} if warnings else answer)
         return answers
 
     def _require_short(self, name: str, examples: list[Any]) -> None:
@@ -87,25 +58,8 @@ class Answerer:
             if isinstance(each, np.ndarray) and each.ndim:
                 require_short(f"{name}[{index}]", len(each), self._max_length)
 
-    def _preprocessed(self, request: Request) -> Dataset:
-        with self._assembly.blaming(None, "preprocessing"):
-            pipeline, runners = self._predictor.pipeline, self._assembly.runners
-            dataset = dataset_of_inputs(pipeline, runners, request.series, {})
-            if len(dataset) != request.size:
-                raise RunnerError(f"its reader makes {len(dataset)} examples of {request.size}")
-            return dataset
-
-    def _answer(
-        self, request: Request, dataset: Dataset, results: list[RunnerResult], part: slice
-    ) -> dict[str, list[Any]]:
-        own = [replace(each, outputs=each.outputs[part]) for each in results]
-        return {
-            name: [_as_json(as_text(each) if request.is_raw else each) for each in outputs]
-            for name, outputs in output_series(self._assembly, dataset, own).items()
-        }
-
     def _refusal(self, request: Request, error: RunnerError) -> Refusal:
-        """The message alone: a diagnostic's places are paths of the server's."""
+        """Name the example at fault. The error's location is left out: it is a server's path."""
         first = error.diagnostics[0]
         message = secrets.hide(first.message, self._secrets)
         if first.location and (name := first.location.file.strip("<>")) in self._inputs.known:
@@ -116,22 +70,6 @@ class Answerer:
             except ExampleError as fault:
                 return Refusal(f"{field.series}[{fault.index}]", fault.diagnostics[0].message)
         return Refusal(", ".join(request.series), message)
-
-
-def _warnings(cuts: list[Cut], part: slice) -> list[str]:
-    """One for each example of a request that the model has not read to its end."""
-    return [
-        f"{cut.field.series}[{index - part.start}] is {cut.outcome}, being longer than {cut.limit}"
-        for cut in cuts
-        for index in cut.indices
-        if part.start <= index < part.stop
-    ]
-
-
-def _shape(example: Any) -> tuple[int, ...]:
-    if isinstance(example, list):
-        return len(example), *(_shape(example[0]) if example else ())
-    return tuple(getattr(example, "shape", ()))
 
 
 def _as_json(value: Any) -> Any:
@@ -147,11 +85,14 @@ def _as_json(value: Any) -> Any:
 
 
 class _Abandoned(BaseException):
-    """Ends work that is not wanted. An `Exception` would be taken for a fault of the model."""
+    """Ends work that no client wants. An `Exception` would be reported as the model's failure."""
 
 
 class Queue:
-    """`depth` counts the examples that wait or are being computed, and are still wanted."""
+    """The requests that wait for the model, and the thread that answers them.
+
+    `depth` counts the examples that wait or are being computed, and whose client is still there.
+    """
 
     def __init__(
         self, answer: Callable[[Sequence[Request], Progress], list[Answer]], limit: int
@@ -164,7 +105,7 @@ class Queue:
 
     @contextmanager
     def holding(self, request: Request) -> Iterator[Future[Answer]]:
-        """Keep a place for the request. Leaving before its answer has come drops its work."""
+        """Queue a request. If the block is left before the answer comes, its work is dropped."""
         future: Future[Answer] = Future()
         with self._changed:
             if not self._is_open:
@@ -181,7 +122,7 @@ class Queue:
 
     @contextmanager
     def working(self, context: AbstractContextManager[object]) -> Iterator[None]:
-        """Answer in a thread, inside `context`."""
+        """Run the model's thread for the length of the block. The thread enters `context`."""
 
         def work() -> None:
             with context:
@@ -208,7 +149,7 @@ class Queue:
         total = sum(request.size for request in taken.values())
 
         def give_up_if_cheaper(done: int) -> None:
-            """Starting again with the clients that remain can be less work than going on."""
+            """Once clients have left, starting again without them can be less work."""
             remaining = sum(taken[future].size for future in taken if future in self._wanted)
             if remaining < total - done or not self._is_open:
                 raise _Abandoned

@@ -10,7 +10,7 @@ from runner.config.names import is_built_in
 from runner.dataset import Read
 from runner.errors import RunnerError, did_you_mean
 from runner.graph import fields_of
-from runner.inference import Predictor, root_series
+from runner.inference import Predictor
 from runner.readers import LineReader, ListedFiles, RecordReader
 
 _MAX_AXES = 8
@@ -37,7 +37,7 @@ class Limits:
 
 
 class Refusal(Exception):
-    """A request's fault. `field` is a series, an example of it such as "text[2]", or "body"."""
+    """An error answer. `field` is a series, an example such as "text[2]", or "body"."""
 
     def __init__(self, field: str, message: str, status: int = 400) -> None:
         super().__init__(f"{field}: {message}")
@@ -49,24 +49,27 @@ def require_short(field: str, length: int, limit: int) -> None:
         raise Refusal(field, f"its length is {length:,}, and the limit is {limit:,}", 413)
 
 
-class Inputs:
-    """What the served model reads.
+class ServedInputs:
+    """The series that a request may hold, and those that it must.
+
+    A run that preprocesses with the user's own code is refused without `trust_code`, because
+    a request could make that code open any file.
 
     Attributes:
-        read: The series that its parts read.
-        needed: The series that those are made from.
-        known: Both, and the steps between them. A postprocessor may read any other too.
-        from_files: Those whose reader takes a string for a path, or cannot read a line.
+        read: The series that the model's parts read.
+        needed: The raw series that preprocessing makes those from.
+        known: All that a request may hold: both of these, and the steps between them. With
+            `[main] postprocess`, which may read any series, it is all of the run's series.
+        from_files: The series whose reader would take a string for a path, or cannot read a line.
     """
 
     def __init__(self, predictor: Predictor, trust_code: bool) -> None:
         runners, self._recipes = predictor.assembly.runners, predictor.pipeline._recipes
         self.fields = fields_of(each.fetch for each in runners)
         self.read = list(dict.fromkeys(field.series for field in self.fields))
-        self.needed = root_series(predictor.pipeline, runners)
+        self.needed = predictor.input_series(runners)
         if not self.needed:
             raise RunnerError("the model reads no series, so a request has nothing to give it")
-        self.example = self.needed[0]
         postprocess = predictor.assembly.main.postprocess or ()
         targets = fields_of(loss for each in runners for loss in each.losses.values())
         others = [*self._recipes, *(field.series for field in targets)]
@@ -75,16 +78,18 @@ class Inputs:
         recipes = {name: self._recipes.get(name, Read()) for name in self.known}
         readers = {name: each.reader for name, each in recipes.items() if isinstance(each, Read)}
         self.from_files = [name for name, reader in readers.items() if _opens_files(reader)]
-        code = [*recipes.items(), *((field.series, type(field)) for field in self.fields)]
-        for name, each in () if trust_code else [*code, *postprocess]:
-            if (own := next(_foreign(each), None)) is not None:
-                raise RunnerError(
-                    f"series '{name}' goes through {own}, which might open a file that it names",
-                    "if it opens none, say so with --trust-preprocessing",
-                )
+        if not trust_code:
+            field_types = [(field.series, type(field)) for field in self.fields]
+            for name, code in *recipes.items(), *field_types, *postprocess:
+                if (own := next(_users_functions(code), None)) is not None:
+                    raise RunnerError(
+                        f"series '{name}' goes through {own}, "
+                        "which might open a file that it names",
+                        "if it opens none, say so with --trust-preprocessing",
+                    )
 
     def missing(self, given: list[str]) -> list[str]:
-        """What must be given besides these."""
+        """The raw series that the model still needs when it has these."""
 
         def lacking(name: str) -> list[str]:
             sources = self._recipes.get(name, Read()).sources()
@@ -95,49 +100,51 @@ class Inputs:
         return [name for each in self.read for name in lacking(each)]
 
     def _chain(self, name: str) -> Iterator[str]:
+        """The series that this one is made from, step by step, and then itself."""
         for source in self._recipes.get(name, Read()).sources():
             yield from self._chain(source)
         yield name
 
 
 def _opens_files(reader: Any) -> bool:
-    """Ours that are not of these classes read whole binary files."""
-    is_textual = isinstance(reader, LineReader | RecordReader) or any(_foreign(reader))
+    """A built-in reader of neither lines nor records reads whole binary files."""
+    is_textual = isinstance(reader, LineReader | RecordReader) or any(_users_functions(reader))
     return isinstance(reader, ListedFiles) or not is_textual
 
 
-def _foreign(value: Any) -> Iterator[str]:
-    """The names of the functions in `value` that are not ours, as in a pipeline of them."""
+def _users_functions(value: Any) -> Iterator[str]:
+    """The names of the user's own functions in `value`, even inside a built-in pipeline."""
     if isinstance(value, list | tuple):
         for each in value:
-            yield from _foreign(each)
+            yield from _users_functions(each)
     elif isinstance(value, partial):
-        yield from _foreign([value.func, *value.args, *value.keywords.values()])
+        yield from _users_functions([value.func, *value.args, *value.keywords.values()])
     elif is_built_in(module := getattr(value, "__module__", None)):
         if not isinstance(value, type):
             cells = [each.cell_contents for each in getattr(value, "__closure__", None) or ()]
             held = [*getattr(value, "__dict__", {}).values(), *cells]
-            yield from _foreign([each for each in held if each is not value])
+            yield from _users_functions([each for each in held if each is not value])
     elif callable(value) and getattr(value, "__objclass__", value) is not str:
         yield f"{module}.{getattr(value, '__name__', type(value).__name__)}"
 
 
 @dataclass(frozen=True)
 class Request:
-    """`is_raw`: it gave strings, so its text comes back as strings and not as tokens."""
+    """A parsed request. If it `is_raw`, it gave strings, and gets strings back, not tokens."""
 
     series: dict[str, list[Any]]
     size: int
     is_raw: bool
 
 
-def parse_request(body: bytes, inputs: Inputs, limits: Limits) -> Request:
+def parse_request(body: bytes, inputs: ServedInputs, limits: Limits) -> Request:
     try:
         given = json.loads(body, parse_constant=_no_constant)
     except (ValueError, RecursionError) as error:
         raise Refusal("body", f"it is not JSON: {error}") from None
     if not isinstance(given, dict):
-        raise Refusal("body", f'expected an object, such as {{"{inputs.example}": ["some text"]}}')
+        example = f'{{"{inputs.needed[0]}": ["some text"]}}'
+        raise Refusal("body", f"expected an object, such as {example}")
     for name, examples in given.items():
         if name not in inputs.known:
             hint = did_you_mean(name[:100], inputs.known) or f"it reads {', '.join(inputs.needed)}"

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from runner.errors import RunnerError, require
 from runner.experiment import Experiment
+from runner.inference import Predictor
 from runner.server._request import Limits
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-Model = Experiment | str | os.PathLike[str]
+Model = Experiment | Predictor | str | os.PathLike[str]
 # After a signal, the requests that are under way have this long to end.
 _GRACE_SECONDS = 3
 
@@ -20,19 +21,21 @@ _GRACE_SECONDS = 3
 def create_app(
     model: Model, *, limits: Limits | None = None, trust_preprocessing: bool = False
 ) -> "FastAPI":
-    """The ASGI application. Its model works while its lifespan runs.
+    """The ASGI application. The server must run its lifespan, which starts the model's thread.
 
     Args:
         model: A run folder, or a trained experiment whose weights will not change.
-        limits: What it refuses.
+        limits: The sizes beyond which a request is refused.
         trust_preprocessing: The run's own readers and preprocessors open no file that their input
             names. Without this promise, a run that has any is refused.
     """
     require("fastapi", "serve")
-    from runner.server._app import app_of
+    from runner.server._app import build_app
 
-    experiment = model if isinstance(model, Experiment) else Experiment.load(model)
-    return app_of(experiment._loaded(), limits or Limits(), trust_preprocessing)
+    if isinstance(model, Experiment):
+        model = model.predictor
+    predictor = model if isinstance(model, Predictor) else Predictor.from_folder(model)
+    return build_app(predictor, limits or Limits(), trust_preprocessing)
 
 
 def serve(
@@ -43,7 +46,7 @@ def serve(
     limits: Limits | None = None,
     trust_preprocessing: bool = False,
 ) -> None:
-    """Answer requests until a signal ends it. Port 0 is any free one; the rest is as above."""
+    """Answer requests until a signal ends it. Port 0 is any free one. See `create_app`."""
     uvicorn = require("uvicorn", "serve")
     app = create_app(model, limits=limits, trust_preprocessing=trust_preprocessing)
     is_ipv6 = ":" in host
@@ -53,7 +56,7 @@ def serve(
     except (OSError, OverflowError) as error:
         raise RunnerError(f"cannot listen at {host}, port {port}: {error}") from None
     with listener:
-        # Its connections inherit this. Without it, each answer waits 40 ms for an acknowledgement.
+        # Connections inherit this option. Without it, each answer waits 40 ms for a TCP ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address = f"[{host}]" if is_ipv6 else host
         print(

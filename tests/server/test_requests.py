@@ -11,7 +11,7 @@ from runner import Experiment, processors, readers
 from runner.errors import RunnerError
 from runner.server import Limits, create_app
 from runner.server._queue import Answerer
-from runner.server._request import Inputs, Refusal, Request, _foreign
+from runner.server._request import Refusal, Request, ServedInputs, _users_functions
 
 LIMITS = Limits(max_body=1000, max_length=20, max_queue=12)
 
@@ -119,8 +119,8 @@ def test_a_postprocessor_needs_trust_and_may_read_any_series(project):
 
 
 def test_input_that_is_cut_is_reported_to_its_own_request(reverser):
-    trained = Experiment.load(reverser, ["embedded.max_length=9"])._loaded()
-    answerer = Answerer(trained, Inputs(trained, trust_code=False), 100)
+    trained = Experiment.load(reverser, ["embedded.max_length=9"]).predictor
+    answerer = Answerer(trained, ServedInputs(trained, trust_code=False), 100)
     requests = [["a", "b c"], ["a", "a b c d e f " * 2], ["c"]]
     first, second, third = answerer(
         [Request({"source": each}, len(each), is_raw=True) for each in requests], lambda done: None
@@ -146,8 +146,8 @@ def test_samples_differ_between_requests(reverser):
 
 
 def answers_together(example, folder, *requests):
-    trained = train_example(example, folder)._loaded()
-    answerer = Answerer(trained, Inputs(trained, trust_code=True), 100)
+    trained = train_example(example, folder).predictor
+    answerer = Answerer(trained, ServedInputs(trained, trust_code=True), 100)
     return answerer([Request(each, 1, is_raw=False) for each in requests], lambda done: None)
 
 
@@ -177,8 +177,8 @@ def test_built_in_preprocessing_needs_no_trust(project):
         processors.SpeechFeaturesPreprocessor(),
         processors.pipeline([processors.preprocess_char_based, processors.untruecase]),
     ]
-    assert list(_foreign(ours)) == []
-    assert list(_foreign(processors.pipeline([shutil.which]))) == ["shutil.which"]
+    assert list(_users_functions(ours)) == []
+    assert list(_users_functions(processors.pipeline([shutil.which]))) == ["shutil.which"]
 
 
 def test_a_recording_is_sent_as_numbers_and_never_as_a_path(project):
