@@ -29,14 +29,132 @@ POSITIONS = 1024
 _Variables = Iterator[tuple[str, Tensor]]
 _SomePart = TypeVar("_SomePart", bound=Part)
 
-# In the log-probability of a token: the greatest difference in float32, and the mean in int8.
+# How far a token's log-probability may be from ours: at most in float32, and on average in int8.
 _TOLERANCE = {"float32": 0.005, "int8": 0.1}
 
 
-def standard_parts(
+class _Example(NamedTuple):
+    """A source and our output as tokens, and the log-probability of each token of the output."""
+
+    source: list[str]
+    output: list[str]
+    scores: list[float]
+
+
+class CTranslate2Exporter:
+    """Writes a standard Transformer as a CTranslate2 model, and verifies the result."""
+
+    kind = "ctranslate2"
+
+    def __init__(self, model: Assembly, runner: Runner, int8: bool) -> None:
+        decoder = decoder_of(runner)
+        assert isinstance(decoder, AutoregressiveDecoder)
+        self._parts = self._source, _, self._decoder = _standard_parts(decoder)
+        self._model, self._type = model, "int8" if int8 else "float32"
+        self._beam = runner.decoder if isinstance(runner.decoder, BeamSearchDecoder) else None
+        self.search = f"a beam of {self._beam.beam_size}" if self._beam else "greedy search"
+        self._examples: list[_Example] = []
+        self._field = self._source.fields[0]
+        self.fields: list[Field] = [self._field]
+        self.left_out = ["sampling"] * isinstance(runner, SamplingRunner)
+        if isinstance(runner, BeamSearchRunner) and runner.rank > 1:
+            self.left_out.append(f"choosing the hypothesis of rank {runner.rank}")
+        if (limit := self._field.max_length) and self._field.add_end:
+            self.left_out.append(f"cutting </s> off sources of {limit} tokens or more")
+
+    def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
+        """Write the model's files, and return what `export.json` tells their user."""
+        self._examples = self._ours(corpus)
+        if not self._examples:
+            raise RunnerError("there is no example to verify the export on: all are empty or cut")
+        spec = spec_of(*self._parts)
+        spec.optimize(quantization=self._type)
+        if self._type == "int8":
+            _narrow_to_7_bits(spec.variables())
+        spec.save(str(folder))
+        usage: dict[str, Any] = {"compute_type": self._type}
+        for side, part in ("source", self._source), ("target", self._decoder):
+            vocabulary = part.vocabulary
+            usage[f"{side}_tokens"] = "characters" if vocabulary.segments else "words"
+            if isinstance(vocabulary, Subwords):
+                usage[f"{side}_tokens"] = f"{side}.spm"
+                (folder / f"{side}.spm").write_bytes(vocabulary._model)
+        return usage | {"options": self._options()}
+
+    def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
+        """The number of examples, the share of equal outputs, and the difference in scores."""
+        sources, outputs, scores = zip(*self._examples, strict=True)
+        ctranslate2 = require("ctranslate2", "export")
+        translator = ctranslate2.Translator(str(folder), compute_type=self._type)
+        found = translator.translate_batch(sources, **self._options())
+        agreement = fmean(a.hypotheses[0] == b for a, b in zip(found, outputs, strict=True))
+        scored = translator.score_batch(sources, outputs, max_input_length=0)
+        pairs = zip(scored, scores, strict=True)
+        gaps = np.abs(np.concatenate([np.subtract(a.log_probs[: len(b)], b) for a, b in pairs]))
+        difference = float(gaps.mean() if self._type == "int8" else gaps.max())
+        if not difference <= _TOLERANCE[self._type]:
+            raise RunnerError(
+                f"the export's log-probabilities differ from the model's by {difference:.3g}, "
+                f"and {_TOLERANCE[self._type]} is allowed; nothing was written",
+                "export it without int8" if self._type == "int8" else None,
+            )
+        return len(sources), agreement, difference
+
+    def _options(self) -> dict[str, Any]:
+        """The arguments of `translate_batch` that come closest to the runner's own search."""
+        words, field, beam = self._decoder.vocabulary.words, self._field, self._beam
+        greedy = {
+            "beam_size": 1,
+            "max_input_length": min(field.max_length or POSITIONS, POSITIONS - 1) + field.add_start,
+            "min_decoding_length": 0,
+            "max_decoding_length": min(self._decoder.max_output_len, POSITIONS),
+            "suppress_sequences": [[words[id_]] for id_ in self._decoder._banned],
+        }
+        if beam is None:
+            return greedy
+        # CTranslate2 divides a score by length ** penalty, and we by (5 + length) ** normalization.
+        # With this penalty, the two grow at the same rate at the outputs' mean length.
+        length = fmean(len(each.scores) for each in self._examples)
+        return greedy | {
+            "beam_size": beam.beam_size,
+            "length_penalty": round(beam.length_normalization * length / (5 + length), 3),
+            # Otherwise it stops once a full beam has ended, though a better output may follow.
+            "patience": 2,
+            "min_decoding_length": 0 if self._decoder.allows_empty else 1,
+            "max_decoding_length": min(beam.max_steps, POSITIONS),
+        }
+
+    def _ours(self, corpus: Corpus) -> list[_Example]:
+        """The model's own outputs and scores, for the examples that fit both sides' limits."""
+        decoder, field = self._decoder, self._field
+        best = decoder.decoded
+        if self._beam is not None:
+            best = Fetch(lambda found: found.tokens[:, 0], found=self._beam.hypotheses)
+        fetch = Fetch(self._log_probabilities, decoding=decoder, tokens=best)
+        examples = []
+        for batch in corpus.batches(BatchingScheme(batch_tokens=2048)):
+            with torch.no_grad():
+                values = self._model.graph(batch, [field, best, fetch])
+            for source, output, each in zip(*(value.tolist() for value in values), strict=True):
+                source = [id_ for id_ in source if id_ != PAD]
+                is_cut = len(source) >= min(field.max_length or POSITIONS, POSITIONS - 1)
+                source = source[field.add_start : len(source) - field.add_end]
+                output = [id_ for id_ in output if id_ != PAD]
+                if source and not is_cut and len(output) < POSITIONS:
+                    read = [field.vocabulary.words[id_] for id_ in source]
+                    written = [decoder.vocabulary.words[id_] for id_ in output if id_ != END]
+                    examples.append(_Example(read, written, each[: len(output)]))
+        return examples
+
+    def _log_probabilities(self, decoding: Decoding, tokens: torch.Tensor) -> torch.Tensor:
+        logits = self._decoder.logits(decoding.force(tokens))
+        return logits.log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]
+
+
+def _standard_parts(
     given: AutoregressiveDecoder,
 ) -> tuple[EmbeddedSequence, TransformerEncoder, TransformerDecoder]:
-    """The model's three parts, if the spec can express them."""
+    """The embeddings, encoder and decoder. Refuses what CTranslate2 cannot express."""
     decoder = _exactly(TransformerDecoder, given)
     if len(decoder.encoders) != 1:
         raise _refusal(decoder, "encoders", f"it has {len(decoder.encoders)} encoders, and not one")
@@ -62,6 +180,7 @@ def standard_parts(
 def spec_of(
     source: EmbeddedSequence, encoder: TransformerEncoder, decoder: TransformerDecoder
 ) -> Any:
+    """CTranslate2's description of the model, filled with our weights and vocabularies."""
     specs = require("ctranslate2", "export").specs
     first: Any = encoder.layers[0]
     layers = len(encoder.layers), len(decoder.layers)
@@ -81,7 +200,7 @@ def spec_of(
 
 
 def _exactly(kind: type[_SomePart], part: Part) -> _SomePart:
-    """A subclass may compute anything."""
+    """Refuse a subclass too, since it may compute something else."""
     if not isinstance(part, kind) or type(part) is not kind:
         raise _refusal(part, None, f"it is a {type(part).__name__}, and not a {kind.__name__}")
     return part
@@ -120,6 +239,7 @@ def _decoder(decoder: TransformerDecoder) -> _Variables:
 
 
 def _ends(path: str, stack: TransformerEncoder | TransformerDecoder) -> _Variables:
+    """What a stack has around its layers: the position table and the final norm."""
     positions = sinusoids(0, POSITIONS, stack.size, torch.device("cpu"))
     yield f"{path}/position_encodings/encodings", positions
     yield from _norm(path, stack.final_norm)
@@ -142,18 +262,10 @@ def _norm(owner: str, norm: Any) -> _Variables:
 
 
 def _linear(path: str, *layers: Any) -> _Variables:
-    """One product, with the layers' outputs side by side."""
+    """CTranslate2 fuses these layers into one product, so their weights are concatenated."""
     yield f"{path}/weight", torch.cat([layer.weight for layer in layers])
     if getattr(layers[0], "bias", None) is not None:
         yield f"{path}/bias", torch.cat([layer.bias for layer in layers])
-
-
-class _Example(NamedTuple):
-    """A source and our output as tokens, and the log-probability of each token of the output."""
-
-    source: list[str]
-    output: list[str]
-    scores: list[float]
 
 
 def _narrow_to_7_bits(variables: dict[str, Any]) -> None:
@@ -163,110 +275,3 @@ def _narrow_to_7_bits(variables: dict[str, Any]) -> None:
             weight = variables[name.removesuffix("_scale")].numpy()
             weight[:] = np.rint(weight * (63 / 127))
             scale.numpy()[:] *= 63 / 127
-
-
-class CTranslate2:
-    kind = "ctranslate2"
-
-    def __init__(self, model: Assembly, runner: Runner, int8: bool) -> None:
-        decoder = decoder_of(runner)
-        assert isinstance(decoder, AutoregressiveDecoder)
-        self._parts = self._source, _, self._decoder = standard_parts(decoder)
-        self._model, self._type = model, "int8" if int8 else "float32"
-        self._beam = runner.decoder if isinstance(runner.decoder, BeamSearchDecoder) else None
-        self.search = f"a beam of {self._beam.beam_size}" if self._beam else "greedy search"
-        self._examples: list[_Example] = []
-        self._field = self._source.fields[0]
-        self.fields: list[Field] = [self._field]
-        self.left_out = ["sampling"] * isinstance(runner, SamplingRunner)
-        if isinstance(runner, BeamSearchRunner) and runner.rank > 1:
-            self.left_out.append(f"choosing the hypothesis of rank {runner.rank}")
-        if (limit := self._field.max_length) and self._field.add_end:
-            self.left_out.append(f"cutting </s> off sources of {limit} tokens or more")
-
-    def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
-        """Returns what a user of the folder must know."""
-        self._examples = self._ours(corpus)
-        if not self._examples:
-            raise RunnerError("there is no example to verify the export on: all are empty or cut")
-        spec = spec_of(*self._parts)
-        spec.optimize(quantization=self._type)
-        if self._type == "int8":
-            _narrow_to_7_bits(spec.variables())
-        spec.save(str(folder))
-        usage: dict[str, Any] = {"compute_type": self._type}
-        for side, part in ("source", self._source), ("target", self._decoder):
-            vocabulary = part.vocabulary
-            usage[f"{side}_tokens"] = "characters" if vocabulary.segments else "words"
-            if isinstance(vocabulary, Subwords):
-                usage[f"{side}_tokens"] = f"{side}.spm"
-                (folder / f"{side}.spm").write_bytes(vocabulary._model)
-        return usage | {"options": self._options()}
-
-    def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
-        """The export searches with the options that it ships with, and scores our outputs."""
-        sources, outputs, scores = zip(*self._examples, strict=True)
-        ctranslate2 = require("ctranslate2", "export")
-        translator = ctranslate2.Translator(str(folder), compute_type=self._type)
-        found = translator.translate_batch(sources, **self._options())
-        agreement = fmean(a.hypotheses[0] == b for a, b in zip(found, outputs, strict=True))
-        scored = translator.score_batch(sources, outputs, max_input_length=0)
-        pairs = zip(scored, scores, strict=True)
-        gaps = np.abs(np.concatenate([np.subtract(a.log_probs[: len(b)], b) for a, b in pairs]))
-        difference = float(gaps.mean() if self._type == "int8" else gaps.max())
-        if not difference <= _TOLERANCE[self._type]:
-            raise RunnerError(
-                f"the export's log-probabilities differ from the model's by {difference:.3g}, "
-                f"and {_TOLERANCE[self._type]} is allowed; nothing was written",
-                "export it without int8" if self._type == "int8" else None,
-            )
-        return len(sources), agreement, difference
-
-    def _options(self) -> dict[str, Any]:
-        """The arguments of `translate_batch` that come closest to the runner's own search."""
-        words, field, beam = self._decoder.vocabulary.words, self._field, self._beam
-        greedy = {
-            "beam_size": 1,
-            "max_input_length": min(field.max_length or POSITIONS, POSITIONS - 1) + field.add_start,
-            "min_decoding_length": 0,
-            "max_decoding_length": min(self._decoder.max_output_len, POSITIONS),
-            "suppress_sequences": [[words[id_]] for id_ in self._decoder._banned],
-        }
-        if beam is None:
-            return greedy
-        # It divides a score by length ** penalty, and we by (5 + length) ** normalization. With
-        # this penalty, the two grow at the same rate at the outputs' mean length.
-        length = fmean(len(each.scores) for each in self._examples)
-        return greedy | {
-            "beam_size": beam.beam_size,
-            "length_penalty": round(beam.length_normalization * length / (5 + length), 3),
-            # Without patience it stops at the first full beam of outputs, while a better one grows.
-            "patience": 2,
-            "min_decoding_length": 0 if self._decoder.allows_empty else 1,
-            "max_decoding_length": min(beam.max_steps, POSITIONS),
-        }
-
-    def _ours(self, corpus: Corpus) -> list[_Example]:
-        decoder, field = self._decoder, self._field
-        best = decoder.decoded
-        if self._beam is not None:
-            best = Fetch(lambda found: found.tokens[:, 0], found=self._beam.hypotheses)
-        fetch = Fetch(self._log_probabilities, decoding=decoder, tokens=best)
-        examples = []
-        for batch in corpus.batches(BatchingScheme(batch_tokens=2048)):
-            with torch.no_grad():
-                values = self._model.graph(batch, [field, best, fetch])
-            for source, output, each in zip(*(value.tolist() for value in values), strict=True):
-                source = [id_ for id_ in source if id_ != PAD]
-                is_cut = len(source) >= min(field.max_length or POSITIONS, POSITIONS - 1)
-                source = source[field.add_start : len(source) - field.add_end]
-                output = [id_ for id_ in output if id_ != PAD]
-                if source and not is_cut and len(output) < POSITIONS:
-                    read = [field.vocabulary.words[id_] for id_ in source]
-                    written = [decoder.vocabulary.words[id_] for id_ in output if id_ != END]
-                    examples.append(_Example(read, written, each[: len(output)]))
-        return examples
-
-    def _log_probabilities(self, decoding: Decoding, tokens: torch.Tensor) -> torch.Tensor:
-        logits = self._decoder.logits(decoding.force(tokens))
-        return logits.log_softmax(dim=2).gather(2, tokens[..., None])[..., 0]

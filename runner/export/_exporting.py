@@ -1,4 +1,4 @@
-"""The Python interface to an export, and its folder."""
+"""Exporting a model: write it to a scratch folder, verify it there, and move it into place."""
 
 import json
 import mmap
@@ -20,53 +20,20 @@ from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
-from runner.export._ctranslate2 import CTranslate2
-from runner.export._program import Program
+from runner.export._ctranslate2 import CTranslate2Exporter
+from runner.export._program import ProgramExporter
 from runner.feeding import Corpus, Field, Tokens
 from runner.inference import Predictor, decoder_of
 from runner.runners import Runner
 from runner.storage import why_unwritable, write_text
 from runner.vocabulary import UNKNOWN
 
+# An export is verified on at most this many examples.
 _EXAMPLES = 200
-
 FORMAT_VERSION = 1
 _RECORD = "export.json"
-# A shorter password may well be a word of a vocabulary too.
-_SHORTEST_TELLING_SECRET = 12
-
-
-def examples_for(
-    predictor: Predictor, runner: Runner, fields: Sequence[Field], files: Mapping[str, str]
-) -> tuple[Corpus, str]:
-    """From these files, else from the validation set, else made up; and a word for which."""
-    source = "given" if files else "validation"
-    if files:
-        dataset = predictor.dataset([runner], {}, files)
-    else:
-        try:
-            dataset = predictor.stored_dataset(None)
-        except RunnerError:
-            dataset = Dataset("none", {})
-        if not len(dataset) or any(field.series not in dataset for field in fields):
-            dataset, source = _made_up(fields), "made-up"
-    count = min(_EXAMPLES, len(dataset))
-    if not count:
-        raise RunnerError("there is no example to verify the export on")
-    return Corpus(dataset.subset(n * len(dataset) // count for n in range(count)), fields), source
-
-
-def _made_up(fields: Sequence[Field]) -> Dataset:
-    random = np.random.default_rng(0)
-    lengths, series = random.integers(1, 20, _EXAMPLES), {}
-    for field in fields:
-        if not isinstance(field, Tokens):
-            message = "the run has no validation set that can be read, to verify the export on"
-            raise RunnerError(message, f"name other examples with --input {field.series}=PATH")
-        vocabulary = field.vocabulary
-        draws = (random.integers(UNKNOWN + 1, len(vocabulary), length) for length in lengths)
-        series[field.series] = list(map(vocabulary.decode, draws))
-    return Dataset("made up", series)
+# Shorter secrets are not searched for in the files, as they may be words of a vocabulary too.
+_SHORTEST_SEARCHED_SECRET = 12
 
 
 @dataclass(frozen=True)
@@ -75,7 +42,7 @@ class Export:
 
     Attributes:
         kind: "ctranslate2" or "torch.export".
-        examples: On how many it was compared with the model.
+        examples: The number of examples on which it was compared with the model.
         source: Whether those were "given", of "validation" or "made-up".
         agreement: The share of them whose output is the same, each side using its own search.
         difference: The greatest difference in a score; for int8, the mean.
@@ -113,7 +80,7 @@ def export(
         overwrite: Replace an earlier export there.
     """
     target = Path(folder)
-    _admit(target, overwrite)
+    _require_free(target, overwrite)
     if isinstance(model, Experiment):
         model = model.predictor
     on_cpu = ['device="cpu"']
@@ -132,18 +99,18 @@ def export(
         built.hardware = hardware
 
 
-def _admit(target: Path, overwrite: bool) -> None:
+def _require_free(target: Path, overwrite: bool) -> None:
     if cause := why_unwritable(str(target), folder=True):
         raise RunnerError(f"cannot write '{target}': {cause}")
     if target.exists() and any(target.iterdir()):
-        if not _files_of(target):
+        if not _exported_files(target):
             raise RunnerError(f"'{target}' is not empty, and holds no export")
         if not overwrite:
             raise RunnerError(f"'{target}' already holds an export", "replace it with --overwrite")
 
 
-def _files_of(target: Path) -> list[str]:
-    """The names that an export there has written, if there is one."""
+def _exported_files(target: Path) -> list[str]:
+    """The files of an earlier export in this folder, according to its record."""
     try:
         return list(json.loads((target / _RECORD).read_bytes())["files"])
     except (FileNotFoundError, ValueError, LookupError, TypeError):
@@ -154,9 +121,10 @@ def _write(
     predictor: Predictor, runner: Runner, target: Path, int8: bool, inputs: Mapping[str, str]
 ) -> Export:
     predictor.assembly.graph.eval()
-    kind = CTranslate2 if isinstance(decoder_of(runner), AutoregressiveDecoder) else Program
+    searches = isinstance(decoder_of(runner), AutoregressiveDecoder)
+    kind = CTranslate2Exporter if searches else ProgramExporter
     exporter = kind(predictor.assembly, runner, int8)
-    corpus, source = examples_for(predictor, runner, exporter.fields, inputs)
+    corpus, source = _examples(predictor, runner, exporter.fields, inputs)
     left_out = [*_left_out(predictor, runner, exporter.fields), *exporter.left_out]
     nearest = next(each for each in target.absolute().parents if each.is_dir())
     with tempfile.TemporaryDirectory(prefix=".", dir=nearest) as name:
@@ -178,6 +146,40 @@ def _write(
     return result
 
 
+def _examples(
+    predictor: Predictor, runner: Runner, fields: Sequence[Field], files: Mapping[str, str]
+) -> tuple[Corpus, str]:
+    """The examples to verify on, and where they are from: "given", "validation" or "made-up"."""
+    source = "given" if files else "validation"
+    if files:
+        dataset = predictor.dataset([runner], {}, files)
+    else:
+        try:
+            dataset = predictor.stored_dataset(None)
+        except RunnerError:
+            dataset = Dataset("none", {})
+        if not len(dataset) or any(field.series not in dataset for field in fields):
+            dataset, source = _made_up(fields), "made-up"
+    count = min(_EXAMPLES, len(dataset))
+    if not count:
+        raise RunnerError("there is no example to verify the export on")
+    return Corpus(dataset.subset(n * len(dataset) // count for n in range(count)), fields), source
+
+
+def _made_up(fields: Sequence[Field]) -> Dataset:
+    """Random sequences of each field's own tokens."""
+    random = np.random.default_rng(0)
+    lengths, series = random.integers(1, 20, _EXAMPLES), {}
+    for field in fields:
+        if not isinstance(field, Tokens):
+            message = "the run has no validation set that can be read, to verify the export on"
+            raise RunnerError(message, f"name other examples with --input {field.series}=PATH")
+        vocabulary = field.vocabulary
+        draws = (random.integers(UNKNOWN + 1, len(vocabulary), length) for length in lengths)
+        series[field.series] = list(map(vocabulary.decode, draws))
+    return Dataset("made up", series)
+
+
 def _without_secrets(described: dict[str, Any], known: Mapping[str, str]) -> dict[str, Any]:
     def hide(_: object, leaf: Any) -> Any:
         if not isinstance(leaf, str):
@@ -188,11 +190,11 @@ def _without_secrets(described: dict[str, Any], known: Mapping[str, str]) -> dic
 
 
 def _require_no_secret(folder: Path, known: Mapping[str, str]) -> None:
-    """A user's own part decides what it saves, and an export is made to be handed on."""
-    telling = {name: text for name, text in known.items() if len(text) >= _SHORTEST_TELLING_SECRET}
+    """Search the files for secrets, since a user's own part may save anything it holds."""
+    searched = {name: x for name, x in known.items() if len(x) >= _SHORTEST_SEARCHED_SECRET}
     for path in (each for each in folder.rglob("*") if each.is_file() and each.stat().st_size):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for name, text in telling.items():
+            for name, text in searched.items():
                 if data.find(os.fsencode(text)) >= 0:
                     message = (
                         f"the export's {path.relative_to(folder)} would hold the secret {name}"
@@ -201,9 +203,9 @@ def _require_no_secret(folder: Path, known: Mapping[str, str]) -> None:
 
 
 def _replace(scratch: Path, target: Path, record: str) -> None:
-    """Of what is there, only an earlier export's own files go."""
+    """Move the new files in. Only the files of an earlier export are deleted."""
     target.mkdir(parents=True, exist_ok=True)
-    earlier = _files_of(target)
+    earlier = _exported_files(target)
     for path in [each for each in target.iterdir() if each.name in earlier]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     for path in scratch.iterdir():
@@ -212,6 +214,7 @@ def _replace(scratch: Path, target: Path, record: str) -> None:
 
 
 def _left_out(predictor: Predictor, runner: Runner, fields: list[Any]) -> list[str]:
+    """The run's preprocessing and postprocessing, which no export includes."""
     pipeline, names = predictor.pipeline, dict.fromkeys(field.series for field in fields)
     derived = [name for name in names if name in pipeline and not pipeline.is_plain(name)]
     steps = [f"making series '{name}' from {', '.join(pipeline.roots(name))}" for name in derived]

@@ -1,8 +1,4 @@
-"""Writing a classifier or a labeler as a program of `torch.export`, and comparing the two.
-
-torch unrolls them to find their shapes, and so fixes the length that it traced. Operators of the
-same signatures, whose shapes are stated, stand in for them while it traces.
-"""
+"""Writing a classifier or a labeler as a program of `torch.export`, and comparing the two."""
 
 import contextlib
 import io
@@ -35,55 +31,12 @@ from runner.nn import map_tensors
 from runner.runners import Runner
 from runner.vocabulary import Subwords, Vocabulary
 
-_OPTIONS = "Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, "
-_OPTIONS += "bool bidirectional, bool batch_first"
-
 _FILE = "model.pt2"
 _TOLERANCE = 1e-3
 _DIFFERS = "its outputs change with padding or batch size; a module that looks ahead needs `mask`"
 
 
-def _shapes(inputs: Tensor, state: Tensor | list[Tensor], *options: Any) -> tuple[Tensor, ...]:
-    states, (*_, bidirectional, batch_first) = (
-        state if isinstance(state, list) else [state],
-        options,
-    )
-    rows, steps = inputs.shape[:2] if batch_first else inputs.shape[1::-1]
-    outputs = inputs.new_empty(steps, rows, states[0].shape[2] * (1 + bidirectional))
-    return outputs.transpose(0, 1) if batch_first else outputs, *map(torch.empty_like, states)
-
-
-def _stand_in(name: str, state: str, results: str) -> Any:
-    schema = f"(Tensor input, {state} hx, {_OPTIONS}) -> ({results})"
-    torch.library.define(f"runner::{name}", schema)
-    torch.library.register_fake(f"runner::{name}", _shapes)
-    return getattr(torch.ops.runner, name).default
-
-
-_GRU = _stand_in("gru", "Tensor", "Tensor, Tensor")
-_LSTM = _stand_in("lstm", "Tensor[]", "Tensor, Tensor, Tensor")
-
-
-class StandIns(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # With packed sequences, the arguments are others.
-        if function in (torch.gru, torch.lstm) and isinstance(args[3], bool):
-            function = _GRU if function is torch.gru else _LSTM
-        return function(*args, **(kwargs or {}))
-
-
-def put_back(program: torch.export.ExportedProgram) -> None:
-    """Leave only torch's own operators in the program."""
-    originals = {_GRU: torch.ops.aten.gru.input, _LSTM: torch.ops.aten.lstm.input}
-    for node in list(program.graph.nodes):
-        if node.op == "call_function" and node.target in originals:
-            node.target = originals[node.target]
-    program.graph_module.recompile()
-
-
-class _Module(nn.Module):
+class _TensorModule(nn.Module):
     """The graph as a function of plain tensors."""
 
     def __init__(self, graph: Graph, node: Node, example: Batch) -> None:
@@ -101,12 +54,14 @@ class _Module(nn.Module):
         values = [tuple(next(given) for _ in range(n)) if n else next(given) for n in self._sizes]
         batch = Batch(dict(zip(self._fields, values, strict=True)), np.zeros(0), {})
         found: list[Tensor] = []
-        with StandIns() if torch.compiler.is_exporting() else contextlib.nullcontext():
+        with _StandIns() if torch.compiler.is_exporting() else contextlib.nullcontext():
             map_tensors(found.append, self._run(batch, self._node))  # type: ignore[arg-type]
         return found[0] if isinstance(self._node[0], Fetch) else found
 
 
-class Program:
+class ProgramExporter:
+    """Writes a model that does not search as a `torch.export` program, and verifies the result."""
+
     kind = "torch.export"
     search = None
     left_out: tuple[str, ...] = ()
@@ -129,7 +84,7 @@ class Program:
         self.fields = fields_of([self._node])
 
     def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
-        """Returns what a user of the folder must know."""
+        """Write the program and its vocabularies, and return what `export.json` tells its user."""
         batches = _batches(corpus)
         for field in (key for key, each in batches[0].lengths.items() if each.max() < 2):
             message = f"no example of '{field.series}' is long enough to trace the model on"
@@ -138,7 +93,7 @@ class Program:
             program = self._traced(self._node, batches)
         except Exception as error:
             raise self._refusal(error, batches) from error
-        program.example_inputs = None  # They are the user's data.
+        program.example_inputs = None  # Keep the user's data out of the file.
         for module in program.graph_module.modules():
             for node in getattr(module, "graph", torch.fx.Graph()).nodes:
                 node.meta.pop("stack_trace", None)  # It quotes the user's paths and source lines.
@@ -157,11 +112,11 @@ class Program:
         }
 
     def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
-        """On batches of other sizes and lengths than the one that was traced."""
+        """The number of examples, the share of equal outputs, and the difference in scores."""
         batches = _batches(corpus)
         with _silenced():
             loaded = torch.export.load(folder / _FILE).module()
-        ours, same, difference = _Module(self._model.graph, self._node, batches[0]), [], 0.0
+        ours, same, difference = _TensorModule(self._model.graph, self._node, batches[0]), [], 0.0
         for batch in batches:
             with torch.no_grad():
                 expected, found = ours(*ours.flat(batch)), loaded(*ours.flat(batch))
@@ -173,14 +128,14 @@ class Program:
         return len(corpus), sum(same) / len(same), difference
 
     def _traced(self, node: Node, batches: Sequence[Batch]) -> torch.export.ExportedProgram:
-        """For any batch size and length. Running it on each batch shows that none was fixed."""
-        module = _Module(self._model.graph, node, batches[0])
+        """Trace on the first batch, and test on the others that no size has become fixed."""
+        module = _TensorModule(self._model.graph, node, batches[0])
         example, dynamic = module.flat(batches[0]), torch.export.Dim.AUTO
         shapes = tuple(dict.fromkeys(range(each.dim()), dynamic) for each in example)
         with _silenced(), torch.no_grad():
             program = torch.export.export(module, example, dynamic_shapes=(shapes,))
-            put_back(program)
-            runnable = program.module(check_guards=False)  # Loading drops them too.
+            _put_back(program)
+            runnable = program.module(check_guards=False)  # A loaded program has no guards either.
             for batch in batches[1:]:
                 inputs = module.flat(batch)
                 found, expected = runnable(*inputs), module(*inputs)
@@ -190,15 +145,16 @@ class Program:
         return program
 
     def _refusal(self, error: Exception, batches: Sequence[Batch]) -> SettingError:
-        """It names the first part that cannot be exported with those before it."""
+        """An error that names the part at fault. To find it, the parts are traced one by one."""
         part: Part = self._decoder
-        for each in parts_of([self._node]) if not isinstance(error, PartError) else ():
-            try:
-                if fields_of([each]):
-                    self._traced(each, batches)
-            except Exception as failure:
-                part, error = each, failure
-                break
+        if not isinstance(error, PartError):
+            for each in parts_of([self._node]):
+                try:
+                    if fields_of([each]):
+                        self._traced(each, batches)
+                except Exception as failure:
+                    part, error = each, failure
+                    break
         if isinstance(error, PartError):
             part, error = error.part, error.__cause__ or error  # type: ignore[assignment]
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
@@ -206,7 +162,10 @@ class Program:
 
 
 def _batches(corpus: Corpus) -> list[Batch]:
-    """The first has three examples and the longest, so that no size of it is 0 or 1."""
+    """Batches of several sizes. The first is traced, and holds the longest examples.
+
+    torch would take an axis of size 0 or 1 for a constant, so the first has no such axis.
+    """
     count, longest = len(corpus), corpus.rehearsal_examples()
     others = [range(start, min(start + 32, count)) for start in range(1, count, 32)]
     return [corpus.take(each) for each in ([*longest, 0], [0], *others)]
@@ -218,7 +177,7 @@ def _traced_inputs(program: torch.export.ExportedProgram) -> Iterator[Tensor]:
 
 
 def _tensors(collated: Any, traced: Iterator[Tensor]) -> list[dict[str, Any]]:
-    """The program's next inputs. An axis that it has fixed is given as its number."""
+    """The type and shape of a field's tensors. An axis that is fixed is given as a number."""
 
     def axis(number: int, size: Any) -> int | str:
         return int(str(size)) if str(size).isdigit() else "any" if number else "batch"
@@ -234,6 +193,7 @@ def _tensors(collated: Any, traced: Iterator[Tensor]) -> list[dict[str, Any]]:
 
 
 def _described(field: Field, folder: Path, number: int) -> dict[str, Any]:
+    """A field's settings for `export.json`. Its vocabulary is written to a file of its own."""
     described: dict[str, Any] = {"field": type(field).__name__}
     for name in (each.name for each in attributes_of(field) if each.init):
         value = getattr(field, name)
@@ -258,3 +218,51 @@ def _silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+# torch unrolls a GRU or an LSTM to find its output shapes, which would fix the program to the
+# length that was traced. So operators with the same signatures and declared shapes stand in for
+# them during tracing, and the real ones are put back afterwards.
+
+_OPTIONS = "Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, "
+_OPTIONS += "bool bidirectional, bool batch_first"
+
+
+def _shapes(inputs: Tensor, state: Tensor | list[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    states = state if isinstance(state, list) else [state]
+    *_, bidirectional, batch_first = options
+    rows, steps = inputs.shape[:2] if batch_first else inputs.shape[1::-1]
+    outputs = inputs.new_empty(steps, rows, states[0].shape[2] * (1 + bidirectional))
+    return outputs.transpose(0, 1) if batch_first else outputs, *map(torch.empty_like, states)
+
+
+def _stand_in(name: str, state: str, results: str) -> Any:
+    schema = f"(Tensor input, {state} hx, {_OPTIONS}) -> ({results})"
+    torch.library.define(f"runner::{name}", schema)
+    torch.library.register_fake(f"runner::{name}", _shapes)
+    return getattr(torch.ops.runner, name).default
+
+
+_GRU = _stand_in("gru", "Tensor", "Tensor, Tensor")
+_LSTM = _stand_in("lstm", "Tensor[]", "Tensor, Tensor, Tensor")
+
+
+class _StandIns(TorchFunctionMode):
+    """While it is active, calls of `torch.gru` and `torch.lstm` go to their stand-ins."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # The overload for packed sequences has other arguments, and is left alone.
+        if function in (torch.gru, torch.lstm) and isinstance(args[3], bool):
+            function = _GRU if function is torch.gru else _LSTM
+        return function(*args, **(kwargs or {}))
+
+
+def _put_back(program: torch.export.ExportedProgram) -> None:
+    """Leave only torch's own operators in the program."""
+    originals = {_GRU: torch.ops.aten.gru.input, _LSTM: torch.ops.aten.lstm.input}
+    for node in list(program.graph.nodes):
+        if node.op == "call_function" and node.target in originals:
+            node.target = originals[node.target]
+    program.graph_module.recompile()

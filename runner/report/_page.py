@@ -1,4 +1,4 @@
-"""The comparison as one page: what goes into `page.html`."""
+"""The comparison as one HTML page. This gathers the data that `page.html` shows."""
 
 import math
 from collections import defaultdict
@@ -9,15 +9,16 @@ from typing import Any
 from runner.config.values import map_leaves
 from runner.errors import RunnerError, require
 from runner.report._run import Record, Run
-from runner.report._significance import Significance
 from runner.report._table import Table, cells, reasons
 
-# More would make the page of a large sweep slow to open, and could not be told apart by eye.
+# Limits on a curve's points and on the runs whose outputs are included. They keep the page of a
+# large sweep quick to open.
 _POINTS, _RUNS_WITH_OUTPUTS = 200, 24
+# The keys of a line of `metrics.jsonl` that are not curves.
 _LABELS = ("step", "epoch", "seconds", "kind", "dataset")
 
 
-def as_page(table: Table, significance: Sequence[Significance]) -> str:
+def as_page(table: Table, tests: Sequence[str]) -> str:
     jinja, plotly = require("jinja2", "report"), require("plotly.offline", "report")
     files = resources.files(__package__)
     template = jinja.Template((files / "page.html").read_text("utf-8"), autoescape=True)
@@ -46,7 +47,7 @@ def as_page(table: Table, significance: Sequence[Significance]) -> str:
         rows=rows,
         count=sum(len(row.folders) for row in table.rows),
         remarks=remarks,
-        tests=list(map(str, significance)),
+        tests=tests,
         runs=[
             {
                 "name": run.name,
@@ -89,7 +90,9 @@ def _curves(table: Table, run: Run) -> dict[str, Record]:
     points = defaultdict(list)
     for record in run.records():
         source = {"train": "train", "validation": record.get("dataset")}.get(record["kind"])
-        for name, value in record.items() if source is not None else ():
+        if source is None:
+            continue
+        for name, value in record.items():
             if name not in _LABELS and isinstance(value, int | float):
                 curve = f"{source}: {table.score_name(run, name)}"
                 points[curve].append((record["step"], record["seconds"], value))

@@ -31,7 +31,7 @@ Record = dict[str, Any]
 
 
 class Run:
-    """`entry` is what its sweep knows of it."""
+    """A run as its folder shows it, read without torch. `entry` is its place in a sweep."""
 
     def __init__(self, path: Path, entry: TrialEntry | None = None) -> None:
         self.folder, self.entry, self.name = RunFolder(path), entry, path.name
@@ -70,7 +70,7 @@ class Run:
                 raise ValueError(f"it ends at step {self.last['step']} of {final_step}")
 
     def definition(self, score: str | None) -> int:
-        """Scores of one name can be weighed against each other only if this number is equal."""
+        """The version of a score's formula. Only scores of the same version can be compared."""
         return self._definitions.get(score, 1) if score else 1
 
     @property
@@ -143,7 +143,8 @@ class Run:
         return {
             f"{name}.{key.lower()}": format_value(map_leaves(value, shown))
             for name in sections
-            for key, value in (sections[name].items() if name in used else ())
+            if name in used
+            for key, value in sections[name].items()
         }
 
     def records(self) -> Iterator[Record]:
@@ -160,8 +161,8 @@ class Run:
 
     @cached_property
     def validations(self) -> list[tuple[int, float]]:
-        """Each step at which the main metric chose checkpoints, and its value."""
-        # A resume that made the earlier scores void has scored the kept weights again.
+        """The step and the main metric of each validation that counts for the best weights."""
+        # If a resume changed the validation, the weights kept until then were scored again.
         again = self._records_of("rescoring")
         kept = {x["weights_of"]: _number(x[self.metric]) for x in again if x["step"] >= self._since}
         return sorted((kept | dict(self._scores("validation"))).items())
@@ -190,7 +191,7 @@ class Run:
         }
 
     def outputs(self) -> dict[tuple[str, str], Record]:
-        """What it kept of its outputs, by kind and dataset. Test sets come first."""
+        """The outputs that the run stored, by kind and dataset. Test sets come first."""
         kept = {}
         for path in (self.folder / OUTPUTS).glob("*.json"):
             with _reading(path):
@@ -217,7 +218,7 @@ class Run:
         return [(each["step"], _number(each[self.metric])) for each in records]
 
     def _records_of(self, kind: str) -> list[dict[Any, Any]]:
-        """Those that hold the main metric on the set that chooses checkpoints."""
+        """The records of this kind that hold the main metric of the deciding validation set."""
         # Most lines are of training, and parsing them would take most of the time.
         marker = f'"kind": "{kind}"'.encode()
         return [
@@ -263,7 +264,7 @@ class Unscored:
 
 
 def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[Unscored]]:
-    """Each of these runs, the trials of these sweeps, and those in a folder of either."""
+    """The runs in these folders, each of which is a run, a sweep, or a folder of those."""
     by_path: dict[Path, Run | Unscored] = {}
     for folder in folders:
         if not folder.is_dir():
@@ -276,7 +277,8 @@ def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[Unscored]]:
             by_path.setdefault(run.folder.path.resolve(), run)
     runs = list(by_path.values())
     paths = [run.folder.path.absolute().parts for run in runs]
-    depth = 1  # As few of a path's last names as tell the runs apart.
+    # Name each run by the shortest end of its path that tells all the runs apart.
+    depth = 1
     while len({each[-depth:] for each in paths}) < len(paths):
         depth += 1
     for run, parts in zip(runs, paths, strict=True):
@@ -295,7 +297,7 @@ def _runs_of(folder: Path) -> Iterator[Run | Unscored]:
         return
     except RunnerError as error:
         yield Unscored(RunFolder(folder), None, "damaged", error.diagnostics[0].message)
-        # The trials can be read without the sweep's record. The link is its `best`.
+        # The trials can be read without the sweep's record. The link `best` is skipped.
         trials = (each for each in sorted(folder.iterdir()) if not each.is_symlink())
         yield from map(_read, filter(_has_run_files, trials))
         return

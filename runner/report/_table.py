@@ -51,7 +51,7 @@ class Spread(NamedTuple):
 
 @dataclass
 class Row:
-    """`runs` holds those that could be read, and `reason` says why a row is not healthy."""
+    """One run, or its seeds. `runs` are those that can be read, and `reason` is what went wrong."""
 
     name: str
     folders: list[Path]
@@ -63,7 +63,13 @@ class Row:
 
 
 class Table:
-    """The best row comes first, if all runs have one main metric of one definition."""
+    """The rows of a comparison. If all runs share a main metric, the best row comes first.
+
+    Attributes:
+        settings: The columns of settings, which are those that differ between rows.
+        scores: The columns of validation and test scores.
+        numbers: The scores, followed by the columns of steps and time.
+    """
 
     def __init__(
         self, runs: Sequence[Run], unscored: Sequence[Unscored], group_seeds: bool
@@ -123,7 +129,7 @@ class Table:
             length = {STEPS: run.last["step"], SECONDS: run.last["seconds"]}
             for name, value in (best | tests | length).items():
                 values[name].append(value)
-        # A mean without the seed that diverged would flatter the rest.
+        # Show a mean only if every seed has the value. Leaving out a diverged one would mislead.
         whole = {name: Spread.of(each) for name, each in values.items() if len(each) == len(runs)}
         first, entry = runs[0], runs[0].entry
         return Row(
@@ -143,8 +149,10 @@ class Table:
 
     def _point(self, entry: TrialEntry | None) -> dict[str, str]:
         """The values that a sweep gave to a trial, named as `Run.settings` names them."""
+        if entry is None:
+            return {}
         point = {}
-        for target, text in entry.settings.items() if entry else ():
+        for target, text in entry.settings.items():
             section, _, key = target.rpartition(".")
             is_secret = secrets.is_secret(key, text.strip("\"'"))
             shown = f'"{secrets.HIDDEN}"' if is_secret else self.hide(text)
@@ -179,8 +187,9 @@ def _settings(runs: Sequence[Run]) -> dict[Run, dict[str, str]]:
         alike = defaultdict(set)
         for run, each in settings.items():
             alike[frozenset(item for item in each.items() if item[0] != SEED)].add(contents[run])
-        for run in runs if any(len(each) > 1 for each in alike.values()) else ():
-            settings[run][name] = contents[run]
+        if any(len(each) > 1 for each in alike.values()):
+            for run in runs:
+                settings[run][name] = contents[run]
     return settings
 
 
@@ -190,7 +199,7 @@ def reasons(table: Table) -> list[str]:
 
 
 def cells(table: Table) -> list[list[str]]:
-    """The heading and the rows, for people."""
+    """The heading and the rows as text, with rounded numbers."""
     labels: dict[str, Callable[[Row], str]] = {"run": lambda row: row.name}
     if any(len(row.runs) > 1 for row in table.rows):
         labels["seeds"] = lambda row: str(len(row.folders))
@@ -248,7 +257,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Numbers are whole, with each deviation in a column of its own."""
+    """Numbers are not rounded, and each deviation has a column of its own."""
     heading = ["run", "seeds", "state", *table.settings]
     heading += [each for name in table.numbers for each in (name, f"{name} std")]
     has_reasons = any(row.reason for row in table.rows)
@@ -279,14 +288,14 @@ def as_objects(table: Table) -> list[dict[str, Any]]:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that begins as a formula does."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     text = printable(text)
     is_formula = re.match(r"\s*[=+\-@]", text) and not re.fullmatch(r"-[\d.]+(e[+-]?\d+)?", text)
     return f"'{text}" if is_formula else text
 
 
 def _decimals(table: Table, name: str) -> int:
-    """Four digits of the column's greatest value."""
+    """The decimals that show four digits of the column's greatest value."""
     greatest = max(abs(row.numbers[name].mean) for row in table.rows if name in row.numbers)
     return min(max(3 - math.floor(math.log10(greatest or 1)), 0), 8)
 

@@ -1,4 +1,4 @@
-"""The section `[sweep]`: its keys, and their mistakes."""
+"""The section `[sweep]`: reading it, finding its mistakes, and listing the points of a grid."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +15,11 @@ from runner.errors import Diagnostic, Location, RunnerError, did_you_mean
 SEED = "random_seed"
 MAX_TRIALS = 10_000
 # The values of one trial, as INI text, by "section.key".
-Settings = dict[str, str]
+Point = dict[str, str]
 
 
-def identity(settings: Settings) -> frozenset[tuple[str, str]]:
-    """The same for equal values, whether they are written as 1e-3 or as 0.001."""
+def identity(settings: Point) -> frozenset[tuple[str, str]]:
+    """A key that is equal for equal points, whether a value is written as 1e-3 or as 0.001."""
     return frozenset((target, _canonical(text)) for target, text in settings.items())
 
 
@@ -45,6 +45,7 @@ def _are_seeds(value: Any) -> bool:
     return _is_count(value) or (is_list and len(set(value)) == len(value) > 0)
 
 
+# For each key: a test of its value, and the words for what it must be.
 _COUNT = _is_count, f"a whole number from 1 to {MAX_TRIALS:,}"
 _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "output": (_is_text, "the path of a folder, in quotes"),
@@ -58,11 +59,14 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "cluster": (lambda value: value in ("slurm", "local"), '"slurm" or "local"'),
     "cluster_options": (_is_table, 'submitit\'s options, such as {"timeout_min": 600}'),
 }
+# The keys that have no effect without another key.
 _NEEDS = {"trials": "search", "prune": "search", "storage": "search", "cluster_options": "cluster"}
 
 
 @dataclass
 class Declaration:
+    """The checked keys of `[sweep]`. A "target" is the name of a setting, such as "adam.lr"."""
+
     section: Section
     output: str | None = None
     grid: dict[str, list[Any]] = field(default_factory=dict)
@@ -98,14 +102,14 @@ class Declaration:
             raise RunnerError(mistakes)
         return declared
 
-    def points(self) -> list[Settings]:
-        """The grid's, each with every seed. All have their first seed before any has its second."""
+    def points(self) -> list[Point]:
+        """Each point of the grid with each seed. All get their first seed before any its second."""
         choices = list(map(self.choices, self.grid))
         grid = [dict(zip(self.grid, each, strict=True)) for each in product(*choices)]
         return [point | seed for seed in self._seeds() for point in grid]
 
     def choices(self, target: str) -> list[str]:
-        """A setting's values as INI text. A number keeps its spelling, which a string may show."""
+        """A setting's values as INI text. Numbers keep their spelling, as a name may show them."""
         key, table = ("search", self.search) if self.search else ("grid", self.grid)
         entry, place = self.section.entry(key), list(table).index(target)
         assert entry is not None
@@ -115,7 +119,7 @@ class Declaration:
         ]
 
     def require_no_secret(self, document: Document) -> None:
-        """The values of these keys are written to the sweep's record and to its job scripts."""
+        """Refuse a secret in the keys that are copied to the sweep's record and job scripts."""
         withheld = withhold_secrets(document).sections[self.section.name]
         hints = dict.fromkeys(["grid", "search"], "vary a variable that holds the rest of the text")
         hints["cluster_options"] = "put it in the environment, which the jobs inherit"
@@ -127,7 +131,7 @@ class Declaration:
                     raise RunnerError([Diagnostic(message, place, hints[key.lower()])])
 
     def require_unset(self, overridden: Iterable[str]) -> None:
-        """A point's value would replace the override without a word."""
+        """Refuse an override of a varied setting, which each point would silently replace."""
         names = set(map(_normal, overridden))
         for target in [*self.grid, *self.search, *[SEED] * bool(self.seeds)]:
             if _normal(target) in names:
@@ -144,10 +148,11 @@ class Declaration:
         return self.place(key, list(table).index(target), *item)
 
     def place(self, key: str, *index: int) -> Location:
+        """Where a key of the section is written, or the item at `index` within its value."""
         entry = self.section.entry(key)
         return self.section.location if entry is None else entry.locate(index)
 
-    def _seeds(self) -> list[Settings]:
+    def _seeds(self) -> list[Point]:
         seeds = range(1, self.seeds + 1) if isinstance(self.seeds, int) else self.seeds
         return [{}] if seeds is None else [{SEED: str(seed)} for seed in seeds]
 
@@ -173,6 +178,7 @@ class Declaration:
             yield Diagnostic(message, self.place("grid"), "a search tries fewer")
 
     def _fault(self, target: str, values: Any) -> str | None:
+        """What is wrong with a setting's values, if anything, as the end of a sentence."""
         name = _normal(target)
         if list(map(_normal, self.search or self.grid)).count(name) > 1:
             return "is named twice"

@@ -23,19 +23,23 @@ _SEARCH_JOBS = 4
 # submitit would end a job after 5 minutes, or 2 on this machine.
 _DEFAULT_OPTIONS = {"timeout_min": 24 * 60}
 _MOST_REQUEUES = 1000
-# The longest time between two questions to Slurm about its jobs.
+# Slurm is asked about its jobs at least this often.
 _ASKING_SECONDS = 60
 _COMMAND_VARIABLE = "RUNNER_TRIAL_COMMAND"
 _ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "PREEMPTED", "COMPLETING")
 
 
 class Job(Protocol):
-    """A trial at work. `name` lets a later sweep find it again, if it can outlive this one."""
+    """A trial that has been started.
+
+    Attributes:
+        name: The id by which a later sweep finds the job, if it can outlive this sweep.
+        error: Why it failed, if its log cannot say.
+        is_preempted: The cluster stopped it, so it may be started again. A person's stop is final.
+    """
 
     name: str | None
-    # Why it failed, where its log cannot say.
     error: str | None
-    # Whether it was a cluster that stopped it, and not a person who wants it to stay stopped.
     is_preempted: bool
 
     def status(self) -> int | None:
@@ -45,7 +49,9 @@ class Job(Protocol):
         """Ask it to save and end."""
 
 
-class Process:
+class LocalJob:
+    """A trial as a child process. It saves and ends when its standard input is closed."""
+
     name: str | None = None
     error: str | None = None
     is_preempted = False
@@ -58,7 +64,7 @@ class Process:
                 stdout=file,
                 stderr=file,
                 env={TRIAL_VARIABLE: "[]", **os.environ, **variables},
-                start_new_session=True,  # Ctrl-C reaches the sweep alone, which tells its trials.
+                start_new_session=True,  # Ctrl-C goes only to the sweep, which stops its trials.
             )
 
     def status(self) -> int | None:
@@ -78,8 +84,11 @@ class Process:
         return status
 
 
-class Machine:
-    """`jobs` is how many trials run at once: by default one for each GPU, or else one."""
+class LocalLauncher:
+    """Starts trials on this machine, and shares out its cores and GPUs among them.
+
+    `jobs` trials run at once: by default one for each GPU, or else one.
+    """
 
     def __init__(self, jobs: int | None, trials: int, known_secrets: Sequence[str]) -> None:
         self._secrets = known_secrets
@@ -88,7 +97,7 @@ class Machine:
         self._gpus = listed.split(",")[:count] if listed else list(map(str, range(count)))
         self.jobs = min(jobs or count or 1, trials)
         self._threads = max(1, torch.get_num_threads() // self.jobs)
-        self._slots: list[Process | None] = [None] * self.jobs
+        self._slots: list[LocalJob | None] = [None] * self.jobs
 
     def start(self, command: Sequence[str], log: Path) -> Job:
         slot = next(n for n, job in enumerate(self._slots) if not job or job.status() is not None)
@@ -96,15 +105,17 @@ class Machine:
         variables[TRIAL_VARIABLE] = json.dumps(self._secrets)
         if self._gpus:
             variables["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]
-        self._slots[slot] = job = Process(command, log, variables)
+        self._slots[slot] = job = LocalJob(command, log, variables)
         return job
 
     def find(self, name: str) -> Job | None:
-        """Its processes end with their sweep."""
+        """Local trials end with their sweep, so there is never one to find."""
         return None
 
 
-class Cluster:
+class ClusterLauncher:
+    """Submits trials through submitit, with at most `jobs` of them queued or running at once."""
+
     def __init__(
         self, declared: Declaration, folder: Path, trials: int, known_secrets: Sequence[str]
     ) -> None:
@@ -165,7 +176,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 def _slurm_watcher() -> Any:
     class Watcher(require("submitit.slurm.slurm", "slurm").SlurmInfoWatcher):  # type: ignore[misc]
-        """submitit's own takes a job that is suspended, or whose node is booting, for ended."""
+        """submitit's watcher, but it knows that a suspended or starting job has not ended."""
 
         def is_done(self, job_id: str, mode: str = "standard") -> bool:
             return super().is_done(job_id, mode) and self.get_state(job_id, "cache") not in _ALIVE
@@ -174,12 +185,14 @@ def _slurm_watcher() -> Any:
 
 
 class _ClusterJob:
+    """A trial as a job of submitit."""
+
     def __init__(self, job: Any) -> None:
         self._job, self._stopped = job, False
         self.name: str | None = str(job.job_id)
         self.error: str | None = None
         self.is_preempted = False
-        # The number of the answer from Slurm that first showed the job as pre-empted.
+        # How often Slurm had been asked when it first showed the job as pre-empted.
         self._preempted_at: int | None = None
 
     def status(self) -> int | None:
@@ -190,7 +203,7 @@ class _ClusterJob:
         if not job.done():
             if not self._stays_preempted():
                 return None
-            # Should Slurm queue it again after all, two jobs would compete for one trial.
+            # Cancel it, or Slurm might still requeue it beside the new job for the same trial.
             job.cancel(check=False)
             self.is_preempted = True
             return STOPPED
@@ -207,7 +220,7 @@ class _ClusterJob:
         self._stopped = True
 
     def _stays_preempted(self) -> bool:
-        """A job that Slurm queues again passes through this state, and any other ends in it."""
+        """Whether two answers in a row say "PREEMPTED". A requeued job leaves that state."""
         if self._job.state != "PREEMPTED":
             self._preempted_at = None
             return False
@@ -217,12 +230,12 @@ class _ClusterJob:
 
 
 def _stop_mark(paths: Any) -> Path:
-    """The file by which a job says that it has left no result because it was told to stop."""
+    """A job leaves this file in place of a result when it was told to stop."""
     return paths.result_pickle.with_suffix(".stopped")
 
 
 class _Training:
-    """What a job runs. Without a `command`, it finds one in its environment."""
+    """The callable that a cluster's job runs. A `command` of None is read from the environment."""
 
     def __init__(self, command: Sequence[str] | None, log: Path) -> None:
         self._command, self._log = command, log
@@ -233,7 +246,7 @@ class _Training:
         inherited = json.loads(os.environ.pop(_COMMAND_VARIABLE, "null"))
         if (command := self._command or inherited) is None:
             raise RunnerError("an override holds a secret, so jobs must inherit the environment")
-        self._process = Process(command, self._log, {})
+        self._process = LocalJob(command, self._log, {})
         # Slurm announces a pre-emption with SIGTERM, which submitit's own handler ignores.
         signal.signal(signal.SIGTERM, lambda *_: self._process.stop())
         if (status := self._process.wait()) == STOPPED:

@@ -8,7 +8,7 @@ from typing import Any
 from runner.config.printing import format_value
 from runner.errors import Diagnostic, RunnerError, require
 from runner.run_folder.sweep import STUDY, TrialEntry
-from runner.sweep._declaration import Declaration, Settings, identity
+from runner.sweep._declaration import Declaration, Point, identity
 from runner.sweep._trials import Goal
 
 # No trial is pruned until this many have finished.
@@ -28,14 +28,16 @@ def _quietly() -> Iterator[Any]:
         optuna.logging.set_verbosity(level)
 
 
-def random_points(declared: Declaration, count: int) -> Iterator[Settings]:
-    """Points that belong to no study."""
+def random_points(declared: Declaration, count: int) -> Iterator[Point]:
+    """Random points of the search space, for checking it before a study is opened."""
     with _quietly() as optuna:
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     return (_draw(study.ask(), declared) for _ in range(count))
 
 
 class Search:
+    """A sweep's Optuna study. It is stored, so that a resumed sweep keeps what it has learnt."""
+
     def __init__(
         self, declared: Declaration, folder: Path, goal: Goal, entries: Sequence[TrialEntry]
     ) -> None:
@@ -58,11 +60,11 @@ class Search:
             message = "this storage does not hold the sweep's earlier trials"
             raise RunnerError([Diagnostic(message, declared.place("storage"))])
         for trial in self._study.get_trials(states=[self._states.RUNNING]):
-            if trial.number not in known:  # A kill came between asking for it and recording it.
+            if trial.number not in known:  # The sweep was killed before it recorded this trial.
                 self._tell(trial.number, state=self._states.FAIL)
 
-    def ask(self, tried: Sequence[Settings]) -> tuple[int, Settings] | None:
-        """A trial's number and a point that is new, unless none turns up."""
+    def ask(self, tried: Sequence[Point]) -> tuple[int, Point] | None:
+        """A point that has not been tried, and its number in the study. None if none is found."""
         known = set(map(identity, tried))
         for _ in range(_DRAWS):
             trial = self._study.ask()
@@ -79,7 +81,7 @@ class Search:
         return None
 
     def should_prune(self, entry: TrialEntry, scores: Sequence[float]) -> bool:
-        """Validations are compared by their number, since a step need not be the same work."""
+        """Trials are compared at their Nth validation, as their steps may differ in size."""
         study = self._storage.get_study_id_from_name(self._study.study_name)
         id_ = self._storage.get_trial_id_from_study_id_trial_number(study, entry.number)
         stored = self._storage.get_trial(id_)
@@ -99,7 +101,7 @@ class Search:
             self._tell(entry.number, state=self._states.PRUNED if pruned else self._states.FAIL)
 
     def _name(self, folder: Path, definition: int) -> str:
-        """Scores of two definitions cannot be weighed against each other, so each has a study."""
+        """The study's name. Each definition of the metric has its own, as their scores differ."""
         name = str(folder.resolve()) if self._declared.storage else "sweep"
         return name if definition == 1 else f"{name}-definition-{definition}"
 
@@ -122,7 +124,7 @@ class Search:
     def _open(self, folder: Path) -> Any:
         storages = self._optuna.storages
         if self._declared.storage is None:
-            # The sweep's own lock is held, so this one is a killed sweep's.
+            # This process holds the sweep's folder, so any lock here was left by a killed sweep.
             (folder / f"{STUDY}.lock").unlink(missing_ok=True)
             return storages.JournalStorage(storages.journal.JournalFileBackend(str(folder / STUDY)))
         try:
@@ -132,7 +134,7 @@ class Search:
             raise RunnerError([Diagnostic(message, self._declared.place("storage"))]) from None
 
 
-def _draw(trial: Any, declared: Declaration) -> Settings:
+def _draw(trial: Any, declared: Declaration) -> Point:
     settings = {}
     for target, space in declared.search.items():
         if isinstance(space, list):
@@ -142,6 +144,6 @@ def _draw(trial: Any, declared: Declaration) -> Settings:
             settings[target] = str(trial.suggest_int(target, *space[:2], log=len(space) > 2))
         else:
             value = trial.suggest_float(target, *space[:2], log=len(space) > 2)
-            # Four digits are as good, and can be read in a table.
+            # Round to four digits, which are enough and can be read in a table.
             settings[target] = repr(float(min(max(float(f"{value:.4g}"), space[0]), space[1])))
     return settings

@@ -23,10 +23,10 @@ from runner.run_folder.sweep import BEST, SweepFolder, TrialEntry
 from runner.source import SWEEP, Changes, sweep_section
 from runner.storage import why_unwritable
 from runner.sweep._declaration import SEED, Declaration, identity
-from runner.sweep._launchers import Cluster, Machine
+from runner.sweep._launchers import ClusterLauncher, LocalLauncher
 from runner.sweep._scheduling import Scheduler, new_entry
 from runner.sweep._search import Search, random_points
-from runner.sweep._trials import Base, Goal, label
+from runner.sweep._trials import Goal, TrialTemplate, label
 from runner.training.signals import Interrupted
 
 # A search is refused if none of so many random points passes its check.
@@ -86,7 +86,9 @@ class Sweep:
         overrides = [each for each in overrides if not re.match(rf"\s*{SWEEP}\s*\.", each)]
         fixed = [*overrides, *(f"vars.{each}" for each in variables)]
         self._declared.require_unset(each.partition("=")[0] for each in fixed)
-        self._base = Base(ini, overrides, variables, variants, is_strict(strict), self._declared)
+        self._template = TrialTemplate(
+            ini, overrides, variables, variants, is_strict(strict), self._declared
+        )
         self._folder = SweepFolder(self._declared.output or _default_output(document))
         self._uses_time = document.uses_time(SWEEP if self._declared.output else "main", "output")
         self._console = Console(quiet)
@@ -103,7 +105,7 @@ class Sweep:
         _, warnings = self._check(wanted, self._pending(wanted))
         if self._declared.cluster:
             with tempfile.TemporaryDirectory() as unused:
-                Cluster(self._declared, Path(unused), 1, self._secrets)
+                ClusterLauncher(self._declared, Path(unused), 1, self._secrets)
         return warnings
 
     def run(self, resume: bool = False) -> list[Trial]:
@@ -115,16 +117,16 @@ class Sweep:
         Raises:
             Interrupted: Ctrl-C or a signal stopped the sweep or a trial, which can be resumed.
         """
-        self._admit(resume)
+        self._require_usable_folder(resume)
         declared, entries = self._declared, self._folder.read()
         before, wanted = self._folder.read(), self._wanted(entries)
         count = declared.trials if declared.search else len(declared.points())
         pending = self._pending(wanted)
         goal, warnings = self._check(wanted, pending)
-        place = (
-            Cluster(declared, self.folder / "jobs", count, self._secrets)
+        launcher = (
+            ClusterLauncher(declared, self.folder / "jobs", count, self._secrets)
             if declared.cluster
-            else Machine(declared.jobs, count, self._secrets)
+            else LocalLauncher(declared.jobs, count, self._secrets)
         )
         for warning in warnings:
             self._console.show(warning)
@@ -133,18 +135,20 @@ class Sweep:
                 raise RunnerError(f"another process has changed the sweep in '{self.folder}'")
             done = len(wanted) - len(pending)
             self._console.say(
-                f"{count} trials in {self.folder}, {place.jobs} at a time"
+                f"{count} trials in {self.folder}, {launcher.jobs} at a time"
                 + f"; {done} ended earlier" * bool(done)
             )
             self._folder.write(entries)
             search = Search(declared, self.folder, goal, entries) if declared.search else None
-            Scheduler(self._base, self._folder, entries, place, search, self._console).run(pending)
+            Scheduler(self._template, self._folder, entries, launcher, search, self._console).run(
+                pending
+            )
             self._link_best(entries)
         if left := ", ".join(each.name for each in wanted if each.state == "waiting"):
             raise Interrupted(f"The sweep has not finished {left}; --resume goes on from there.")
         return list(map(self._trial, wanted))
 
-    def _admit(self, resume: bool) -> None:
+    def _require_usable_folder(self, resume: bool) -> None:
         folder = self.folder
         if cause := why_unwritable(str(folder), folder=True):
             raise RunnerError(f"cannot write '{folder}': {cause}")
@@ -176,57 +180,59 @@ class Sweep:
         return list(filter(self._has_work, wanted))
 
     def _has_work(self, entry: TrialEntry) -> bool:
-        """A finished trial has, if it is to be longer or its folder is gone."""
+        """A finished trial runs again only if its configuration changed or its folder is gone."""
         if entry.state != "finished":
             return entry.state == "waiting" or not self._declared.search
-        is_same = entry.experiment == self._base.fingerprint(entry.settings)
+        is_same = entry.experiment == self._template.fingerprint(entry.settings)
         return not (is_same and RunFolder(self.folder / entry.name).holds_run)
 
     def _check(
         self, wanted: list[TrialEntry], pending: list[TrialEntry]
     ) -> tuple[Goal, list[Diagnostic]]:
-        """What a search aims at, and the warnings."""
+        """Check each distinct point once. Returns what a search optimises, and the warnings."""
         goal, warnings = self._probe() if self._declared.search else (Goal(), [])
-        names, points = {each.name for each in pending}, set(map(_point, pending))
+        names, points = {each.name for each in pending}, set(map(_without_seed, pending))
         done = [each for each in wanted if each.state == "finished" and each.name not in names]
-        # These show whether the data or the code has changed since they ran.
-        witnesses = {_point(x): x for x in done if x is done[0] or _point(x) in points}
+        # Some finished trials are checked too, to see whether the data or code has changed since.
+        finished = {_without_seed(x): x for x in done if x is done[0] or _without_seed(x) in points}
         distinct: dict[object, TrialEntry] = {}
-        for entry in *pending, *witnesses.values():
-            # Another seed changes no check, but each run that has begun has its own past.
+        for entry in *pending, *finished.values():
+            # Seeds share a check, but a run that has begun is compared with its own record.
             has_begun = RunFolder(self.folder / entry.name).is_resumable
-            distinct.setdefault(entry.name if has_begun else _point(entry), entry)
-        seeds = {identity(each.settings) - _point(each): each for each in pending}
+            distinct.setdefault(entry.name if has_begun else _without_seed(entry), entry)
+        seeds = {identity(each.settings) - _without_seed(each): each for each in pending}
         for entry in *distinct.values(), *seeds.values():
-            self._base.check_text(entry.settings, self.folder / entry.name)
+            self._template.check_text(entry.settings, self.folder / entry.name)
         for entry in distinct.values():
-            warnings += self._base.check(entry.settings, self.folder / entry.name)[1]
+            warnings += self._template.check(entry.settings, self.folder / entry.name)[1]
         return goal, list({(x.message, x.hint): x for x in warnings}.values())
 
     def _probe(self) -> tuple[Goal, list[Diagnostic]]:
+        """Check random points of a search until one passes."""
         failures = []
         for settings in random_points(self._declared, _PROBES):
             try:
-                return self._base.check(settings, self.folder / "probe")
+                return self._template.check(settings, self.folder / "probe")
             except RunnerError as error:
                 failures.append(error)
         raise failures[0]
 
     def _link_best(self, entries: list[TrialEntry]) -> None:
-        """The point whose seeds have the best mean, and the best of those."""
+        """Link `best` to the best seed of the point whose seeds have the best mean."""
         by_definition: dict[int, Any] = defaultdict(lambda: defaultdict(list))
         for entry in entries:
             path = self.folder / entry.name
             if entry.state == "finished" and RunFolder(path).holds_run and (run := Run(path)).best:
                 merit = run.best[1] if run.maximise else -run.best[1]
-                by_definition[run.definition(run.metric)][_point(entry)].append((merit, entry))
+                by_point = by_definition[run.definition(run.metric)]
+                by_point[_without_seed(entry)].append((merit, entry))
         if by_definition:
-            # Scores of an earlier definition cannot be weighed against those of the latest.
+            # Scores of different definitions cannot be compared, so only the latest counts.
             points = by_definition[max(by_definition)]
             seeds = max(points.values(), key=lambda each: fmean(merit for merit, _ in each))
             _, best = max(seeds, key=lambda each: each[0])
             link, winner = self.folder / BEST, f"{best.name}: {label(best.settings)}"
-            if link.exists() and not link.is_symlink():  # As after a copy that followed links.
+            if link.exists() and not link.is_symlink():  # Copying can turn a link into a folder.
                 self._console.say(f"warning: {link} is no link, and stays; the best is {winner}")
                 return
             link.unlink(missing_ok=True)
@@ -240,7 +246,7 @@ class Sweep:
         return Trial(path, settings, entry.state, best and best[1], entry.error)
 
 
-def _point(entry: TrialEntry) -> frozenset[tuple[str, str]]:
+def _without_seed(entry: TrialEntry) -> frozenset[tuple[str, str]]:
     return frozenset(each for each in identity(entry.settings) if each[0].split(".")[-1] != SEED)
 
 
@@ -251,7 +257,7 @@ def _default_output(document: Document) -> str:
 
 
 def _texts(changes: Changes) -> list[str]:
-    """Trials are other processes, so Python values travel as the INI would write them."""
+    """Overrides as INI text, which is how they reach the trials' processes."""
     if not isinstance(changes, Mapping):
         return [changes] if isinstance(changes, str) else list(changes)
 

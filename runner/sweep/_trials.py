@@ -23,7 +23,7 @@ from runner.run_folder.record import moved_values, rehomed
 from runner.settings import Main
 from runner.source import ExperimentSource
 from runner.storage import digest
-from runner.sweep._declaration import Declaration, Settings
+from runner.sweep._declaration import Declaration, Point
 from runner.training.record import changes_since_start
 from runner.workers import Workers
 
@@ -37,12 +37,14 @@ class Goal(NamedTuple):
     definition: int = 1
 
 
-def label(settings: Settings) -> str:
+def label(settings: Point) -> str:
     return ", ".join(f"{target}={text}" for target, text in settings.items())
 
 
 @dataclass(frozen=True)
-class Base:
+class TrialTemplate:
+    """The INI and the overrides that all trials share. A point makes a trial of them."""
+
     ini: Path
     overrides: Sequence[str]
     variables: Sequence[str]
@@ -50,26 +52,26 @@ class Base:
     strict: bool
     declared: Declaration
 
-    def command(self, settings: Settings, folder: Path) -> list[str]:
+    def command(self, settings: Point, folder: Path) -> list[str]:
         flags = [f"--set={each}" for each in self._changes(settings, folder)]
         flags += [f"--variant={each}" for each in self.variants]
         flags += ["--strict"] * self.strict
         return [sys.executable, "-m", "runner", "train", "--resume", *flags, "--", str(self.ini)]
 
-    def fingerprint(self, settings: Settings) -> str:
-        """It is the same wherever the sweep's folder is, and whatever its secrets are."""
+    def fingerprint(self, settings: Point) -> str:
+        """A digest of a trial's configuration. Its folder and its secrets do not affect it."""
         document = self._read(self._changes(settings, Path("trial")))
         return digest(withhold_secrets(document).sections)
 
-    def check_text(self, settings: Settings, folder: Path) -> None:
-        """What shows without building anything, which takes milliseconds."""
+    def check_text(self, settings: Point, folder: Path) -> None:
+        """Find the mistakes that show without building anything. This takes milliseconds."""
         with self._blaming(settings):
             builder = Builder(self._source(settings, folder).read())
             builder.check(CompatibleMain)
             builder.raise_errors(self.strict)
 
-    def check(self, settings: Settings, folder: Path) -> tuple[Goal, list[Diagnostic]]:
-        """All that training would check. Gives what the trial aims at, and its warnings."""
+    def check(self, settings: Point, folder: Path) -> tuple[Goal, list[Diagnostic]]:
+        """Check all that training would. Returns what the trial optimises, and its warnings."""
         source, run = self._source(settings, folder), RunFolder(folder)
         with self._blaming(settings):
             document = source.read_for_training(Workers(), resume=True)
@@ -89,7 +91,7 @@ class Base:
 
     @contextmanager
     def _on_the_cpu(self, document: Document) -> Iterator[None]:
-        """Keep a check off the GPU, which is the trials' to use and may be on another node."""
+        """Check on the CPU. The GPU belongs to the trials, and may be on another node."""
         main = document.sections.get("main")
         if main is None or not self._gets_a_gpu(given := main.entry("device")):
             yield
@@ -103,7 +105,7 @@ class Base:
             main.entries = entries
 
     def _gets_a_gpu(self, device: Entry | None) -> bool:
-        """Whether a trial may run on one. Any other device is left for the check to judge."""
+        """Whether the trial may run on a GPU. A bad device name is left for the check to report."""
         if device is None or device.value == "auto":
             return True
         if not (gpu := re.fullmatch(r"cuda(?::(\d+))?", str(device.value))):
@@ -114,7 +116,7 @@ class Base:
             raise RunnerError([Diagnostic(message, device.locate(), hint)])
         return self.declared.cluster == "slurm" or torch.cuda.device_count() > 0
 
-    def _source(self, settings: Settings, folder: Path) -> ExperimentSource:
+    def _source(self, settings: Point, folder: Path) -> ExperimentSource:
         return ExperimentSource(self.ini, self._changes(settings, folder), variants=self.variants)
 
     def _read(self, changes: Sequence[str]) -> Document:
@@ -122,14 +124,15 @@ class Base:
         document.sections.pop("sweep", None)
         return document
 
-    def _changes(self, settings: Settings, folder: Path) -> list[str]:
-        # As overrides, the variables come before the point's values, which then win.
+    def _changes(self, settings: Point, folder: Path) -> list[str]:
+        # Later overrides win, so the point's values come last.
         changes = [*self.overrides, *(f"vars.{each}" for each in self.variables)]
         changes += [f"{target}={text}" for target, text in settings.items()]
         return [*changes, *_own_files(self._read(changes), folder)]
 
     @contextmanager
-    def _blaming(self, settings: Settings) -> Iterator[None]:
+    def _blaming(self, settings: Point) -> Iterator[None]:
+        """Add to any error the point at which it arose."""
         try:
             yield
         except RunnerError as error:
@@ -137,8 +140,8 @@ class Base:
             note = Note(f"in the trial with {label(settings)}")
             raise RunnerError([replace(d, notes=(*d.notes, note)) for d in placed]) from error
 
-    def _placed(self, diagnostic: Diagnostic, settings: Settings) -> Diagnostic:
-        """A point's values arrive as overrides, but were written in the sweep's declaration."""
+    def _placed(self, diagnostic: Diagnostic, settings: Point) -> Diagnostic:
+        """Move a location from the override that carried a value to its place in `[sweep]`."""
         first = len(self.overrides) + len(self.variables) + 1
         lines = dict(enumerate(settings.items(), first))
 
@@ -153,7 +156,7 @@ class Base:
 
 
 def _own_files(document: Document, folder: Path) -> Iterator[str]:
-    """Overrides that move all that a run writes into its folder, or trials would share files."""
+    """Overrides that move each file a trial writes into its folder, so that none is shared."""
     yield f"output={format_value(folder)}"
     home = document.output
 
@@ -166,7 +169,7 @@ def _own_files(document: Document, folder: Path) -> Iterator[str]:
 
 
 def _shortenings(run: RunFolder, main: Main) -> Iterator[Problem]:
-    """A finished trial would stay as long as it is, and compete with shorter ones."""
+    """Refuse to lower a finished trial's limits: it would then compete with shorter trials."""
     earlier = run.manifest.get("finished", {}).get("limits", ())
     for key, was in zip(("epochs", "max_steps"), earlier, strict=False):
         if (now := getattr(main, key)) is not None and (was is None or now < was):

@@ -15,7 +15,7 @@ from runner import Experiment
 from runner.cli import main
 from runner.errors import RunnerError
 from runner.report import compare
-from runner.report._significance import bootstrap
+from runner.report._comparison import bootstrap
 from runner.run_folder.layout import RunFolder
 from runner.run_folder.sweep import SweepFolder, TrialEntry
 

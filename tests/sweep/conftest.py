@@ -37,6 +37,6 @@ def started(monkeypatch):
     """The trials that have been started, each as a fork of the test."""
     jobs = []
     monkeypatch.setattr(
-        _launchers, "Process", lambda *given: jobs.append(Forked(*given)) or jobs[-1]
+        _launchers, "LocalJob", lambda *given: jobs.append(Forked(*given)) or jobs[-1]
     )
     return jobs

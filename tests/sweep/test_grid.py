@@ -12,7 +12,7 @@ from runner.errors import RunnerError
 from runner.run_folder.layout import RunFolder
 from runner.run_folder.sweep import SweepFolder
 from runner.sweep import Sweep
-from runner.sweep._launchers import Machine
+from runner.sweep._launchers import LocalLauncher
 from tests.support import distance
 
 SHORT = ["max_steps=6", "evaluation=[]"]
@@ -165,7 +165,7 @@ def test_trials_share_out_cores_and_gpus(project, started, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: 8)
-        machine = Machine(None, 5, [])
+        machine = LocalLauncher(None, 5, [])
     jobs = [machine.start([*"...", "check", "exp.ini"], Path(f"{n}.log")) for n in range(2)]
     for job in jobs:
         job.stop()
