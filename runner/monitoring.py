@@ -1,4 +1,4 @@
-"""Looking inside a model: channels of numbers, and debug messages."""
+"""Looking inside a model: `record` logs numbers during training, and `debug` prints messages."""
 
 import os
 import sys
@@ -14,69 +14,6 @@ from torch import Tensor
 from runner.config.diagnostics import printable
 
 __all__ = ["debug", "debug_enabled", "is_recording", "print_tensor", "record"]
-
-
-# A channel's name, total and count, which may still be on a device.
-ChannelValue = tuple[str, Tensor, Tensor | int]
-
-
-class Recorder:
-    """What one step writes. The `taken` names count as written already."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.muted = False
-        self._entries: list[ChannelValue] = []
-        # How often each name was written: by earlier trainers, in this one's passes, in this pass.
-        self._earlier = Counter(taken)
-        self._most: Counter[str] = Counter()
-        self._now: Counter[str] = Counter()
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Collect what is written during one trainer's turn."""
-        token = _RECORDER.set(self)
-        try:
-            yield
-        finally:
-            _RECORDER.reset(token)
-            self._earlier += self._most | self._now
-            self._most, self._now = Counter(), Counter()
-
-    def restart_numbering(self) -> None:
-        self._most, self._now = self._most | self._now, Counter()
-
-    def add(self, name: str, total: Tensor, count: Tensor | int) -> None:
-        repeats = self._earlier[name] + self._now[name]
-        self._now[name] += 1
-        self._entries.append((f"{name}[{repeats}]" if repeats else name, total, count))
-
-    def entries(self) -> list[ChannelValue]:
-        return self._entries
-
-
-_RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-
-
-@contextmanager
-def not_recording() -> Iterator[None]:
-    token = _RECORDER.set(None)
-    try:
-        yield
-    finally:
-        _RECORDER.reset(token)
-
-
-def begin_pass(training: bool) -> None:
-    """Another batch of one update writes the same channels, and an evaluation writes none."""
-    if not torch.compiler.is_compiling() and (recorder := _RECORDER.get()) is not None:
-        recorder.restart_numbering()
-        recorder.muted = not training
-
-
-def is_recording() -> bool:
-    """Whether `record` would keep a value, so that a costly one need not be computed in vain."""
-    recorder = _RECORDER.get()
-    return recorder is not None and not recorder.muted
 
 
 def record(name: str, value: Tensor | float, mask: Tensor | None = None) -> None:
@@ -107,8 +44,83 @@ def record(name: str, value: Tensor | float, mask: Tensor | None = None) -> None
     recorder.add(name, values.where(counted, 0.0).sum(), counted.sum())
 
 
+def is_recording() -> bool:
+    """Whether `record` would keep a value now. Ask before computing a costly one."""
+    recorder = _RECORDER.get()
+    return recorder is not None and not recorder.muted
+
+
+# One value written to a channel: the channel's name, a sum, and how many numbers the sum has. The
+# tensors may still be on a GPU.
+ChannelValue = tuple[str, Tensor, Tensor | int]
+
+
+class Recorder:
+    """Collects what `record` is given during one training step.
+
+    A name that is written again within a forward pass, or by a later trainer, gets a number, as in
+    `name[1]`. The names in `taken` are treated as already written.
+    """
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.muted = False
+        self._entries: list[ChannelValue] = []
+        # How often each name was written: by earlier trainers, at most in any finished pass of this
+        # trainer, and in the current pass.
+        self._earlier = Counter(taken)
+        self._most: Counter[str] = Counter()
+        self._now: Counter[str] = Counter()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Collect what is written during one trainer's turn."""
+        token = _RECORDER.set(self)
+        try:
+            yield
+        finally:
+            _RECORDER.reset(token)
+            self._earlier += self._most | self._now
+            self._most, self._now = Counter(), Counter()
+
+    def restart_numbering(self) -> None:
+        self._most, self._now = self._most | self._now, Counter()
+
+    def add(self, name: str, total: Tensor, count: Tensor | int) -> None:
+        repeats = self._earlier[name] + self._now[name]
+        self._now[name] += 1
+        self._entries.append((f"{name}[{repeats}]" if repeats else name, total, count))
+
+    def entries(self) -> list[ChannelValue]:
+        return self._entries
+
+
+# This is a ContextVar because `record` may be called from anywhere in a user's model, where no
+# argument of ours reaches.
+_RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextmanager
+def not_recording() -> Iterator[None]:
+    token = _RECORDER.set(None)
+    try:
+        yield
+    finally:
+        _RECORDER.reset(token)
+
+
+def begin_pass(training: bool) -> None:
+    """Tell the recorder that a forward pass begins.
+
+    Each batch of an accumulated update writes to the same channels, so the numbering of repeated
+    names starts again. A pass in evaluation mode records nothing.
+    """
+    if not torch.compiler.is_compiling() and (recorder := _RECORDER.get()) is not None:
+        recorder.restart_numbering()
+        recorder.muted = not training
+
+
 def _switches(environment: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """The patterns of the labels that are on, and of those that are off even so."""
+    """Read from the environment the patterns of debug labels to show, and of those to hide."""
 
     def words(variable: str) -> list[str]:
         return environment.get(variable, "").replace(",", " ").split()

@@ -1,4 +1,4 @@
-"""Layers and tensor functions that know nothing of experiments. The fast paths live here."""
+"""Layers and tensor functions that know nothing of experiments. `_cpu` has the CPU tricks."""
 
 from runner.nn._attention import Remembered, TransformerAttention, attend
 from runner.nn._cpu import Dropout, Packing, additive_energies, int8_levels, tanh, top_scores

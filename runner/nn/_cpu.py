@@ -1,7 +1,12 @@
-"""The tricks that make training and search fast on a CPU. Each is tested against plain torch."""
+"""The tricks that make training and search fast on a CPU.
 
+Each section begins with why its trick is faster. The sections can be read in any order, and each is
+tested against plain torch.
+"""
+
+import warnings
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,37 +16,19 @@ from torch.autograd.function import once_differentiable
 
 from runner.nn._tensors import compute_dtype
 
-# oneDNN compiles and keeps a kernel for each shape it meets, so row counts are rounded up.
-ROW_MULTIPLE = 64
-
-# Below this many elements, `bernoulli_` costs too little to matter.
-_FEW_FOR_DROPOUT = 8192
-# How many places in the noise a mask may begin at, and how long it may be.
-_STARTS = 1 << 20
-_LONGEST = 1 << 22
-
-# Below this many elements, the further calls cost more than they save.
-_FEW_FOR_TANH = 1 << 14
-
-# With fewer elements inside the tanh, the further calls cost more than they save.
-_FEW_FOR_ENERGIES = 1 << 16
-
-# On a CPU, the maximum of a block is ten times as fast for each number as `topk` or `argmax`.
-_BLOCK = 64
-# Below this many scores, the further operators cost more than they save.
-_FEW_FOR_TOP = 1 << 15
-
-# From rows [count, inputs] to [count, outputs].
+# A linear layer as a function, from rows [count, inputs] to [count, outputs].
 Product = Callable[[Tensor], Tensor]
 
-# A smaller matrix does not repay the compiling of oneDNN's kernels.
-_FEWEST_PACKED = 1 << 16
-# oneDNN chooses its layout for a number of rows. Any other number then works too.
-_USUAL_ROWS = 128
-# oneDNN is quick only with unsigned inputs, so their zero is here.
-_ZERO = 128
-# Rounding takes six passes, so it goes by pieces of this many numbers, which stay in the cache.
-_CACHED = 1 << 18
+
+def is_eager_cpu(tensor: Tensor) -> bool:
+    """Whether the tricks apply: the tensor is on a CPU, and torch is not compiling or exporting."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+# Padding. Dense layers do less work when they see only the real positions of a batch.
+
+# oneDNN compiles and keeps a kernel for each shape it meets, so row counts are rounded up to this.
+ROW_MULTIPLE = 64
 
 
 class Packing:
@@ -52,15 +39,15 @@ class Packing:
     """
 
     def __init__(self, mask: Tensor, full: bool = False) -> None:
-        """`full` promises that there is no padding, which leaves nothing to do."""
+        """Pass `full=True` if the mask is known to have no padding, so nothing has to move."""
         self.mask, self._full = mask, full
         self._moves: tuple[_Move, _Move] | None = None
-        # Counting positions would make a GPU wait, and it has less to gain.
-        eager_cpu = mask.is_cpu and not torch.compiler.is_compiling()
-        if eager_cpu and not full and mask.numel() > ROW_MULTIPLE:
+        # A GPU keeps its padding: it has less to gain, and counting would make it wait.
+        if is_eager_cpu(mask) and not full and mask.numel() > ROW_MULTIPLE:
             flat = mask.reshape(-1)
             real = flat.nonzero()[:, 0]
-            filler = torch.arange(len(real), max(len(real), 1) + -max(len(real), 1) % ROW_MULTIPLE)
+            count = max(len(real), 1)
+            filler = torch.arange(len(real), count + -count % ROW_MULTIPLE)
             self._moves = (
                 _Move(torch.cat([real, torch.zeros_like(filler)]), filler),
                 _Move((flat.cumsum(0) - 1).clamp_(min=0), (~flat).nonzero()[:, 0]),
@@ -75,12 +62,14 @@ class Packing:
         return padded if self._full or self._moves else padded.masked_fill(~self.mask[..., None], 0)
 
     def spread(self, rows: Tensor) -> Tensor:
-        """As `unpack`, where any finite numbers will do for padding."""
+        """Like `unpack`, but cheaper: padding may hold any finite numbers."""
         moved = _gather(rows, *reversed(self._moves)) if self._moves else rows
         return moved.unflatten(0, self.mask.shape)
 
 
 class _Move(NamedTuple):
+    """Takes the rows at `sources`, and then zeroes the result's rows at `blanks`."""
+
     sources: Tensor
     blanks: Tensor
 
@@ -89,12 +78,12 @@ class _Move(NamedTuple):
 
 
 def _gather(rows: Tensor, move: _Move, opposite: _Move) -> Tensor:
-    # Torch 2.11 compiles `_Gather` to a wrong gradient.
+    # Torch 2.11, which is supported, compiles `_Gather` to a wrong gradient.
     return move(rows) if torch.compiler.is_compiling() else _Gather.apply(rows, move, opposite)
 
 
 class _Gather(torch.autograd.Function):
-    """No row is used twice, so the gradient is the opposite move and needs no `index_add`."""
+    """A move whose gradient is the opposite move, which is faster than autograd's `index_add`."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, move: _Move, opposite: _Move) -> Tensor:
@@ -106,46 +95,62 @@ class _Gather(torch.autograd.Function):
         return ctx.opposite(gradient), None, None
 
 
-class Dropout(nn.Dropout):
-    """`torch.nn.Dropout`, whose masks on a CPU are random stretches of noise that is drawn once.
+# Dropout. Drawing a random number for each element is slow on a CPU, and slicing noise that was
+# drawn once costs almost nothing.
 
-    Torch's seed chooses them. The elements of a mask are independent, as usual.
+# Below this many elements, torch's own dropout is fast enough.
+_FEW_FOR_DROPOUT = 8192
+# A slice of the noise begins at one of this many places, and is at most this long.
+_NOISE_STARTS, _LONGEST_SLICE = 1 << 20, 1 << 22
+
+
+class Dropout(nn.Dropout):
+    """`torch.nn.Dropout`, but faster on a CPU, where a mask is a slice of noise drawn once.
+
+    Torch's seed chooses where the slice begins. The elements of a mask are independent, as usual.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return input
-        if not input.is_cpu or torch.compiler.is_compiling():
+        if not is_eager_cpu(input) or input.numel() < _FEW_FOR_DROPOUT or self.p > 0.99:
             return super().forward(input)
-        if input.numel() < _FEW_FOR_DROPOUT or self.p > 0.99:
-            return super().forward(input)
-        return input * _mask(input, self.p)
+        return input * _dropout_mask(input, self.p)
 
 
-def _mask(like: Tensor, probability: float) -> Tensor:
+def _dropout_mask(like: Tensor, probability: float) -> Tensor:
     noise, size = _noise(probability, like.dtype), like.numel()
-    starts = torch.randint(_STARTS, (-(-size // _LONGEST),)).tolist()
-    pieces = [noise[at : at + min(_LONGEST, size - n * _LONGEST)] for n, at in enumerate(starts)]
+    lengths = [min(_LONGEST_SLICE, size - done) for done in range(0, size, _LONGEST_SLICE)]
+    starts = torch.randint(_NOISE_STARTS, (len(lengths),)).tolist()
+    pieces = [noise[at : at + length] for at, length in zip(starts, lengths, strict=True)]
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(like.shape)
 
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _noise(probability: float, dtype: torch.dtype) -> Tensor:
-    kept = np.random.default_rng(0).random(_STARTS + _LONGEST, np.float32) >= probability
+    kept = (
+        np.random.default_rng(0).random(_NOISE_STARTS + _LONGEST_SLICE, np.float32) >= probability
+    )
     return torch.from_numpy(kept).to(dtype).div_(1 - probability)
+
+
+# Tanh. Torch's sigmoid is vectorised for every CPU, while its tanh comes from Intel's library and
+# is slow on others. So tanh(x) is computed as 2 sigmoid(2x) - 1.
+
+# Below these numbers of elements, the extra calls cost more than they save.
+_FEW_FOR_TANH, _FEW_FOR_ENERGIES = 1 << 14, 1 << 16
 
 
 def tanh(values: Tensor) -> Tensor:
     """`torch.tanh`, to within 1e-6. For float32 on an AMD CPU it is three times as fast."""
-    eager_cpu = values.is_cpu and not torch.compiler.is_compiling()
-    if eager_cpu and values.dtype == torch.float32 and values.numel() >= _FEW_FOR_TANH:
+    if is_eager_cpu(values) and values.dtype == torch.float32 and values.numel() >= _FEW_FOR_TANH:
         return _TanhViaSigmoid.apply(values)
     return values.tanh()
 
 
 class _TanhViaSigmoid(torch.autograd.Function):
-    """Torch leaves tanh to Intel's library, and has a vectorised sigmoid of its own."""
+    """Tanh computed from the sigmoid, with tanh's own gradient."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
@@ -166,15 +171,14 @@ def additive_energies(keys: Tensor, queries: Tensor, weight: Tensor) -> Tensor:
         queries: [batch, queries, size].
         weight: [1, size].
     """
-    eager_cpu = keys.is_cpu and not torch.compiler.is_compiling()
-    if not eager_cpu or keys.numel() * queries.shape[1] < _FEW_FOR_ENERGIES:
+    if not is_eager_cpu(keys) or keys.numel() * queries.shape[1] < _FEW_FOR_ENERGIES:
         return nn.functional.linear((keys[:, None] + queries[:, :, None]).tanh_(), weight)[..., 0]
     dtype = compute_dtype(keys)
     return _EnergiesViaSigmoid.apply(keys.to(dtype), queries.to(dtype), weight.to(dtype))
 
 
 class _EnergiesViaSigmoid(torch.autograd.Function):
-    """tanh(x) = 2 sigmoid(2x) - 1 is quicker, and its factors can go on the small tensors."""
+    """Energies from the sigmoid. The factors of 2 go on the small tensors, not on every pair."""
 
     @staticmethod
     def forward(ctx: Any, keys: Tensor, queries: Tensor, weight: Tensor) -> Tensor:
@@ -193,50 +197,35 @@ class _EnergiesViaSigmoid(torch.autograd.Function):
         return to_keys, to_queries, to_weight
 
 
-def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` greatest of each row of [rows, choices], in falling order, and their indices.
-
-    With a `count` of 1, the first of equal scores wins.
-    """
-    rows, choices = scores.shape
-    whole = choices // _BLOCK
-    if not scores.is_cpu or scores.numel() < _FEW_FOR_TOP or whole < 4 * count:
-        return _plainly(scores, count)
-    # Each of the greatest is in one of the blocks with the greatest maxima, or after the last.
-    blocks = scores[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK))
-    _, best = _plainly(blocks.amax(dim=2), count)
-    indices = (best[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
-    if choices % _BLOCK:
-        indices = torch.cat([indices, torch.arange(whole * _BLOCK, choices).expand(rows, -1)], 1)
-    values, places = _plainly(scores.gather(1, indices), count)
-    return values, indices.gather(1, places)
-
-
-def _plainly(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    values, indices = scores.max(dim=1, keepdim=True) if count == 1 else scores.topk(count, dim=1)
-    return values, indices
+# Recurrent steps. Autograd would compute a weight's gradient with a small product at each step.
+# One large product over all steps is faster, and loses less to rounding.
 
 
 class ReusedLinear:
-    """For one pass, of at most `steps` calls, each on inputs [rows, size].
+    """A linear layer that is called up to `steps` times on [rows, size] before one backward pass.
 
-    The weight is cast once. Its gradient is one product over all steps, where autograd would
-    make one for each step and add them up in the reduced precision.
+    It casts the weight once, and keeps each call's inputs for the weight's gradient.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor, rows: int, steps: int) -> None:
         self._weight = weight.detach().to(compute_dtype(weight))
         self._inputs: list[Tensor] = []
-        self._biases = _Biases.apply(weight, bias.to(self._weight.dtype), rows, steps, self._inputs)
+        self._biases = _StepBiases.apply(
+            weight, bias.to(self._weight.dtype), rows, steps, self._inputs
+        )
 
     def __call__(self, inputs: Tensor) -> Tensor:
         bias, inputs = self._biases[len(self._inputs)], inputs.to(self._weight.dtype)
         self._inputs.append(inputs.detach())
-        return _Step.apply(inputs, self._weight, bias)
+        return _StepProduct.apply(inputs, self._weight, bias)
 
 
-class _Biases(torch.autograd.Function):
-    """A bias [rows, outputs] for each step. Their gradients are those of the steps' results."""
+class _StepBiases(torch.autograd.Function):
+    """Gives each step its own view of the bias, [rows, outputs].
+
+    The gradient of a step's bias equals that of its result. So `backward` gets the gradients of all
+    steps together, and computes the weight's from them in one product.
+    """
 
     @staticmethod
     def forward(
@@ -253,8 +242,8 @@ class _Biases(torch.autograd.Function):
         return to_weight, outer.sum(dim=0), None, None, None
 
 
-class _Step(torch.autograd.Function):
-    """As `addmm`, but a second derivative, which would miss the weight, is an error."""
+class _StepProduct(torch.autograd.Function):
+    """`addmm` that refuses a second derivative, which would leave out the weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -268,8 +257,218 @@ class _Step(torch.autograd.Function):
         return gradient @ weight if ctx.needs_input_grad[0] else None, None, gradient
 
 
+def lstm_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """An LSTM's new hidden and cell states, from its four gates' inputs, [rows, 4 * size]."""
+    write, keep, candidate, show = gates.chunk(4, dim=1)
+    cell = torch.addcmul(keep.sigmoid() * cell, write.sigmoid(), tanh(candidate))
+    return show.sigmoid() * tanh(cell), cell
+
+
+def gru_step(from_input: Tensor, from_state: Tensor, hidden: Tensor) -> Tensor:
+    """A GRU's new state, from the projections of its input and state, each [rows, 3 * size]."""
+    sizes = [2 * hidden.shape[1], hidden.shape[1]]
+    (gates, new), (state_gates, old) = from_input.split(sizes, 1), from_state.split(sizes, 1)
+    reset, keep = (gates + state_gates).sigmoid_().chunk(2, dim=1)
+    return torch.lerp(tanh(torch.addcmul(new, reset, old)), hidden, keep)
+
+
+# Attention in reduced precision. Torch's fused kernel is up to seven times slower in bfloat16 than
+# plain matrix products.
+
+# Beyond this many keys the fused kernel is used anyway, since it never holds all the weights.
+_LONGEST_PLAIN = 512
+# A softmax along rows shorter than this cannot fill a vector register. It is four times faster
+# with that axis moved to the front.
+_VECTOR_LANES = 32
+
+
+def prefers_plain_attention(keys: Tensor) -> bool:
+    return keys.is_cpu and keys.dtype != torch.float32 and keys.shape[2] <= _LONGEST_PLAIN
+
+
+def plain_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float
+) -> Tensor:
+    energies = (queries.contiguous() @ keys.contiguous().mT).mul_(keys.shape[3] ** -0.5)
+    if mask is not None:
+        energies += torch.where(mask, 0.0, -torch.inf).to(energies.dtype)
+    if keys.shape[2] < _VECTOR_LANES:
+        weights = energies.movedim(3, 0).softmax(dim=0).movedim(0, 3).contiguous()
+    else:
+        weights = energies.softmax(dim=3)
+    return (nn.functional.dropout(weights, dropout) if dropout else weights) @ values
+
+
+# Attention in a search. A beam reorders its rows at every step, which would copy all the keys and
+# values so far. Here they stay in a pool where they were written, and only their indices move.
+
+# A pool that must grow makes room for at least this many more steps.
+_STEPS_AHEAD = 15
+# Torch's softmax is five times slower on short rows, so they are padded if there are many.
+_SHORTEST_SOFTMAX, _FEWEST_PADDED = 16, 128
+
+
+class _Pool:
+    """Keys and values, [2, heads, slots, size / heads]. A slot is never overwritten."""
+
+    def __init__(self, joined: Tensor, heads: int) -> None:
+        dtype = torch.promote_types(joined.dtype, torch.float32)
+        self.entries = joined.new_empty(2, heads, 0, joined.shape[2] // (2 * heads), dtype=dtype)
+        self._used = 0
+
+    def add(self, joined: Tensor) -> Tensor:
+        """Store keys and values [batch, time, 2 * size], and return their slots [batch, time]."""
+        (batch, time, _), (_, heads, room, width) = joined.shape, self.entries.shape
+        start, self._used = self._used, self._used + batch * time
+        if self._used > room:
+            # An encoder's keys are added once and need no spare room. A second addition means that
+            # a decoder is adding at every step.
+            spare = max(start, batch * _STEPS_AHEAD) if start else 0
+            old = self.entries
+            self.entries = old.new_empty(2, heads, self._used + spare, width)
+            self.entries[:, :, :start] = old[:, :, :start]
+        added = joined.reshape(-1, 2, heads, width).permute(1, 2, 0, 3)
+        self.entries.narrow(2, start, batch * time).copy_(added)
+        return torch.arange(start, self._used).view(batch, time)
+
+
+class PooledKeysValues(NamedTuple):
+    """Keys and values in a pool. A search selects rows of `slots` and `offsets` only.
+
+    Attributes:
+        pool: The keys and values. It is no tensor, so `map_tensors` leaves it alone.
+        slots: [batch, time]; where each position is in the pool.
+        offsets: [batch, 1, time]; -inf for the keys that are hidden, and else 0.
+    """
+
+    pool: _Pool
+    slots: Tensor
+    offsets: Tensor | None = None
+
+    @classmethod
+    def of(cls, joined: Tensor, heads: int, mask: Tensor | None = None) -> "PooledKeysValues":
+        """Start a pool from keys and values [batch, time, 2 * size] and a mask as for `attend`."""
+        pool = _Pool(joined, heads)
+        slots = pool.add(joined)
+        if mask is None:
+            return cls(pool, slots)
+        return cls(pool, slots, torch.where(mask[:, 0], 0.0, -torch.inf).to(pool.entries))
+
+    def extended(self, joined: Tensor) -> "PooledKeysValues":
+        """These keys and values, followed by those of one more position, [batch, 1, 2 * size]."""
+        return PooledKeysValues(self.pool, torch.cat([self.slots, self.pool.add(joined)], dim=1))
+
+    def gathered(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The keys, values and mask as `attend` takes them."""
+        entries = self.pool.entries.index_select(2, self.slots.flatten()).to(dtype)
+        keys, values = entries.unflatten(2, self.slots.shape).transpose(1, 2)
+        return keys, values, None if self.offsets is None else self.offsets[:, None] == 0
+
+    def attend(self, queries: Tensor) -> Tensor:
+        """Contexts for one position, [rows, 1, size]. Consecutive rows may share their keys."""
+        _, heads, room, width = self.pool.entries.shape
+        keys, values = self.pool.entries.view(2, -1, width).unbind()
+        (batch, time), count = self.slots.shape, queries.shape[0] * heads
+        # Each head of each row reads its own `time` keys of the pool. A sparse matrix lists those
+        # pairs, and `sampled_addmm` computes the products for them alone.
+        own_heads = _heads_of_rows(count // batch, heads)
+        columns = self.slots.unsqueeze(1).add(own_heads, alpha=room).view(-1)
+        starts = torch.arange(0, count * time + 1, time)
+        if self.offsets is None:
+            offsets = keys.new_zeros(count * time)
+        else:
+            offsets = self.offsets.expand(-1, count // batch, -1).contiguous().view(-1)
+        _silence_sparse_warning()
+        pattern = torch.sparse_csr_tensor(
+            starts, columns, offsets, (count, heads * room), check_invariants=False
+        )
+        queries = queries.to(keys.dtype).reshape(count, width)
+        energies = torch.sparse.sampled_addmm(pattern, queries, keys.T, alpha=width**-0.5)
+        weights = _padded_softmax(energies.values().view(count, time)).reshape(-1)
+        contexts = nn.functional.embedding_bag(
+            columns,
+            values,
+            starts,
+            mode="sum",
+            per_sample_weights=weights,
+            include_last_offset=True,
+        )
+        return contexts.view(-1, 1, heads * width)
+
+
+def can_pool(tensor: Tensor) -> bool:
+    """Whether to use a pool. It passes no gradient, and on a GPU copying the keys is faster."""
+    return not torch.is_grad_enabled() and is_eager_cpu(tensor)
+
+
+@cache
+def _heads_of_rows(count: int, heads: int) -> Tensor:
+    return (torch.arange(count, device="cpu") % heads)[:, None]
+
+
+def _padded_softmax(energies: Tensor) -> Tensor:
+    rows, time = energies.shape
+    if time >= _SHORTEST_SOFTMAX or rows < _FEWEST_PADDED:
+        return energies.softmax(dim=1)
+    padded = nn.functional.pad(energies, (0, _SHORTEST_SOFTMAX - time), value=-torch.inf)
+    return padded.softmax(dim=1)[:, :time]
+
+
+@cache
+def _silence_sparse_warning() -> None:
+    """Use up torch's one-time warning that sparse tensors are in beta; no user can act on it."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), check_invariants=False)
+
+
+# The best tokens. Taking the maximum of a block of scores is ten times as fast for each score as
+# `topk` or `argmax`, so those look only inside the blocks with the greatest maxima.
+
+_BLOCK = 64
+# Below this many scores, the extra calls cost more than they save.
+_FEW_FOR_TOP = 1 << 15
+
+
+def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` greatest of each row of [rows, choices], in falling order, and their indices.
+
+    With a `count` of 1, the first of equal scores wins.
+    """
+    rows, choices = scores.shape
+    whole = choices // _BLOCK
+    if not scores.is_cpu or scores.numel() < _FEW_FOR_TOP or whole < 4 * count:
+        return _plain_top_scores(scores, count)
+    # The best scores lie in the blocks with the greatest maxima, or in the partial block at the
+    # end.
+    blocks = scores[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK))
+    _, best = _plain_top_scores(blocks.amax(dim=2), count)
+    indices = (best[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
+    if choices % _BLOCK:
+        indices = torch.cat([indices, torch.arange(whole * _BLOCK, choices).expand(rows, -1)], 1)
+    values, places = _plain_top_scores(scores.gather(1, indices), count)
+    return values, indices.gather(1, places)
+
+
+def _plain_top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    values, indices = scores.max(dim=1, keepdim=True) if count == 1 else scores.topk(count, dim=1)
+    return values, indices
+
+
+# Fixed weights. oneDNN rearranges a matrix for its kernels at every call. In inference that can be
+# done once, and rounding the matrix to 8 bits also lets each instruction multiply more numbers.
+
+# For a matrix with fewer elements, compiling oneDNN's kernels costs more than it saves.
+_FEWEST_PACKED = 1 << 16
+# oneDNN chooses its layout for this many rows of input. Any other number works too.
+_USUAL_ROWS = 128
+# oneDNN is fast only with unsigned 8-bit inputs, so this value stands for zero.
+_ZERO = 128
+# Rounding reads its input six times, so it works on pieces of this size, which stay in the cache.
+_CACHED = 1 << 18
+
+
 def float_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
-    """A linear layer in this type: with oneDNN's layout where that works, else plainly."""
+    """A linear layer in `dtype`, with its weight in oneDNN's layout where that helps."""
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     if weight.is_cpu and weight.numel() >= _FEWEST_PACKED and _can_pack(dtype):
         return _packed_product(weight, bias)
@@ -286,30 +485,26 @@ def int8_product(weight: Tensor, bias: Tensor | None) -> Product:
 
 @cache
 def int8_levels() -> int | None:
-    """The greatest weight that this CPU multiplies exactly, or None if it cannot use int8."""
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return None
-    # Without VNNI, pairs of products are summed in 16 bits, which only 7-bit weights cannot fill.
-    ones = torch.ones(64, 64, dtype=torch.float32, device="cpu")
-    working = (
-        levels
-        for levels in (127, 63)
-        if _works(lambda levels=levels: _int8_product(ones, None, levels), ones)  # type: ignore[misc]
-    )
-    return next(working, None)
+    """The greatest integer weight that this CPU multiplies exactly; None if it cannot use int8."""
+    # A CPU without VNNI sums pairs of products in 16 bits, which overflows unless weights have 7.
+    for levels in 127, 63:
+        if _works(partial(_int8_product, levels=levels), torch.float32):
+            return levels
+    return None
 
 
 @cache
 def _can_pack(dtype: torch.dtype) -> bool:
+    return _works(_packed_product, dtype)
+
+
+def _works(prepare: Callable[[Tensor, None], Product], dtype: torch.dtype) -> bool:
+    """Try a kind of product on a matrix of ones, since its operators are private to torch."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
     ones = torch.ones(64, 64, dtype=dtype, device="cpu")
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and _works(lambda: _packed_product(ones, None), ones)
-
-
-def _works(prepare: Callable[[], Product], ones: Tensor) -> bool:
-    """The operators are private to torch, so each is tried before it is trusted."""
     try:
-        return bool(((prepare()(ones) - len(ones)).abs() < 0.01).all())
+        return bool(((prepare(ones, None)(ones) - len(ones)).abs() < 0.01).all())
     except (AttributeError, RuntimeError, TypeError):
         return False
 
@@ -322,7 +517,7 @@ def _packed_product(weight: Tensor, bias: Tensor | None) -> Product:
         rows = rows if rows.dtype == dtype else rows.to(dtype)
         return multiply(rows.contiguous(), packed, bias, "none", [], "")
 
-    return _in_few_shapes(product)
+    return _with_padded_rows(product)
 
 
 def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
@@ -331,10 +526,10 @@ def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
     packed = torch.ops.onednn.qlinear_prepack(whole, [_USUAL_ROWS, weight.shape[1]])
     steps = peaks[:, 0] / levels
     matrix = packed, steps, torch.zeros_like(steps, dtype=torch.long)
-    # No bias, no scale or zero of the output, float32, and no activation.
+    # The operator's last arguments: no bias, an unscaled float32 output, and no activation.
     ending: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
     multiply = torch.ops.onednn.qlinear_pointwise.default
-    # A cast cuts off the fraction, so the half makes it round.
+    # A cast drops the fraction, so adding a half first makes it round.
     shift = weight.new_tensor(_ZERO + 0.5)
 
     def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -354,27 +549,27 @@ def _int8_product(weight: Tensor, bias: Tensor | None, levels: int) -> Product:
             return outputs.mul_(peaks)
         return torch.addcmul(bias, outputs, peaks, out=outputs)
 
-    return _in_few_shapes(product)
+    return _with_padded_rows(product)
 
 
 def _peaks(rows: Tensor) -> Tensor:
     return rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30)
 
 
-def _in_few_shapes(product: Product) -> Product:
-    """Round the number of rows up, since oneDNN takes a millisecond to compile for each."""
+def _with_padded_rows(product: Product) -> Product:
+    """Pad the input to one of a few row counts, since oneDNN compiles for 1 ms for each new one."""
 
     def padded(rows: Tensor) -> Tensor:
         count = rows.shape[0]
-        sources = _repeating_the_last(count)
+        sources = _padded_row_indices(count)
         return product(rows) if sources is None else product(rows.index_select(0, sources))[:count]
 
     return padded
 
 
 @lru_cache(16)
-def _repeating_the_last(count: int) -> Tensor | None:
-    """Indices that fill up to a power of two, or to a multiple of a growing step."""
+def _padded_row_indices(count: int) -> Tensor | None:
+    """Indices that repeat the last row up to the next round count; None if `count` is round."""
     power = 1 << (count - 1).bit_length()
     step = power if count <= 16 else 16 if count <= 64 else max(32, power // 16)
     missing = -count % step

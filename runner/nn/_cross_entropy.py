@@ -7,10 +7,11 @@ from torch import Tensor
 
 from runner.nn._tensors import compute_dtype
 
-# Logits computed at a time: what fits a CPU's cache, or what keeps a GPU busy.
+# How many logits are computed at a time: as many as fit a CPU's cache, or keep a GPU busy.
 _CPU_LOGITS = 1 << 21
 _GPU_LOGITS = 1 << 27
-# Rounding errors grow with the root of this, to 0.5% in bfloat16.
+# How many products are summed in reduced precision before the sum moves to float32. The rounding
+# error grows with the square root of this, and is 0.5% in bfloat16.
 _NARROW_TERMS = 8
 
 
@@ -34,13 +35,13 @@ def projected_cross_entropy(
     """
     dtype = compute_dtype(hidden)
     with torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False):
-        return _Chunked.apply(
+        return _ChunkedCrossEntropy.apply(
             hidden, weight, bias, targets, scales, label_smoothing, dtype, torch.is_grad_enabled()
         )
 
 
-class _Chunked(torch.autograd.Function):
-    """The gradients are computed with the loss, while each chunk's logits are at hand."""
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Computes the gradients in `forward`, while each chunk's logits exist. `to_x` is that of x."""
 
     @staticmethod
     def forward(
@@ -58,9 +59,9 @@ class _Chunked(torch.autograd.Function):
         classes = len(weight)
         rows, matrix, scales = hidden.to(dtype), weight.to(dtype), scales.to(exact)[:, None]
         offset = None if bias is None else bias.to(dtype)
-        # The scales go on the narrow side of each product, which saves a pass.
+        # Scale the rows, not the much larger logits, which saves a pass over the logits.
         scaled_rows = rows * scales
-        # Smoothing sees only the mean logit, which needs no pass over the logits.
+        # The smoothing term needs only the mean logit, which the mean row of weights gives.
         mean_row, row_sum = weight.mean(dim=0).to(exact), scaled_rows.sum(dim=0)
         total = -smoothing * (row_sum @ mean_row)
         if bias is not None and smoothing:
@@ -96,7 +97,7 @@ class _Chunked(torch.autograd.Function):
 
 
 class _ProductSum:
-    """A sum of matrix products. A few at a time add up in their own type, which saves passes."""
+    """A sum of matrix products, converted to float32 only every few terms to save time."""
 
     def __init__(self, start: Tensor) -> None:
         self._wide = start
@@ -118,16 +119,17 @@ class _ProductSum:
 def _losses_and_errors(
     logits: Tensor, wanted: Tensor, smoothing: float, exact: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss and its gradient, but for the share of both that smoothing spreads."""
-    # Probabilities stay as narrow as the logits, but float16 would flush most of them to zero.
+    """Each row's loss and its gradient by the logits. The caller adds smoothing's uniform part."""
+    # Probabilities keep the logits' type, except float16, which would round most of them to zero.
     errors = logits.softmax(dim=1, dtype=exact if logits.dtype == torch.float16 else None)
-    # On a CPU, `scatter` would widen all of a narrow tensor.
+    # Use indexing: on a CPU, `scatter` would convert the whole tensor to float32.
     places = torch.arange(len(logits), device=logits.device)[:, None], wanted
     own = logits[places].to(exact)
-    # The normaliser is read off the likeliest class, so one exponential serves both passes.
+    # The log of the softmax's denominator is the greatest logit minus the log of its probability,
+    # so no second exponential is needed.
     greatest = logits.amax(dim=1, keepdim=True).to(exact)
     normaliser = greatest - errors.amax(dim=1, keepdim=True).to(exact).log()
-    # A probability near 1 has lost its last digits, which the sum of the others still has.
+    # A probability near 1 has lost its last digits, so compute it from the sum of the others.
     errors[places] = errors.new_zeros(())
     others = errors.sum(dim=1, keepdim=True).to(exact)
     normaliser = torch.where(others < 0.5, own - (-others).log1p(), normaliser)

@@ -16,7 +16,7 @@ from torch import Tensor
 Function = Callable[..., Any]
 Dtypes = torch.dtype | Sequence[torch.dtype]
 
-# An operator's arguments cannot be functions, so it is given the key of one.
+# A torch operator cannot take a function as an argument, so it takes a key into this table.
 _OPS: "weakref.WeakValueDictionary[str, NumpyOp]" = weakref.WeakValueDictionary()
 
 
@@ -40,7 +40,10 @@ def as_op(
 
 
 class NumpyOp:
-    """What `as_op` makes. It pickles if its functions do, or if it is a module's global."""
+    """A NumPy function that takes and gives tensors; `as_op` makes one.
+
+    It can be pickled if its functions can, or if it is a global of a module.
+    """
 
     def __init__(
         self,
@@ -53,9 +56,10 @@ class NumpyOp:
         functools.update_wrapper(self, function, updated=())
         self._name: str = getattr(function, "__qualname__", None) or repr(function)
         self._function, self._infer_shape, self._gradient = function, infer_shape, gradient
-        self._inputs, self._outputs = self._declared(inputs), self._declared(outputs)
+        self._inputs, self._outputs = self._checked_dtypes(inputs), self._checked_dtypes(outputs)
         self._gives_one = isinstance(outputs, torch.dtype)
-        # Random, since compiled graphs are cached on disk and the function may since have changed.
+        # The key is random because torch caches compiled graphs on disk, and the function may have
+        # changed since a graph was cached.
         self._key = uuid.uuid4().hex
         _OPS[self._key] = self
         _define_operators()
@@ -80,14 +84,15 @@ class NumpyOp:
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # As a decorator we have taken the function's name, so pickle cannot find it there.
+        # A decorated function's name now refers to this object, so pickle cannot find the function.
+        # Pickle this object by that name instead.
         with suppress(KeyError, AttributeError):
             if operator.attrgetter(self._name)(sys.modules[self.__module__]) is self:
                 return self._name
         outputs = self._outputs[0] if self._gives_one else self._outputs
         return NumpyOp, (self._function, self._inputs, outputs, self._infer_shape, self._gradient)
 
-    def _declared(self, dtypes: Dtypes) -> list[torch.dtype]:
+    def _checked_dtypes(self, dtypes: Dtypes) -> list[torch.dtype]:
         listed = list(dtypes) if isinstance(dtypes, list | tuple) else [dtypes]
         if not listed or not all(isinstance(each, torch.dtype) for each in listed):
             raise TypeError(f"{self._name} needs dtypes such as torch.float32, not {dtypes}")
@@ -102,7 +107,9 @@ class NumpyOp:
 
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
         given = self._function(*map(_as_array, inputs))
-        arrays = [given] if self._gives_one else _several(given, len(self._outputs), self._name)
+        arrays = (
+            [given] if self._gives_one else _require_tuple(given, len(self._outputs), self._name)
+        )
         results = [
             _as_tensor(array, dtype, inputs[0].device, self._name)
             for array, dtype in zip(arrays, self._outputs, strict=True)
@@ -117,7 +124,7 @@ class NumpyOp:
         what = f"the gradient of {self._name}"
         given = self._gradient(*map(_as_array, inputs + gradients))
         alone = len(inputs) == 1 and not isinstance(given, list | tuple)
-        arrays = [given] if alone else _several(given, len(inputs), what)
+        arrays = [given] if alone else _require_tuple(given, len(inputs), what)
         results = []
         for array, like in zip(arrays, inputs, strict=True):
             if array is None or not (like.is_floating_point() or like.is_complex()):
@@ -130,7 +137,7 @@ class NumpyOp:
 
 @functools.cache
 def _define_operators() -> None:
-    """On first use, since `import runner.nn` should not pay for it."""
+    """Register the two torch operators. This waits for first use, to keep importing fast."""
 
     @torch.library.custom_op("runner::numpy_call", mutates_args=())
     def call(key: str, inputs: list[Tensor]) -> list[Tensor]:
@@ -165,6 +172,7 @@ def _define_operators() -> None:
 
 
 def _generality(dtype: torch.dtype) -> int:
+    """Ranks bool < integer < float < complex. Converting downwards would lose information."""
     return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
@@ -183,7 +191,7 @@ def _as_tensor(array: Any, dtype: torch.dtype, device: torch.device, what: str) 
     return tensor.to(device, dtype)
 
 
-def _several(given: Any, count: int, what: str) -> Sequence[Any]:
+def _require_tuple(given: Any, count: int, what: str) -> Sequence[Any]:
     if not isinstance(given, list | tuple) or len(given) != count:
         raise TypeError(f"{what} must give a tuple of {count}")
     return given

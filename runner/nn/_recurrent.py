@@ -1,6 +1,5 @@
 """GRUs and LSTMs on padded batches, in one call or a step at a time."""
 
-from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any, Literal
@@ -9,18 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from runner.nn._cpu import ReusedLinear, tanh
+from runner.nn._cpu import Product, ReusedLinear, gru_step, lstm_step
 from runner.nn._layers import has_hooks, linear
 from runner.nn._tensors import compute_dtype, lengths_of, map_tensors
 
 Cell = Literal["GRU", "LSTM", "NematusGRU"]
 Direction = Literal["bidirectional", "forward", "backward"]
 
-_Map = Callable[[Tensor], Tensor]
-
 
 def recurrent_cell(cell: Cell, input_size: int, size: int) -> nn.GRU | nn.LSTM:
-    """One batch-first layer, with orthogonal recurrent weights. Both GRUs are torch's."""
+    """Make one batch-first torch layer, with orthogonal recurrent weights.
+
+    "GRU" and "NematusGRU" both give `torch.nn.GRU`.
+    """
     layer = (nn.LSTM if cell == "LSTM" else nn.GRU)(input_size, size, batch_first=True)
     weights = {name: weight.detach() for name, weight in layer.named_parameters()}
     for gate in weights["weight_ih_l0"].split(size):
@@ -42,13 +42,17 @@ def run_layer(layer: nn.RNNBase, inputs: Tensor | PackedSequence, *state: Any) -
         with torch.autocast("cuda", enabled=False):
             return layer(inputs.float(), *map_tensors(Tensor.float, state))
     if values.is_cpu and isinstance(layer, nn.LSTM):
-        # Torch asks whether oneDNN has a kernel for the input's type, not for autocast's.
+        # Cast first: torch chooses oneDNN's kernel by the input's type, and fails if autocast then
+        # picks a type that has no kernel.
         inputs = inputs.to(compute_dtype(values))
     return layer(inputs, *state)
 
 
 def guard_recurrent_layers(model: nn.Module) -> None:
-    """Keep cuDNN from float16 in the layers that a user's module calls without `run_layer`."""
+    """Make the model's recurrent layers run in float32 under bfloat16 autocast on a GPU.
+
+    `run_layer` does the same, but a user's module calls its layers directly.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             vars(layer)["forward"] = MethodType(_guarded_forward, layer)
@@ -58,12 +62,12 @@ def _guarded_forward(layer: nn.RNNBase, *arguments: Any, **options: Any) -> Any:
     forward = type(layer).forward
     if not torch.is_autocast_enabled("cuda") or torch.get_autocast_dtype("cuda") != torch.bfloat16:
         return forward(layer, *arguments, **options)
-    arguments, options = map_tensors(_widened, (arguments, options))
+    arguments, options = map_tensors(_as_float32, (arguments, options))
     with torch.autocast("cuda", enabled=False):
         return forward(layer, *arguments, **options)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _as_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
@@ -88,31 +92,37 @@ class RecurrentLayer(nn.Module):
         states, finals = [], []
         if self.ahead is not None:
             states.append(run_layer(self.ahead, inputs)[0])
-            finals.append(_at(states[-1], last))
+            finals.append(_at_positions(states[-1], last))
         if self.back is not None:
             mirrored = torch.where(positions < lengths, last - positions, positions)
-            states.append(_at(run_layer(self.back, _at(inputs, mirrored))[0], mirrored))
+            states.append(
+                _at_positions(run_layer(self.back, _at_positions(inputs, mirrored))[0], mirrored)
+            )
             finals.append(states[-1][:, :1])
         return torch.cat(states, 2) * mask[..., None], torch.cat(finals, 2)[:, 0] * (lengths > 0)
 
 
-def _at(states: Tensor, positions: Tensor) -> Tensor:
-    """Whole rows are copied, where `gather` would look up each element."""
+def _at_positions(states: Tensor, positions: Tensor) -> Tensor:
+    """Pick `positions` [batch, n] from `states` [batch, time, size], giving [batch, n, size].
+
+    `index_select` copies whole vectors, where `gather` would look up each number.
+    """
     rows, steps, _ = states.shape
     places = positions + steps * torch.arange(rows, device=states.device)[:, None]
     return states.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, positions.shape)
 
 
 class Recurrence:
-    """Runs a layer from `recurrent_cell` for one pass over `rows` rows and `steps` positions.
+    """Runs a layer from `recurrent_cell` through one batch of `rows` rows and `steps` positions.
 
-    Torch's layer serves for several positions at once, and on a GPU. On a CPU it would prepare its
-    weights and make their gradient again for each single position, so there the equations serve.
+    It calls torch's layer for several positions at once, and on a GPU. For a single position on a
+    CPU it computes the cell's equations itself, because torch's layer would prepare its weights,
+    and compute their gradient, again at every position.
     """
 
     def __init__(self, layer: nn.RNNBase, rows: int, steps: int) -> None:
         self._layer, self._rows, self._steps = layer, rows, steps
-        self._maps: dict[str, _Map] = {}
+        self._products: dict[str, Product] = {}
 
     def __call__(
         self, inputs: Tensor, hidden: Tensor, cell: Tensor | None
@@ -123,38 +133,26 @@ class Recurrence:
         """
         is_cpu_step = inputs.shape[1] == 1 and inputs.is_cpu
         if not is_cpu_step or has_hooks(self._layer) or torch.compiler.is_compiling():
-            return _by_torch(self._layer, inputs, hidden, cell)
-        from_input, from_state = self._map("ih")(inputs.squeeze(1)), self._map("hh")(hidden)
+            return _call_layer(self._layer, inputs, hidden, cell)
+        from_input, from_state = self._product("ih")(inputs.squeeze(1)), self._product("hh")(hidden)
         if cell is None:
-            hidden = _gru(from_input.to(hidden.dtype), from_state.to(hidden.dtype), hidden)
+            hidden = gru_step(from_input.to(hidden.dtype), from_state.to(hidden.dtype), hidden)
         else:
-            hidden, cell = _lstm((from_input + from_state).to(cell.dtype), cell)
+            hidden, cell = lstm_step((from_input + from_state).to(cell.dtype), cell)
         return hidden[:, None], hidden, cell
 
-    def _map(self, name: str) -> _Map:
-        if name not in self._maps:
+    def _product(self, name: str) -> Product:
+        """The linear map of the input ("ih") or of the state ("hh"), made on first use."""
+        if name not in self._products:
             weight, bias = (getattr(self._layer, f"{x}_{name}_l0") for x in ("weight", "bias"))
             if torch.is_grad_enabled():
-                self._maps[name] = ReusedLinear(weight, bias, self._rows, self._steps)
+                self._products[name] = ReusedLinear(weight, bias, self._rows, self._steps)
             else:
-                self._maps[name] = partial(linear, weight=weight, bias=bias)
-        return self._maps[name]
+                self._products[name] = partial(linear, weight=weight, bias=bias)
+        return self._products[name]
 
 
-def _lstm(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    write, keep, candidate, show = gates.chunk(4, dim=1)
-    cell = torch.addcmul(keep.sigmoid() * cell, write.sigmoid(), tanh(candidate))
-    return show.sigmoid() * tanh(cell), cell
-
-
-def _gru(from_input: Tensor, from_state: Tensor, hidden: Tensor) -> Tensor:
-    sizes = [2 * hidden.shape[1], hidden.shape[1]]
-    (gates, new), (state_gates, old) = from_input.split(sizes, 1), from_state.split(sizes, 1)
-    reset, keep = (gates + state_gates).sigmoid_().chunk(2, dim=1)
-    return torch.lerp(tanh(torch.addcmul(new, reset, old)), hidden, keep)
-
-
-def _by_torch(
+def _call_layer(
     layer: nn.RNNBase, inputs: Tensor, hidden: Tensor, cell: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     inputs, first = inputs.to(hidden.dtype), hidden[None].contiguous()

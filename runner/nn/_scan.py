@@ -38,7 +38,7 @@ class LazyTensors(Mapping[str, Tensor]):
 
 
 class Scanned(LazyTensors):
-    """All that a step returned, by name, as [batch, time, ...]. What nobody reads is not stacked.
+    """The outputs of a `scan` by name, each [batch, time, ...] and stacked when first read.
 
     Attributes:
         final: Each recurrent state after its row's last step.
@@ -87,11 +87,11 @@ def scan(
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"the step would get two arguments named '{repeated[0]}'")
     length = _length(sequences, mask, n_steps)
-    # One `unbind` has one gradient; a slice for each step would each have a full-sized one.
+    # Slicing at each step would make a full-sized gradient for each. `unbind` makes only one.
     slices = {name: sequence.unbind(1) for name, sequence in sequences.items()}
     steps: list[Mapping[str, Tensor]] = []
     counted: list[Tensor] = []
-    going: Tensor | None = None
+    unfinished: Tensor | None = None
     for time in reversed(range(length)) if reverse else range(length):
         inputs = {name: each[time] for name, each in slices.items()}
         outputs = step(**inputs, **states, **non_sequences)
@@ -99,15 +99,17 @@ def scan(
         steps.append(outputs)
         active = None if mask is None else mask[:, time].bool()
         if until is not None:
-            if going is None:
+            if unfinished is None:
                 some = next(iter(outputs.values()))
-                going = torch.ones(len(some), dtype=torch.bool, device=some.device)
-            active = going if active is None else active & going
-            going = going & ~(active & until(outputs))
-        states = {name: _update(name, old, outputs[name], active) for name, old in states.items()}
+                unfinished = torch.ones(len(some), dtype=torch.bool, device=some.device)
+            active = unfinished if active is None else active & unfinished
+            unfinished = unfinished & ~(active & until(outputs))
+        states = {
+            name: _next_state(name, old, outputs[name], active) for name, old in states.items()
+        }
         if active is not None:
             counted.append(active)
-        if going is not None and not going.any():
+        if unfinished is not None and not unfinished.any():
             break
 
     stack = partial(_stack, length if n_steps is None else len(steps), reverse)
@@ -115,7 +117,7 @@ def scan(
 
     def stacked(name: str) -> Tensor:
         values = stack([outputs[name] for outputs in steps])
-        return values if real is None else values.masked_fill(~_widened(real, values), 0)
+        return values if real is None else values.masked_fill(~_broadcastable(real, values), 0)
 
     return Scanned({name: partial(stacked, name) for name in steps[0]}, states, real)
 
@@ -158,7 +160,7 @@ def _require_outputs(
         raise ValueError(f"the step returned {list(first)} at first, and then {list(outputs)}")
 
 
-def _update(name: str, old: Tensor, new: Tensor, active: Tensor | None) -> Tensor:
+def _next_state(name: str, old: Tensor, new: Tensor, active: Tensor | None) -> Tensor:
     if new.shape != old.shape:
         raise ValueError(
             f"the step changed the shape of state '{name}' from {list(old.shape)} "
@@ -167,7 +169,7 @@ def _update(name: str, old: Tensor, new: Tensor, active: Tensor | None) -> Tenso
     if new.is_floating_point() and not old.is_floating_point():
         raise ValueError(f"state '{name}' begins as {old.dtype}, so it cannot hold {new.dtype}")
     new = new.to(old.dtype)
-    return new if active is None else torch.where(_widened(active, new), new, old)
+    return new if active is None else torch.where(_broadcastable(active, new), new, old)
 
 
 def _stack(length: int, reverse: bool, steps: list[Tensor]) -> Tensor:
@@ -176,7 +178,8 @@ def _stack(length: int, reverse: bool, steps: list[Tensor]) -> Tensor:
     return torch.stack(steps[::-1] if reverse else steps, dim=1)
 
 
-def _widened(mask: Tensor, like: Tensor) -> Tensor:
+def _broadcastable(mask: Tensor, like: Tensor) -> Tensor:
+    """The mask with trailing axes of size 1, so that it broadcasts against `like`."""
     return mask.reshape(*mask.shape, *[1] * (like.dim() - mask.dim()))
 
 
@@ -190,7 +193,7 @@ class StepLayer(nn.Module):
         step: A function, a module, or a class that is made with `(input_size, size)`.
         input_size: The width of the input.
         size: The width of each state and of the output.
-        argument: The setting to blame for an unfit step.
+        argument: The setting that an error names if the step cannot be used.
     """
 
     def __init__(self, step: Step, input_size: int, size: int, argument: str = "step") -> None:
@@ -218,15 +221,15 @@ class StepLayer(nn.Module):
         mask: Tensor | None = None,
         reverse: bool = False,
     ) -> Scanned:
-        """All that the step returns, and "output", from the first `states` on."""
-        # No argument of the step can have this name.
+        """Scan `inputs`, starting from `states`. The result always has the entry "output"."""
+        # "<input>" is no identifier, so it cannot clash with the name of a state.
         return scan(self._step, {"<input>": inputs}, states, mask=mask, reverse=reverse)
 
     def _step(self, **arguments: Tensor) -> Mapping[str, Tensor]:
         inputs = arguments.pop("<input>")
         outputs = self.step(inputs, **arguments)
         if not isinstance(outputs, Mapping) or self.state_names[0] not in outputs:
-            return outputs  # `scan` says what is wrong.
+            return outputs  # `scan` will report the mistake.
         if "output" not in outputs:
             return {**outputs, "output": outputs[self.state_names[0]]}
         if (shape := list(outputs["output"].shape)) != [len(inputs), self.size]:
@@ -237,7 +240,7 @@ class StepLayer(nn.Module):
 def _state_names(step: Step) -> list[str]:
     try:
         signature = inspect.signature(step.forward if isinstance(step, nn.Module) else step)
-    except ValueError:  # A builtin.
+    except ValueError:  # Some builtins have no signature.
         return []
     return [
         each.name

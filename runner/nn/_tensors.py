@@ -25,7 +25,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which a matrix product of `tensor` is computed here."""
+    """The type in which a matrix product of `tensor` is computed: autocast's, or else its own."""
     device = tensor.device.type
     is_cast = not tensor.is_meta and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
@@ -50,7 +50,7 @@ def masked_softmax(energies: Tensor, mask: Tensor) -> Tensor:
 
 
 def specify_shape(tensor: Tensor, shape: str, /, **sizes: int) -> Tensor:
-    """Return `tensor`, or raise a `ValueError` if it has another shape. The graph adds the part.
+    """Return `tensor` if it has this shape, and otherwise raise a `ValueError`.
 
     Args:
         tensor: Any tensor.
@@ -67,13 +67,13 @@ def specify_shape(tensor: Tensor, shape: str, /, **sizes: int) -> Tensor:
     for name in sizes:
         if name not in names:
             raise ValueError(f"'{shape}' has no dimension '{name}'")
-    if fault := _fault(tensor.shape, names, sizes):
+    if mismatch := _shape_mismatch(tensor.shape, names, sizes):
         stated = ", ".join(f"{name}={sizes[name]}" if name in sizes else name for name in names)
-        raise ValueError(f"expected shape [{stated}], found {list(tensor.shape)}: {fault}")
+        raise ValueError(f"expected shape [{stated}], found {list(tensor.shape)}: {mismatch}")
     return tensor
 
 
-def _fault(found: tuple[int, ...], names: list[str], sizes: dict[str, int]) -> str | None:
+def _shape_mismatch(found: tuple[int, ...], names: list[str], sizes: dict[str, int]) -> str | None:
     if "..." in names:
         at = names.index("...")
         names = names[:at] + ["_"] * (len(found) - len(names) + 1) + names[at + 1 :]
@@ -167,7 +167,7 @@ def sample_logits(
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Exactly `value`, whose gradient goes to the finite `surrogate` as if that had been used."""
+    """Return exactly `value`, but send its gradient to `surrogate`, which must be finite."""
     if value.shape != surrogate.shape:
         raise ValueError(
             f"a value of shape {list(value.shape)} needs a surrogate of that shape, "

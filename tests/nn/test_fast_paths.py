@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 from runner import nn
-from runner.nn import _attention, _cpu, _cross_entropy, attend
+from runner.nn import _cpu, _cross_entropy, attend
 from runner.nn._attention import visible
 
 
@@ -74,7 +74,7 @@ def test_dropout_has_the_right_rate_and_mean_and_obeys_the_seed():
 
 
 def test_dropout_is_independent_between_places_and_between_calls(monkeypatch):
-    monkeypatch.setattr(_cpu, "_LONGEST", 4000)  # Each mask is then made of three pieces.
+    monkeypatch.setattr(_cpu, "_LONGEST_SLICE", 4000)  # Each mask then has three pieces.
     _cpu._noise.cache_clear()
     draws = torch.stack([nn.Dropout(0.3)(torch.ones(10000)) for _ in range(1000)])
     _cpu._noise.cache_clear()
@@ -87,7 +87,7 @@ def test_dropout_is_independent_between_places_and_between_calls(monkeypatch):
 @pytest.mark.parametrize(("causal", "masked"), [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("lanes", [4, 32])
 def test_attention(monkeypatch, lanes, dtype, tolerance, group, time, causal, masked):
-    monkeypatch.setattr(_attention, "_VECTOR_LANES", lanes)
+    monkeypatch.setattr(_cpu, "_VECTOR_LANES", lanes)
     shapes = [(2 * group, 2, time, 4), (2, 2, 6, 4), (2, 2, 6, 4)]
     inputs = queries, keys, values = [torch.randn(each, requires_grad=True) for each in shapes]
     mask = visible(torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]]).bool()) if masked else None
