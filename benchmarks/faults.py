@@ -88,7 +88,7 @@ def _start(project: Project, changes: list[str]) -> BaseProcess:
 
 
 def _kill(process: BaseProcess, draw: random.Random, seconds: float) -> str | None:
-    """After a random delay, and often once a chosen phase comes. Returns the phase that it hit."""
+    """Kill it after a random delay, often waiting for a chosen phase. Returns the phase hit."""
     process.join(draw.uniform(0, seconds))
     wanted = draw.randrange(len(_NAMES))
     while wanted and _phase.value != wanted and process.is_alive():
@@ -128,7 +128,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         project = Project(folder)
         project.append(_MULTITASK)
-        project.experiment("max_steps=1").train()  # Whatever is imported late is imported now.
+        project.experiment("max_steps=1").train()  # Do the late imports once, before forking.
         expected = {}
         for number, (kind, changes) in enumerate(KINDS.items()):
             started = time.monotonic()

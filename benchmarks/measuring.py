@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUNNER = [sys.executable, "-m", "runner"]
-# What runner/cli/_process.py sets, for a program that does not set it itself.
+# The allocator settings of `tune_process` in runner/cli/_main.py, for other programs.
 OUR_ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 62),

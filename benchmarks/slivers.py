@@ -1,4 +1,4 @@
-"""A little made-up data for each example, where the example looks for the real thing."""
+"""A little made-up data for each example, in the place and format of its real data."""
 
 import gzip
 import itertools

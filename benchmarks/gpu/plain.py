@@ -46,7 +46,7 @@ class Translator(nn.Module):
 
 def epoch_ends(batches, epochs):
     """The time, in seconds, at which each epoch ended."""
-    # cuDNN's attention builds a plan for each new shape, which real data would never stop paying.
+    # cuDNN's attention builds a plan for each new shape, and real data keeps bringing new ones.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = Translator().cuda()
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), fused=True)

@@ -38,7 +38,7 @@ class Eole:
         return parse_line(line)
 
     def _bleu(self, folder: Path) -> float:
-        """By our scorer, since Eole's own would tokenize the text again."""
+        """The BLEU by our scorer, since Eole's own would tokenize the text again."""
         dump = max(folder.glob("outputs/preds.*"), key=lambda path: int(path.stem.split("_")[-1]))
         outputs = [line.split()[1:] for line in lines_of(dump) if line.startswith("PRED: ")]
         references = [line.split() for line in lines_of(self._task.folder / f"val.{TARGET}")]
@@ -155,7 +155,7 @@ def _optimization(recipe: Recipe) -> dict[str, Any]:
         "dropout": [recipe["decoder.dropout"]],
         "attention_dropout": [0.0],
         "label_smoothing": recipe["decoder.label_smoothing"],
-        # Our embeddings' spread. Its Xavier makes them smaller, and learning slower.
+        # Start its embeddings as ours do. Its default makes them smaller, and learning slower.
         "param_init_method": "normal",
         "param_init": recipe["source.embedding_size"] ** -0.5,
     }

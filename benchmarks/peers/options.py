@@ -1,4 +1,4 @@
-"""What the command line tells a row."""
+"""The options that the command line passes to each benchmark."""
 
 from dataclasses import dataclass
 from pathlib import Path

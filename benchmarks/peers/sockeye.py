@@ -16,7 +16,7 @@ class Sockeye:
     """
 
     name = "sockeye"
-    # On a CPU it trains in nothing else.
+    # On a CPU, Sockeye trains only in float32.
     setting = "float32"
 
     def __init__(self, task: Task, tokens_per_batch: float) -> None:
@@ -59,7 +59,7 @@ class Sockeye:
     def command(self, folder: Path) -> tuple[list[str | Path], dict[str, str]]:
         flags = [f"--{name}={value}" for name, value in self.flags.items()]
         script = Path(__file__).with_name("sockeye_counting.py")
-        # -P: or the script would import this file as `sockeye`.
+        # Without -P, the script would import this file as `sockeye`.
         return [self._python, "-P", script, "--use-cpu", "--shared-vocab", *flags], {}
 
     def parse(self, line: str, folder: Path) -> Event | None:

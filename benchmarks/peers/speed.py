@@ -12,9 +12,9 @@ from benchmarks.peers.ours import Ours
 from benchmarks.peers.task import Task
 from benchmarks.peers.watching import Run, Toolkit, watch
 
-# The peer's name and this make the name of a run that is reported, but is not held against us.
+# Added to a peer's name, this marks a run that is reported but left out of the ratios.
 WITH_OUR_ALLOCATOR = " + our allocator"
-# A batch further than this from ours is another workload.
+# A peer whose batch size differs from ours by more than this is not doing the same work.
 _BATCH_TOLERANCE = 0.05
 # Batches differ in length, so a slow toolkit is timed for longer.
 _LEAST_STEPS = 20

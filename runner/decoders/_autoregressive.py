@@ -78,7 +78,7 @@ class AutoregressiveDecoder(TextDecoder):
             self.embeddings = embedding_table(len(vocabulary), embedding_size, scale_embeddings)
         else:
             raise SettingError("a decoder needs embedding_size or embeddings_source")
-        self._scale = self.embedding_size**0.5 if scale_embeddings else 1.0
+        self.embedding_scale = self.embedding_size**0.5 if scale_embeddings else 1.0
         self._inputs = fields_of([self])
 
         self.targets = Tokens(data_id, vocabulary, max_output_len, add_end=True)
@@ -125,7 +125,7 @@ class AutoregressiveDecoder(TextDecoder):
         return self.embeddings if source is None else source.tables[0]
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.table(tokens) * self._scale
+        return self.table(tokens) * self.embedding_scale
 
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, *self._output_layer())

@@ -78,7 +78,7 @@ class CTranslate2Exporter:
             usage[f"{side}_tokens"] = "characters" if vocabulary.segments else "words"
             if isinstance(vocabulary, Subwords):
                 usage[f"{side}_tokens"] = f"{side}.spm"
-                (folder / f"{side}.spm").write_bytes(vocabulary._model)
+                (folder / f"{side}.spm").write_bytes(vocabulary.model)
         return usage | {"options": self._options()}
 
     def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
@@ -189,7 +189,7 @@ def spec_of(
         *owners, name = path.split("/")
         setattr(reduce(_child, owners, spec), name, tensor.detach().numpy().copy())
     spec.encoder.scale_embeddings = source.scale_embeddings_by_depth
-    spec.decoder.scale_embeddings = decoder._scale != 1
+    spec.decoder.scale_embeddings = decoder.embedding_scale != 1
     spec.config.layer_norm_epsilon = decoder.final_norm.eps
     spec.config.add_source_bos = source.fields[0].add_start
     spec.config.add_source_eos = source.fields[0].add_end
@@ -228,7 +228,8 @@ def _decoder(decoder: TransformerDecoder) -> _Variables:
     yield from _linear(
         "decoder/projection", decoder.table if decoder.tie_embeddings else decoder.output
     )
-    for number, layer in enumerate(decoder._layers()):
+    layers: Any = decoder.layers
+    for number, layer in enumerate(layers):
         yield from _own_sublayers(f"decoder/layer/{number}", layer)
         path, across = f"decoder/layer/{number}/attention", layer.encoder_attention
         (attention,) = across.attentions

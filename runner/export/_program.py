@@ -202,7 +202,7 @@ def _described(field: Field, folder: Path, number: int) -> dict[str, Any]:
             value.save(folder / described[name])
             if isinstance(value, Subwords):
                 described["sentencepiece"] = f"vocabulary-{number}.spm"
-                (folder / described["sentencepiece"]).write_bytes(value._model)
+                (folder / described["sentencepiece"]).write_bytes(value.model)
         elif isinstance(value, str | int | tuple | None):
             described[name] = value
     return described

@@ -124,7 +124,9 @@ class Declaration:
         hints = dict.fromkeys(["grid", "search"], "vary a variable that holds the rest of the text")
         hints["cluster_options"] = "put it in the environment, which the jobs inherit"
         for key, value in withheld.items():
-            for index, leaf in leaves(value) if key.lower() in hints else ():
+            if key.lower() not in hints:
+                continue
+            for index, leaf in leaves(value):
                 if isinstance(leaf, WithSecrets):
                     message = f"'{key}' holds a secret, which would be stored in the sweep's folder"
                     place = self.place(key, *index)

@@ -42,14 +42,14 @@ class Subwords(Vocabulary):
     saved_kind = "subwords"
 
     def __init__(self, model: bytes) -> None:
-        self._model = model
+        self.model = model
         self._processor = processor = spm.SentencePieceProcessor()
         processor.load_from_serialized_proto(model)
         special = [processor.pad_id(), processor.bos_id(), processor.eos_id(), processor.unk_id()]
         ordinary = [index for index in range(len(processor)) if index not in special]
         super().__init__([*SPECIAL_TOKENS, *map(processor.id_to_piece, ordinary)])
-        self._model_ids = special + ordinary
-        self._our_ids = {theirs: ours for ours, theirs in enumerate(self._model_ids)}
+        self.model_ids = special + ordinary
+        self._our_ids = {theirs: ours for ours, theirs in enumerate(self.model_ids)}
         self._renumbered = special != [PAD, START, END, UNKNOWN]
 
     def encode(self, tokens: Sequence[str]) -> list[int]:
@@ -64,12 +64,12 @@ class Subwords(Vocabulary):
 
     def _tokens(self, ids: list[int]) -> list[str]:
         silent = (self.special.pad, self.special.start)
-        theirs = [self._model_ids[index] for index in ids if index not in silent]
+        theirs = [self.model_ids[index] for index in ids if index not in silent]
         text = self._processor.decode(theirs) if theirs else ""
         return text.replace(" \u2047 ", SPECIAL_TOKENS[UNKNOWN]).split()
 
     def _content(self) -> dict[str, Any]:
-        return {"model": base64.b64encode(self._model).decode("ascii")}
+        return {"model": base64.b64encode(self.model).decode("ascii")}
 
     @classmethod
     def restore(cls, document: Mapping[str, Any]) -> Vocabulary:
