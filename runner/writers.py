@@ -35,43 +35,8 @@ __all__ = [
 
 Writer = Callable[[str, Any], object]
 
-# All that `str.splitlines` breaks at, so that no later tool counts the lines differently.
+# Every character at which `str.splitlines` breaks. None may stay inside an output line.
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
-
-
-@contextmanager
-def opened(path: str | os.PathLike[str], suffix: str = "") -> Iterator[IO[bytes]]:
-    """A stream to `path`, compressed for `.gz`. A regular file gets `suffix` if it lacks it."""
-    name = os.fspath(path)
-    compressed = name.lower().endswith(".gz")
-    try:
-        with ExitStack() as stack:
-            if is_stream(name):
-                sys.stdout.flush()
-                stream: IO[bytes] = stack.enter_context(Path(name).open("ab"))
-            else:
-                name += "" if compressed or name.endswith(suffix) else suffix
-                stream = stack.enter_context(_replacing(Path(os.path.realpath(name))))
-            if compressed:
-                # With no name and no time in the header, equal data gives equal files.
-                packer = gzip.GzipFile("", "wb", 6, stream, mtime=0)
-                stream = cast(IO[bytes], stack.enter_context(packer))
-            yield stream
-    except BrokenPipeError:
-        raise  # The reader has gone, as `head` does. That is no mistake of the user's.
-    except OSError as error:
-        raise RunnerError(f"cannot write {name}: {error.strerror or error}") from None
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
-    if not target.parent.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(target) as scratch:
-        with scratch.open("wb") as stream:
-            yield stream
-        if target.is_file():
-            shutil.copymode(target, scratch)
 
 
 def as_line(example: Any) -> str:
@@ -111,6 +76,8 @@ def t2t_tokenized_text_writer(encoding: str = "utf-8") -> Writer:
 
 @dataclass(frozen=True)
 class _LineWriter:
+    """Writes one line for each example, as `render` makes it."""
+
     kind_description: ClassVar[str] = "a writer"
 
     render: Callable[[Any], str]
@@ -220,6 +187,8 @@ def auto_writer(encoding: str = "utf-8") -> Writer:
 
 @dataclass(frozen=True)
 class _AutoWriter:
+    """Chooses the format from the first example."""
+
     kind_description: ClassVar[str] = "a writer"
 
     encoding: str
@@ -246,3 +215,38 @@ def _is_array(example: Any) -> bool:
 
 
 AutoWriter = auto_writer()
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], suffix: str = "") -> Iterator[IO[bytes]]:
+    """A stream to `path`, compressed for `.gz`. A regular file gets `suffix` if it lacks it."""
+    name = os.fspath(path)
+    compressed = name.lower().endswith(".gz")
+    try:
+        with ExitStack() as stack:
+            if is_stream(name):
+                sys.stdout.flush()
+                stream: IO[bytes] = stack.enter_context(Path(name).open("ab"))
+            else:
+                name += "" if compressed or name.endswith(suffix) else suffix
+                stream = stack.enter_context(_replacing(Path(os.path.realpath(name))))
+            if compressed:
+                # With no name and no time in the header, equal data gives equal files.
+                packer = gzip.GzipFile("", "wb", 6, stream, mtime=0)
+                stream = cast(IO[bytes], stack.enter_context(packer))
+            yield stream
+    except BrokenPipeError:
+        raise  # A program such as `head` has closed the pipe, which is not the user's mistake.
+    except OSError as error:
+        raise RunnerError(f"cannot write {name}: {error.strerror or error}") from None
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(target) as scratch:
+        with scratch.open("wb") as stream:
+            yield stream
+        if target.is_file():
+            shutil.copymode(target, scratch)

@@ -46,14 +46,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class LengthFilter:
-    """Limits on training examples, in the tokens that the model reads. None is no limit.
-
-    Args:
-        min_length: Training drops an example if one of its series has fewer tokens.
-        max_length: Training drops an example if one of its series has more tokens.
-        max_length_ratio: Training drops an example if one series is over this many times as long as
-            another.
-    """
+    """The length limits of a `Dataset`, in the tokens that the model reads. None is no limit."""
 
     min_length: int | None = None
     max_length: int | None = None
@@ -80,7 +73,7 @@ class BatchingScheme:
         bucket_boundaries: The greatest length in each bucket. One more bucket takes the rest.
         bucket_batch_sizes: Examples in a batch of each bucket.
         ignore_series: Series that do not count towards an example's length.
-        batch_tokens: The most that a batch's examples times its longest length may come to.
+        batch_tokens: The most tokens in a batch, padding included.
     """
 
     kind_description = "a batching scheme"
@@ -138,7 +131,7 @@ class BatchingScheme:
                 hint="give one size for each boundary, and one more for longer examples",
                 related=["bucket_boundaries"] if sizes else [],
             )
-        # Python callers are not checked against the annotations.
+        # The annotations enforce this for an INI file, but not for a call from Python.
         for argument, least in [
             ("batch_size", self.batch_size),
             ("batch_tokens", self.batch_tokens),
@@ -189,8 +182,8 @@ class Dataset:
         limits = (min_length, max_length, max_length_ratio)
         self.length_filter = None if limits == (None, None, None) else LengthFilter(*limits)
         self._series = {key: _as_series(key, examples) for key, examples in data.items()}
-        # In the order in which they are made: a series comes after its sources.
-        self._recipes: Mapping[str, Recipe] = {}
+        # How each series is made, for `with_inputs`. A series comes after those it is made from.
+        self.recipes: Mapping[str, Recipe] = {}
         if problems := unequal_lengths(name, self._series, {}):
             raise SettingError.gather(problems)
         if buffer_size is not None and buffer_size < 1:
@@ -212,7 +205,7 @@ class Dataset:
 
     def get_series(self, name: str) -> Iterator[Any]:
         """A new iterator over the examples of a series."""
-        return iter(self._get(name))
+        return iter(self.series_object(name))
 
     def maybe_get_series(self, name: str) -> Iterator[Any] | None:
         """As `get_series`, or None if there is no such series."""
@@ -220,45 +213,45 @@ class Dataset:
 
     def files(self, series: str | None = None) -> list[str]:
         """The files that a series, or the whole dataset, comes from."""
-        return files_of(self._series.values() if series is None else [self._get(series)])
+        return files_of(self._series.values() if series is None else [self.series_object(series)])
 
     def listed_files(self, series: str | None = None) -> list[str]:
         """The images, recordings or arrays that the list files of a series, or of all, name."""
-        chosen = self._series.values() if series is None else [self._get(series)]
+        chosen = self._series.values() if series is None else [self.series_object(series)]
         return [path for each in chosen for path in each.listed_files()]
 
     def locate(self, series: str, index: int) -> Location | None:
         """The file and line that an example comes from, where that is known."""
-        return self._get(series).locate(index) if 0 <= index < len(self) else None
+        return self.series_object(series).locate(index) if 0 <= index < len(self) else None
 
     def fingerprint(self, series: str) -> str | None:
-        """A key that changes whenever the examples could.
+        """A cache key that changes whenever the examples could.
 
-        None where no key can promise that: for user code, randomness and data given in memory.
+        None for data given in memory, and where a reader or preprocessor declares no `cache_key`.
         """
-        return self._get(series).fingerprint()
+        return self.series_object(series).fingerprint()
 
     def content_hash(self) -> dict[str, str]:
-        """For each series, a hash of the files or data behind it, whatever is made of them."""
+        """For each series, a hash of the files or data behind it, before any preprocessing."""
         return {name: series.content_hash() for name, series in self._series.items()}
 
     def is_plain(self, series: str) -> bool:
         """Whether the series is as it was read or given, and not derived by a function."""
-        self._get(series)
-        return isinstance(self._recipes.get(series, Read()), Read)
+        self.series_object(series)
+        return isinstance(self.recipes.get(series, Read()), Read)
 
     @property
     def has_pipeline(self) -> bool:
         """Whether `with_inputs` does anything but split lines at whitespace."""
         plain = (
             isinstance(each, Read) and each.reader is UtfPlainTextReader
-            for each in self._recipes.values()
+            for each in self.recipes.values()
         )
         return not all(plain)
 
     def roots(self, series: str) -> list[str]:
         """The underived series that this one comes from. An underived series is its own root."""
-        self._get(series)
+        self.series_object(series)
         return self._roots(series)
 
     def head(self, n: int) -> "Dataset":
@@ -272,7 +265,7 @@ class Dataset:
             raise IndexError(f"dataset '{self.name}' has only {size} examples")
         series = {name: Subset(whole, chosen) for name, whole in self._series.items()}
         subset = Dataset(self.name, series, self.batching)
-        subset._recipes = self._recipes
+        subset.recipes = self.recipes
         return subset
 
     def with_inputs(
@@ -301,7 +294,7 @@ class Dataset:
         if problems := unequal_lengths(self.name, series, {}):
             raise SettingError.gather(problems)
         recipes: dict[str, Recipe] = {name: Read(reader=self._reader(name)) for name in given}
-        for name, recipe in self._recipes.items():
+        for name, recipe in self.recipes.items():
             if name in series or isinstance(recipe, Read):
                 continue
             if (sources := recipe.sources()) and all(source in series for source in sources):
@@ -309,10 +302,11 @@ class Dataset:
                     series[name] = recipe.derive(series)
                     recipes[name] = recipe
         dataset = Dataset(self.name, series, self.batching, buffer_size=self.buffer_size)
-        dataset._recipes = recipes
+        dataset.recipes = recipes
         return dataset
 
-    def _get(self, name: str) -> Series:
+    def series_object(self, name: str) -> Series:
+        """The `Series` itself, from which other datasets can be built."""
         if name not in self._series:
             raise _NoSuchSeriesError(
                 f"dataset '{self.name}' has no series '{name}'",
@@ -322,15 +316,17 @@ class Dataset:
         return self._series[name]
 
     def _reader(self, name: str) -> Reader:
-        recipe = self._recipes.get(name)
+        recipe = self.recipes.get(name)
         return recipe.reader if isinstance(recipe, Read) else UtfPlainTextReader
 
     def _roots(self, name: str) -> list[str]:
-        sources = self._recipes.get(name, Read()).sources()
+        sources = self.recipes.get(name, Read()).sources()
         return list(dict.fromkeys(root for each in sources for root in self._roots(each))) or [name]
 
 
 class _NoSuchSeriesError(SettingError, KeyError):
+    """A message for the user, which Python callers can also catch as a `KeyError`."""
+
     __str__ = SettingError.__str__  # A KeyError would show its message in quotes.
 
 

@@ -1,4 +1,4 @@
-"""A series that stays in its files, and is read again on demand."""
+"""Series that are read by a reader: from files, from a pipe, or from lines that a caller gives."""
 
 import glob
 import os
@@ -16,12 +16,13 @@ from runner.writers import text_writer
 
 
 def read_files(patterns: Sequence[str], reader: Reader) -> Series:
+    """The series in the files that these paths or globs match."""
     paths = [path for pattern in patterns for path in _matches(pattern)]
     if not paths:
         raise SettingError("the list of files is empty")
     if all(Path(path).is_file() for path in paths):
         return _InFiles(paths, reader)
-    # A pipe can be read only once.
+    # A pipe can be read only once, so its examples are kept in memory.
     by_line = isinstance(reader, LineReader) and len(paths) == 1
     return InMemory(list(reader(paths)), paths[0] if by_line else None)
 
@@ -35,6 +36,7 @@ class NumberedLines(list[str]):
 
 
 def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series:
+    """The series that `reader` makes of these lines. Messages call them `label`."""
     if isinstance(lines, str) or not all(isinstance(line, str) for line in lines):
         raise SettingError(f"{label} must be a list of strings, one for each example")
     first = 1
@@ -44,7 +46,8 @@ def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series
         parse = reader.parse if isinstance(reader, LineReader) else reader.from_line
         parsed = [at_line(parse, line, label, number) for number, line in enumerate(lines, first)]
         return InMemory(parsed, label, first)
-    # A reader of blocks of lines makes one example of one line too, so a lone line goes in twice.
+    # Any other reader takes only files, and suits only if it makes one example of each line.
+    # A single line cannot show that: a reader of paragraphs would pass too. So it is given twice.
     given = [*lines, *lines] if len(lines) == 1 else lines
     hint = "name a file in the reader's format with --input SERIES=PATH, or give lists of tokens"
     with TemporaryDirectory() as folder:
@@ -63,6 +66,8 @@ def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series
 
 
 class _InFiles(Series):
+    """A series that stays in its files, and is read again for each pass."""
+
     def __init__(self, paths: list[str], reader: Reader) -> None:
         self._paths, self._reader = paths, reader
         self._folder = Path.cwd()
@@ -108,7 +113,7 @@ class _InFiles(Series):
     def locate(self, index: int) -> Location | None:
         for path, count in zip(self.files(), self._counts, strict=False):
             if index < count and isinstance(self._reader, RecordReader):
-                # Only messages need a line, so it is found again rather than kept.
+                # Only messages need line numbers, so search for this one instead of storing all.
                 found = next(islice(self._reader.records(path), index, None), None)
                 return Location(path, found[0]) if found else None
             if index < count:
@@ -123,7 +128,7 @@ class _InFiles(Series):
         return self._digests[0] if len(self._digests) == 1 else digest(*self._digests)
 
     def _unchanged_paths(self) -> list[str]:
-        # Other content would no longer match the length, the other series or the cache's key.
+        # A changed file would no longer match our length, the other series or the cache's key.
         paths = self.files()
         for number, path in enumerate(paths):
             if (stamp := _stamp(path)) != self._stamps[number]:
@@ -168,6 +173,7 @@ def _count_records(path: str, reader: RecordReader) -> int:
 
 
 def _stamp(path: str) -> tuple[int, int]:
+    """The size and time of a file, which show cheaply that it may have changed."""
     try:
         status = Path(path).stat()
     except OSError as error:

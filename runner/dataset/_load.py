@@ -35,9 +35,10 @@ _UNOPENED = ContextVar("unopened", default=False)
 
 @contextmanager
 def unopened() -> Iterator[None]:
-    """Within this, `load` touches no file.
+    """Inside this block, `load` and `from_torch` read no data.
 
-    Its datasets are empty, and know their readers and preprocessors for `Dataset.with_inputs`.
+    Their datasets are empty, but know their readers and preprocessors for `Dataset.with_inputs`.
+    This lets a trained model be used where its training files are not.
     """
     token = _UNOPENED.set(True)
     try:
@@ -92,7 +93,7 @@ def load(
     if is_unopened():
         made: dict[str, Series] = {key: InMemory([]) for key in recipes}
     else:
-        made = _make(recipes, settings, problems)
+        made = _make_series(recipes, settings, problems)
         problems += unequal_lengths(name, made, settings)
     try:
         LengthFilter(min_length, max_length, max_length_ratio)
@@ -111,12 +112,12 @@ def load(
         min_length,
         max_length_ratio,
     )
-    dataset._recipes = recipes
+    dataset.recipes = recipes
     return dataset
 
 
 def _recipes(series: list[str], data: Sequence[Any], problems: list[Problem]) -> dict[str, Recipe]:
-    """Files come first, then preprocessors in their order, then functions of whole series."""
+    """The recipe of each entry: files first, then preprocessors, then whole-series functions."""
     reads: dict[str, Recipe] = {}
     per_example: dict[str, Recipe] = {}
     functions: dict[str, SeriesFunction] = {}
@@ -153,16 +154,17 @@ def _patterns(entry: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, items)) if are_paths else ()
 
 
-def _make(
+def _make_series(
     recipes: Mapping[str, Recipe], settings: Mapping[str, Setting], problems: list[Problem]
 ) -> dict[str, Series]:
+    """Follow the recipes. A failed series is not reported again for those made from it."""
     made: dict[str, Series] = {}
     failed = settings.keys() - recipes.keys()
     for key, recipe in recipes.items():
         try:
             if isinstance(recipe, Read):
                 made[key] = read_files(recipe.patterns, recipe.reader)
-            elif isinstance(recipe, PerExample) or not (failed or _are_ragged(made)):
+            elif isinstance(recipe, PerExample) or not (failed or _differ_in_length(made)):
                 made[key] = recipe.derive(made)
         except SettingError as error:
             problems += [replace(each, setting=settings[key]) for each in error.problems]
@@ -174,7 +176,7 @@ def _make(
     return made
 
 
-def _are_ragged(made: Mapping[str, Series]) -> bool:
+def _differ_in_length(made: Mapping[str, Series]) -> bool:
     return len(set(map(len, made.values()))) > 1
 
 
@@ -197,38 +199,21 @@ class Mixture(Dataset):
     """Datasets that training draws from by weight. For every other use they are concatenated.
 
     It has the series that all of them have. `with_inputs` follows the first dataset's pipeline.
-
-    Args:
-        name: What logs and messages call it.
-        datasets: What it draws from.
-        weights: Each dataset's share of the training examples, in any unit. By default, its size.
-        epoch_size: How many examples are drawn in an epoch. By default, as many as there are.
-        batching: Takes the place of the experiment's batch size for this dataset.
-        buffer_size: Stream each dataset that sets none itself, this many examples at a time.
-        shuffled: Whether training shuffles, unless a dataset sets its own. It does unless False.
-        max_length: Training drops an example if one of its series has more tokens.
-        min_length: Training drops an example if one of its series has fewer tokens.
-        max_length_ratio: Training drops an example if one series is over this many times as long as
-            another.
     """
 
     def __init__(
         self,
         name: str,
-        datasets: Annotated[list[Dataset], NonEmpty()],
-        weights: list[NonNegativeFloat] | None = None,
-        epoch_size: PositiveInt | None = None,
-        batching: BatchingScheme | None = None,
-        buffer_size: PositiveInt | None = None,
-        shuffled: bool | None = None,
-        max_length: PositiveInt | None = None,
-        min_length: Count | None = None,
-        max_length_ratio: Ratio | None = None,
+        datasets: list[Dataset],
+        weights: list[float] | None = None,
+        epoch_size: int | None = None,
+        **options: Any,
     ) -> None:
-        joined = {key: Joined([each._get(key) for each in datasets]) for key in _common(datasets)}
-        limits = (max_length, min_length, max_length_ratio)
-        super().__init__(name, joined, batching, None, buffer_size, shuffled, *limits)
-        self._recipes = datasets[0]._recipes
+        joined = {
+            key: Joined([each.series_object(key) for each in datasets]) for key in _common(datasets)
+        }
+        super().__init__(name, joined, **options)
+        self.recipes = datasets[0].recipes
         self.datasets = list(datasets)
         self.weights = _shares(weights, datasets)
         self.epoch_size = epoch_size
@@ -264,8 +249,18 @@ def mix(
         max_length_ratio: Training drops an example if one series is over this many times as long as
             another.
     """
-    limits = (max_length, min_length, max_length_ratio)
-    return Mixture(name, datasets, weights, epoch_size, batching, buffer_size, shuffled, *limits)
+    return Mixture(
+        name,
+        datasets,
+        weights,
+        epoch_size,
+        batching=batching,
+        buffer_size=buffer_size,
+        shuffled=shuffled,
+        max_length=max_length,
+        min_length=min_length,
+        max_length_ratio=max_length_ratio,
+    )
 
 
 def _common(datasets: Sequence[Dataset]) -> list[str]:

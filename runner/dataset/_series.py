@@ -1,4 +1,4 @@
-"""A series of examples, its hash, and the recipe by which other inputs get the same treatment."""
+"""The kinds of series that a dataset holds, the recipes that make them, and their hashes."""
 
 import hashlib
 from bisect import bisect_right
@@ -20,52 +20,9 @@ Preprocessor = Callable[[Any], Any]
 SeriesFunction = Callable[[dict[str, Callable[[], Iterator[Any]]]], Iterable[Any]]
 
 
-def behaviour_key(function: Any) -> str | None:
-    """A key for what a reader or preprocessor does, or None if its results must not be cached.
-
-    It declares a `cache_key`: a string that changes whenever its results do, or a tuple of the
-    steps that it is made of. A key that comes from a base class or through `functools.wraps`
-    describes other code, and does not count.
-    """
-    owner = function if isfunction(function) else type(function)
-    if "cache_key" not in vars(owner) or hasattr(function, "__wrapped__"):
-        return None
-    key = function.cache_key
-    if isinstance(key, tuple):
-        return combined(*map(behaviour_key, key))
-    # The name is part of the key, so that two functions may both call themselves "v1".
-    return digest(owner.__module__, owner.__qualname__, key) if isinstance(key, str) else None
-
-
-def combined(*keys: str | None) -> str | None:
-    return None if None in keys else digest(*keys)
-
-
-def examples_hash(examples: Iterable[Any]) -> str:
-    """The same for equal data in any process."""
-    running = hashlib.sha256()
-    for example in examples:
-        running.update(f"{_plain(example)!r}\n".encode())
-    return running.hexdigest()
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | bytes | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [item if isinstance(item, str) else _plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return [(_plain(key), _plain(item)) for key, item in value.items()]
-    if hasattr(value, "__array__"):
-        array = np.asarray(value)
-        if array.dtype.hasobject:
-            return _plain(array.tolist())
-        return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
-    # Its `repr` may hold an address, which differs from run to run.
-    return type(value).__qualname__
-
-
 class Series:
+    """A sequence of examples. `Dataset`'s methods of the same names describe these methods."""
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -73,6 +30,7 @@ class Series:
         raise NotImplementedError
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
+        """The examples at these indices, in this order."""
         return picked(self, indices)
 
     def files(self) -> list[str]:
@@ -93,9 +51,10 @@ class Series:
 
 
 class InMemory(Series):
-    """`label` names the lines that the examples were read from, if there is one for each.
+    """Examples in a list.
 
-    `first` is the number of the first of those lines.
+    If each comes from one line, `label` is what messages call the file, and `first` is the number
+    of the first line.
     """
 
     def __init__(self, examples: Sequence[Any], label: str | None = None, first: int = 1) -> None:
@@ -116,6 +75,8 @@ class InMemory(Series):
 
 
 class Subset(InMemory):
+    """Some examples of another series, which still know the file and line that they come from."""
+
     def __init__(self, whole: Series, indices: Sequence[int]) -> None:
         super().__init__(whole.pick(indices))
         self._whole, self._indices = whole, indices
@@ -169,7 +130,7 @@ class Mapped(Series):
 
 
 class Computed(Series):
-    """What a function makes of whole series."""
+    """The result of a function of whole series. It is computed again for each pass."""
 
     def __init__(
         self, compute: Callable[[], Iterable[Any]], length: int, sources: Sequence[Series]
@@ -250,6 +211,8 @@ class MissingSeriesError(KeyError):
 
 @dataclass(frozen=True)
 class Read:
+    """The recipe of a series that a reader reads from files."""
+
     patterns: tuple[str, ...] = ()
     reader: Reader = UtfPlainTextReader
 
@@ -259,6 +222,8 @@ class Read:
 
 @dataclass(frozen=True)
 class PerExample:
+    """The recipe of a series that a preprocessor makes from each example of `source`."""
+
     function: Preprocessor
     source: str
 
@@ -272,7 +237,10 @@ class PerExample:
 
 
 class FromAll:
-    """A function of whole series. Which of `offered` it reads shows only when it runs."""
+    """The recipe of a series that a function makes from whole series.
+
+    The function may read any of those that are `offered`. Only running it shows which it does.
+    """
 
     def __init__(self, function: SeriesFunction, offered: list[str]) -> None:
         self._function, self._offered = function, offered
@@ -280,30 +248,30 @@ class FromAll:
 
     def sources(self) -> list[str]:
         if self._sources is None:
-            factories = _Factories(dict.fromkeys(self._offered, ()))
-            # A function may object to empty data. By then it has asked for what it reads.
+            openers = _Openers(dict.fromkeys(self._offered, ()))
+            # Run it on empty series. It may then fail, but only after opening those that it reads.
             with suppress(Exception):
-                next(iter(self._function(factories)))
-            self._sources = factories.used
+                next(iter(self._function(openers)))
+            self._sources = openers.used
         return self._sources
 
     def derive(self, available: Mapping[str, Series]) -> Series:
         offered = {name: available[name] for name in self._offered if name in available}
-        factories = _Factories(offered)
-        length = sum(1 for _ in self._function(factories))
-        self._sources = self._sources or factories.used
-        sources = [offered[name] for name in factories.used]
+        openers = _Openers(offered)
+        length = sum(1 for _ in self._function(openers))
+        self._sources = self._sources or openers.used
+        sources = [offered[name] for name in openers.used]
         return Computed(partial(self._compute, offered), length, sources)
 
     def _compute(self, offered: Mapping[str, Series]) -> Iterable[Any]:
-        return self._function(_Factories(offered))
+        return self._function(_Openers(offered))
 
 
 Recipe = Read | PerExample | FromAll
 
 
-class _Factories(dict[str, Callable[[], Iterator[Any]]]):
-    """An iterator factory for each series. It notes which ones are called."""
+class _Openers(dict[str, Callable[[], Iterator[Any]]]):
+    """For each series, a function that returns its iterator. `used` lists those called so far."""
 
     def __init__(self, series: Mapping[str, Iterable[Any]]) -> None:
         super().__init__({name: partial(self._open, name, each) for name, each in series.items()})
@@ -344,3 +312,49 @@ def unequal_lengths(
         for name in names[1:]
         if len(series[name]) != len(series[names[0]])
     ]
+
+
+def behaviour_key(function: Any) -> str | None:
+    """A key for what a reader or preprocessor does, or None if its results must not be cached.
+
+    It declares a `cache_key`: a string that changes whenever its results do, or a tuple of the
+    steps that it is made of. A key that comes from a base class or through `functools.wraps`
+    describes other code, and does not count.
+    """
+    owner = function if isfunction(function) else type(function)
+    if "cache_key" not in vars(owner) or hasattr(function, "__wrapped__"):
+        return None
+    key = function.cache_key
+    if isinstance(key, tuple):
+        return combined(*map(behaviour_key, key))
+    # The name is part of the key, so that two functions may both call themselves "v1".
+    return digest(owner.__module__, owner.__qualname__, key) if isinstance(key, str) else None
+
+
+def combined(*keys: str | None) -> str | None:
+    """One key for several, or None if any is missing."""
+    return None if None in keys else digest(*keys)
+
+
+def examples_hash(examples: Iterable[Any]) -> str:
+    """A hash that is the same for equal examples in any process."""
+    running = hashlib.sha256()
+    for example in examples:
+        running.update(f"{_hashable(example)!r}\n".encode())
+    return running.hexdigest()
+
+
+def _hashable(value: Any) -> Any:
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [item if isinstance(item, str) else _hashable(item) for item in value]
+    if isinstance(value, Mapping):
+        return [(_hashable(key), _hashable(item)) for key, item in value.items()]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return _hashable(array.tolist())
+        return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+    # Use only the name of an unknown type, because its `repr` may hold a memory address.
+    return type(value).__qualname__

@@ -1,4 +1,4 @@
-"""A dataset of PyTorch's as one of ours. Nothing here imports torch."""
+"""Wraps a PyTorch dataset as a `Dataset`, without importing torch."""
 
 import hashlib
 import random
@@ -22,7 +22,7 @@ from runner.storage import digest
 
 _Row = tuple[Any, ...]
 
-# A pass in order has about this many bytes of items in memory at a time, and at most this many.
+# A pass over all items holds about this many bytes, and at most this many items, at a time.
 _WINDOW_BYTES, _WINDOW_ITEMS = 1 << 24, 2048
 # A validation or test set of up to this many bytes is fetched once and kept.
 _KEPT_BYTES = 1 << 28
@@ -46,7 +46,7 @@ def from_torch(
         dataset: Map-style or iterable. Training fetches the items of a map-style one anew in each
             epoch, so that random transforms vary. An iterable one must keep its order.
         series: A name for each member of a tuple, or the keys to take from a dict.
-        batching: Takes the place of the experiment's batch size for this dataset.
+        batching: Takes the column of the experiment's batch size for this dataset.
         outputs: What to write: `(series, path)` or `(series, path, writer)`.
         buffer_size: Never keep the items, and read this many at a time in a pass from first to
             last. Without it, those of an iterable dataset are fetched once and kept.
@@ -61,11 +61,11 @@ def from_torch(
     data: dict[str, Iterable[Any]]
     if buffer_size is None or is_unopened():
         kept = [] if is_unopened() else list(rows)
-        data = {key: [row[place] for row in kept] for place, key in enumerate(series)}
+        data = {key: [row[column] for row in kept] for column, key in enumerate(series)}
     else:
         length = rows.count()
-        rows.pick(range(min(length, 1)))  # So that names that do not fit are found now.
-        data = {key: _Streamed(rows, place, length) for place, key in enumerate(series)}
+        rows.pick(range(min(length, 1)))  # Report now if `series` does not fit the items.
+        data = {key: _StreamedSeries(rows, column, length) for column, key in enumerate(series)}
     return Dataset(name, data, batching, outputs, buffer_size, shuffled)
 
 
@@ -86,13 +86,16 @@ class IndexedDataset(Dataset):
         shuffled: bool | None,
     ) -> None:
         self._rows, self._length = rows, rows.count()
-        # With the same seeds, a validation set and a test set of random items would be equal.
+        # Seed by name, so that a validation set and a test set of random items differ.
         self._first_seed = int(digest(name)[:8], 16)
         self._kept: list[_Row] | None = None
         self._picked: tuple[list[int], list[_Row]] = [], []
-        series = {key: _Indexed(self, place, self._length) for place, key in enumerate(rows.series)}
+        series = {
+            key: _IndexedSeries(self, column, self._length)
+            for column, key in enumerate(rows.series)
+        }
         super().__init__(name, series, batching, outputs, buffer_size, shuffled)
-        # Fetching the first item also finds names that do not fit.
+        # Fetching the first item also checks that the names in `series` fit it.
         self._item_bytes = max(_bytes_of(self._seeded(range(min(self._length, 1)))), 1)
         fitting = min(max(_WINDOW_BYTES // self._item_bytes, 1), _WINDOW_ITEMS)
         self.window_size = buffer_size or fitting
@@ -106,13 +109,13 @@ class IndexedDataset(Dataset):
         return self._by_series([self._rows.at(index) for index in indices])
 
     def keep_for_scoring(self) -> None:
-        """Keep the items if they are few, or if another fetch would give other references."""
+        """Keep the items if they are small, or if fetching them again would give other ones."""
         is_small = self._item_bytes * self._length <= _KEPT_BYTES
         if self.buffer_size is None and (is_small or not all(self._are_repeatable)):
             self._kept = self._seeded(range(self._length))
 
     def _by_series(self, rows: list[_Row]) -> dict[str, list[Any]]:
-        return {key: [row[place] for row in rows] for place, key in enumerate(self.series)}
+        return {key: [row[column] for row in rows] for column, key in enumerate(self.series)}
 
     def _seeded(self, indices: Sequence[int]) -> list[_Row]:
         if self._kept is not None:
@@ -124,19 +127,19 @@ class IndexedDataset(Dataset):
                 rows.append(self._rows.at(index))
         return rows
 
-    def _in_order(self) -> Iterator[_Row]:
+    def rows_in_order(self) -> Iterator[_Row]:
         for start in range(0, self._length, self.window_size):
             yield from self._seeded(range(start, min(start + self.window_size, self._length)))
 
-    def _pick(self, indices: Sequence[int]) -> list[_Row]:
-        """A subset asks once for each series, and all must get the same fetch."""
+    def pick_rows(self, indices: Sequence[int]) -> list[_Row]:
+        """These rows. The last answer is kept, so that all series of a subset share one fetch."""
         if self._picked[0] != list(indices):
             self._picked = list(indices), self._seeded(indices)
         return self._picked[1]
 
     @cached_property
     def _are_repeatable(self) -> list[bool]:
-        """For each series, whether the seeds decide it. A generator of the dataset's own may."""
+        """For each series, whether equal seeds give equal items. A private RNG breaks that."""
         same = [True] * len(self.series)
         with _restoring_generators():
             for index in range(0, self._length, max(self._length // _COMPARED_ITEMS, 1)):
@@ -148,31 +151,33 @@ class IndexedDataset(Dataset):
         return same
 
     @cached_property
-    def _hashes(self) -> list[str]:
-        """A series that is never the same twice is known by its length, so that a run resumes."""
+    def series_hashes(self) -> list[str]:
+        """The hash of each series. If it is not repeatable, only its length is hashed."""
         running = [hashlib.sha256(str(self._length).encode()) for _ in self.series]
-        repeatable = [place for place, same in enumerate(self._are_repeatable) if same]
-        for row in self._in_order():
-            for place in repeatable:
-                running[place].update(examples_hash([row[place]]).encode())
+        repeatable = [column for column, same in enumerate(self._are_repeatable) if same]
+        for row in self.rows_in_order():
+            for column in repeatable:
+                running[column].update(examples_hash([row[column]]).encode())
         return [each.hexdigest() for each in running]
 
 
-class _Indexed(Series):
-    def __init__(self, dataset: IndexedDataset, place: int, length: int) -> None:
-        self._dataset, self._place, self._length = dataset, place, length
+class _IndexedSeries(Series):
+    """A series of a map-style dataset."""
+
+    def __init__(self, dataset: IndexedDataset, column: int, length: int) -> None:
+        self._dataset, self._column, self._length = dataset, column, length
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        return (row[self._place] for row in self._dataset._in_order())
+        return (row[self._column] for row in self._dataset.rows_in_order())
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
-        return [row[self._place] for row in self._dataset._pick(indices)]
+        return [row[self._column] for row in self._dataset.pick_rows(indices)]
 
     def content_hash(self) -> str:
-        return self._dataset._hashes[self._place]
+        return self._dataset.series_hashes[self._column]
 
 
 @contextmanager
@@ -203,7 +208,7 @@ def _bytes_of(value: Any) -> int:
 
 
 class _Rows:
-    """The items, each with one value for each series."""
+    """The items of the user's dataset as rows: tuples with one value for each series."""
 
     def __init__(self, dataset: Any, series: list[str], buffer_size: int) -> None:
         kinds = [kind.__name__ for kind in type(dataset).__mro__]
@@ -232,30 +237,30 @@ class _Rows:
         return len(self._dataset) if self.is_indexed else sum(1 for _ in self._dataset)
 
     def pick(self, indices: Sequence[int]) -> list[_Row]:
-        """A subset asks once for each series, and all must get the same fetch."""
+        """These rows. The last answer is kept, so that all series of a subset share one fetch."""
         if self._picked[0] != list(indices):
             self._picked = list(indices), picked(self, indices)
         return self._picked[1]
 
-    def follow(self, place: int) -> Iterator[Any]:
-        """One series, from the pass that others have just begun, or else from a new one."""
+    def follow(self, column: int) -> Iterator[Any]:
+        """Iterate over one series. It shares a pass that has just begun, or starts a new one."""
         current = self._latest() if self._latest else None
         if current is None or current.start is None:
             current = _Pass(self, self._buffer_size)
             self._latest = weakref.ref(current)
-        return _Follower(current, place)
+        return _Follower(current, column)
 
     def _row(self, item: Any, index: int) -> _Row:
         if isinstance(item, Mapping):
-            for place, key in enumerate(self.series):
+            for column, key in enumerate(self.series):
                 if key not in item:
                     keys = list(map(str, item))
                     raise SettingError(
                         f"item {index} of the {self.kind} has no key '{key}'",
-                        Setting(None, "series", (place,)),
+                        Setting(None, "series", (column,)),
                         hint=did_you_mean(key, keys) or f"it has {keys}",
                     )
-            return tuple(_plain(item[key]) for key in self.series)
+            return tuple(_as_numpy(item[key]) for key in self.series)
         has_members = isinstance(item, tuple if len(self.series) == 1 else tuple | list)
         members = item if has_members else [item]
         if len(members) != len(self.series):
@@ -265,13 +270,14 @@ class _Rows:
                 "series",
                 hint="name each member, in order, even one that the model does not read",
             )
-        return tuple(map(_plain, members))
+        return tuple(map(_as_numpy, members))
 
 
 class _Pass:
-    """One fetch of each item. It lives while an iterator follows it.
+    """One iteration over the user's dataset, which the iterators of all series share.
 
-    Series are read a buffer at a time, one after another, so each joins within the first buffer.
+    Sharing it keeps an input and its target together under random transforms. Series are read in
+    turns, a buffer at a time, so all have joined by the end of the first buffer.
     """
 
     def __init__(self, rows: Iterable[_Row], buffer_size: int) -> None:
@@ -280,8 +286,10 @@ class _Pass:
 
 
 class _Follower(Iterator[Any]):
-    def __init__(self, followed: _Pass, place: int) -> None:
-        self._followed, self._place = followed, place
+    """The iterator of one series within a `_Pass`."""
+
+    def __init__(self, followed: _Pass, column: int) -> None:
+        self._followed, self._column = followed, column
         self._rows = copy(followed.start)
         self._done = 0
 
@@ -289,33 +297,33 @@ class _Follower(Iterator[Any]):
         row = next(self._rows)
         self._done += 1
         if self._done > self._followed.buffer_size:
-            self._followed.start = None  # Holding it would keep every row in memory.
-        return row[self._place]
+            self._followed.start = None  # Keeping the start would keep every row in memory.
+        return row[self._column]
 
 
-class _Streamed(Series):
+class _StreamedSeries(Series):
     """A series of an iterable dataset."""
 
-    def __init__(self, rows: _Rows, place: int, length: int) -> None:
-        self._rows, self._place, self._length = rows, place, length
+    def __init__(self, rows: _Rows, column: int, length: int) -> None:
+        self._rows, self._column, self._length = rows, column, length
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rows.follow(self._place)
+        return self._rows.follow(self._column)
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
-        return [row[self._place] for row in self._rows.pick(indices)]
+        return [row[self._column] for row in self._rows.pick(indices)]
 
     def content_hash(self) -> str:
-        # Random transforms change the items in each pass, and a run must still resume.
-        return digest(self._rows.kind, self._place, self._length)
+        # Leave the items out: random transforms change them, and a run must still resume.
+        return digest(self._rows.kind, self._column, self._length)
 
 
-def _plain(value: Any) -> Any:
+def _as_numpy(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_as_numpy, value))
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()

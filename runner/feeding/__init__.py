@@ -1,4 +1,8 @@
-"""Datasets as tensors: fields say how a series is read, a corpus encodes it, a feed batches it."""
+"""From datasets to tensors.
+
+A part declares a `Field` for each series that it reads. A `Corpus` encodes a dataset for those
+fields, and holds it in memory one `Window` at a time. A `Feed` gives training one `Batch` a step.
+"""
 
 from runner.feeding._batching import Batch, Window
 from runner.feeding._corpus import Corpus, Statistics

@@ -1,4 +1,4 @@
-"""Which encoded examples are in memory, which are dropped, and which go into one batch."""
+"""Batches: which examples are in memory, which are too long or short, and which go together."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,16 +24,17 @@ from runner.feeding._fields import (
     plain_text,
 )
 
+# Changes the ids of a text series just before they are collated.
 Noise = Callable[[Tokens, Ragged], Ragged]
 
 # Batches of a fixed size are sorted by length within pools of this many. A larger pool saves
 # little more padding, and would put the same examples together in every epoch.
 _POOL_BATCHES = 50
 
-# Batches, as positions in a window, and then those that more examples could still fill.
-_Cut = tuple[Iterable[np.ndarray], list[np.ndarray]]
-# From lengths, and whether the data ends here, to batches and the positions that are held back.
-_Plan = Callable[[np.ndarray, bool], _Cut]
+# The full batches, and the batches that still have room. Each is an array of positions in a window.
+_Groups = tuple[Iterable[np.ndarray], list[np.ndarray]]
+# Groups a window's examples, given their lengths and whether it is the last window.
+_Plan = Callable[[np.ndarray, bool], _Groups]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class Batch:
     """Collated examples, looked up by field.
 
     `indices` are the examples' positions in their dataset. `lengths` has the unpadded lengths of
-    each sequence field, START and END included. Both stay on the host, so that reading them never
+    each sequence field, special tokens included. Both stay on the host, so that reading them never
     waits for a device.
     """
 
@@ -65,7 +66,7 @@ class Batch:
         def move(tensor: Tensor) -> Tensor:
             if target.type == "cuda" and tensor.is_cpu:
                 return _send_ahead(tensor, target)
-            # The host would read a copy that is still on its way.
+            # A copy to the CPU must block, or the CPU could read it before it is complete.
             return tensor.to(target, non_blocking=target.type != "cpu")
 
         tensors: dict[Field, Collated] = {
@@ -76,7 +77,7 @@ class Batch:
 
 
 def _send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy on a stream of its own, while the GPU is still at an earlier step."""
+    """Copy on a separate CUDA stream, so that the copy overlaps with the previous step."""
     working, copying = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copying):
         sent = tensor.pin_memory().to(device, non_blocking=True)
@@ -97,7 +98,10 @@ def source_of(field: Field) -> Field:
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Example i is row `rows[i]` of each column, and number `indices[i]` of the dataset."""
+    """Encoded examples that are in memory together. Selecting some of them copies no column.
+
+    Example i is row `rows[i]` of each column, and number `indices[i]` of the dataset.
+    """
 
     columns: dict[Field, Column]
     rows: np.ndarray
@@ -132,7 +136,7 @@ class Window:
         return replace(self, columns=columns)
 
     def data_lengths(self, field: Field) -> np.ndarray | None:
-        """Lengths as the data has them: uncut, without START and END."""
+        """Lengths as the data has them: uncut, without start and end tokens."""
         lengths = self.columns[source_of(field)].lengths
         return None if lengths is None else lengths[self.rows]
 
@@ -144,7 +148,7 @@ class Window:
         return lengths
 
     def are_cut(self, field: Field) -> np.ndarray:
-        """For each example, whether the field's limit takes away a token, a frame or its END."""
+        """For each example, whether the field's limit takes away anything, even its end token."""
         column = self.columns[source_of(field)]
         if isinstance(column, Arrays):
             return np.array([field.is_cut(column.arrays[row]) for row in self.rows], bool)
@@ -158,7 +162,7 @@ class Window:
         return np.array([field.extremes(each) for each in arrays]).T
 
     def checksums(self, fields: Sequence[Field]) -> np.ndarray:
-        """A number for each example. Those with the same text in these fields have the same."""
+        """A hash of the text that each example has in these fields, for finding duplicates."""
         total = np.zeros(len(self), np.uint64)
         for field in fields:
             if isinstance(column := self.columns[source_of(field)], Ragged):
@@ -182,7 +186,7 @@ class Window:
 
 
 def _scrambled(numbers: np.ndarray) -> np.ndarray:
-    """Large numbers with no pattern, whose sums are therefore seldom equal by chance."""
+    """Spread ids over 64 bits, so that the sums of different ids are seldom equal."""
     spread = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return spread ^ (spread >> np.uint64(29))
 
@@ -206,19 +210,19 @@ def apply_filters(
     shortest, longest = reduce(np.minimum, lengths), reduce(np.maximum, lengths)
     kept = np.ones(len(window), bool)
     for limits in filters:
-        for reason, fails in _tests(limits, shortest, longest):
+        for reason, fails in _failures(limits, shortest, longest):
             dropped[reason] += int(np.count_nonzero(kept & fails))
             kept &= ~fails
     return window[kept], +dropped
 
 
-def _tests(
+def _failures(
     limits: LengthFilter, shortest: np.ndarray, longest: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray]]:
     if limits.min_length is not None:
-        yield f"shorter than {_tokens(limits.min_length)}", shortest < limits.min_length
+        yield f"shorter than {_token_count(limits.min_length)}", shortest < limits.min_length
     if limits.max_length is not None:
-        yield f"longer than {_tokens(limits.max_length)}", longest > limits.max_length
+        yield f"longer than {_token_count(limits.max_length)}", longest > limits.max_length
     if limits.max_length_ratio is not None:
         # Against an empty example the ratio is infinite; two empty ones give NaN, and pass.
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -226,15 +230,17 @@ def _tests(
         yield f"length ratio above {limits.max_length_ratio:g}", fails
 
 
-def _tokens(count: int) -> str:
+def _token_count(count: int) -> str:
     return "1 token" if count == 1 else f"{count} tokens"
 
 
 def inference_batches(
     windows: Iterable[Window], fields: Sequence[Field], scheme: BatchingScheme
 ) -> Iterator[Window]:
-    def plan(lengths: np.ndarray, last: bool) -> _Cut:
-        full, partial = _cut(np.argsort(lengths, kind="stable"), lengths, scheme)
+    """Every example once, sorted by length within each window to save padding."""
+
+    def plan(lengths: np.ndarray, last: bool) -> _Groups:
+        full, partial = _group(np.argsort(lengths, kind="stable"), lengths, scheme)
         return (chain(full, partial), []) if last else (full, partial)
 
     return _batches(windows, fields, scheme, plan)
@@ -246,15 +252,19 @@ def training_batches(
     scheme: BatchingScheme,
     random: np.random.Generator | None,
 ) -> Iterator[Window]:
-    """With `random`, the examples must come shuffled. Without it, their order is kept."""
+    """The batches of one epoch.
 
-    def plan(lengths: np.ndarray, last: bool) -> _Cut:
+    With `random`, the examples must already be shuffled. Those of similar length are put together,
+    and the batches are then shuffled. Without it, the order of the examples is kept.
+    """
+
+    def plan(lengths: np.ndarray, last: bool) -> _Groups:
         if random is not None and scheme.batch_size is not None:
-            full, partial = _cut_pools(lengths, scheme.batch_size, random)
+            full, partial = _group_in_pools(lengths, scheme.batch_size, random)
         elif random is not None and scheme.batch_tokens is not None:
-            return _cut_sorted(lengths, scheme, last, random)
+            return _group_sorted(lengths, scheme, last, random)
         else:
-            full, partial = _cut(np.arange(len(lengths)), lengths, scheme)
+            full, partial = _group(np.arange(len(lengths)), lengths, scheme)
         return (chain(full, partial), []) if last and not scheme.drop_remainder else (full, partial)
 
     return _batches(windows, fields, scheme, plan)
@@ -263,6 +273,7 @@ def training_batches(
 def _batches(
     windows: Iterable[Window], fields: Sequence[Field], scheme: BatchingScheme, plan: _Plan
 ) -> Iterator[Window]:
+    """Apply `plan` to each window, carrying the examples of unfilled batches over to the next."""
     held: list[Window] = []
     for fresh, following in pairwise(chain(windows, [None])):
         assert fresh is not None
@@ -274,7 +285,7 @@ def _batches(
 
 
 def _lengths(window: Window, fields: Sequence[Field], scheme: BatchingScheme) -> np.ndarray:
-    # Bucket boundaries speak of the data, and a token budget of the tensors.
+    # Bucket boundaries apply to lengths in the data, and `batch_tokens` to those in the tensors.
     measure = window.fed_lengths if scheme.bucket_boundaries is None else window.data_lengths
     longest = np.zeros(len(window), np.int32)
     for field in fields:
@@ -284,23 +295,23 @@ def _lengths(window: Window, fields: Sequence[Field], scheme: BatchingScheme) ->
     return longest
 
 
-def _cut(order: np.ndarray, lengths: np.ndarray, scheme: BatchingScheme) -> _Cut:
+def _group(order: np.ndarray, lengths: np.ndarray, scheme: BatchingScheme) -> _Groups:
     """Fill batches with the examples in this order."""
     if scheme.batch_size is not None:
-        return _cut_by_size(order, scheme.batch_size)
+        return _group_by_size(order, scheme.batch_size)
     if scheme.batch_tokens is not None:
-        batches = _cut_by_tokens(order, lengths, scheme.batch_tokens)
+        batches = _group_by_tokens(order, lengths, scheme.batch_tokens)
         return batches[:-1], batches[-1:]
     assert scheme.bucket_boundaries is not None and scheme.bucket_batch_sizes is not None
-    return _cut_by_buckets(order, lengths, scheme.bucket_boundaries, scheme.bucket_batch_sizes)
+    return _group_by_buckets(order, lengths, scheme.bucket_boundaries, scheme.bucket_batch_sizes)
 
 
-def _cut_by_size(order: np.ndarray, size: int) -> tuple[np.ndarray, list[np.ndarray]]:
+def _group_by_size(order: np.ndarray, size: int) -> tuple[np.ndarray, list[np.ndarray]]:
     whole = len(order) - len(order) % size
     return order[:whole].reshape(-1, size), [order[whole:]] if whole < len(order) else []
 
 
-def _cut_by_tokens(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+def _group_by_tokens(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     widths = np.maximum(lengths[order], 1)  # An empty example is padded to one position.
     batches, start = [], 0
     while start < len(order):
@@ -312,24 +323,25 @@ def _cut_by_tokens(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[
     return batches
 
 
-def _cut_by_buckets(
+def _group_by_buckets(
     order: np.ndarray, lengths: np.ndarray, boundaries: Sequence[int], sizes: Sequence[int]
-) -> _Cut:
+) -> _Groups:
     tightest = np.append(np.argsort(boundaries, kind="stable"), len(boundaries))
     buckets = tightest[np.searchsorted(np.sort(boundaries), lengths[order])]
     full: list[np.ndarray] = []
     partial: list[np.ndarray] = []
     for bucket, size in enumerate(sizes):
-        whole, rest = _cut_by_size(np.flatnonzero(buckets == bucket), size)
+        whole, rest = _group_by_size(np.flatnonzero(buckets == bucket), size)
         full.extend(whole)
         partial.extend(rest)
     full.sort(key=lambda turns: turns[-1])  # A bucket is emitted as soon as it is full.
     return (order[turns] for turns in full), [order[turns] for turns in partial]
 
 
-def _cut_pools(lengths: np.ndarray, size: int, random: np.random.Generator) -> _Cut:
+def _group_in_pools(lengths: np.ndarray, size: int, random: np.random.Generator) -> _Groups:
+    """Batches of `size` examples of similar length, in random order."""
     # The remainder is set aside before sorting, or it would always be the longest examples.
-    whole, partial = _cut_by_size(np.arange(len(lengths)), size)
+    whole, partial = _group_by_size(np.arange(len(lengths)), size)
     order = whole.reshape(-1)
     for start in range(0, len(order), size * _POOL_BATCHES):
         pool = order[start : start + size * _POOL_BATCHES]
@@ -337,9 +349,10 @@ def _cut_pools(lengths: np.ndarray, size: int, random: np.random.Generator) -> _
     return (whole[number] for number in random.permutation(len(whole))), partial
 
 
-def _cut_sorted(
+def _group_sorted(
     lengths: np.ndarray, scheme: BatchingScheme, last: bool, random: np.random.Generator
-) -> _Cut:
-    full, partial = _cut(np.argsort(lengths, kind="stable"), lengths, scheme)
+) -> _Groups:
+    """Batches of up to `batch_tokens`, of examples of similar length, in random order."""
+    full, partial = _group(np.argsort(lengths, kind="stable"), lengths, scheme)
     batches, held = ([*full, *partial], []) if last else (list(full), partial)
     return (batches[number] for number in random.permutation(len(batches))), held

@@ -24,10 +24,10 @@ class Statistics:
 
     Attributes:
         examples: How many there are.
-        tokens: Their total length in the data: uncut, without START and END.
+        tokens: Their total length in the data: uncut, without start and end tokens.
         unknown: How many of those the vocabulary lacks. A literal `<unk>` is not one.
-        truncated: How many examples lose a token, a frame or their END to the field's limit.
-        mean_length: The mean length as the model gets it: cut, with START and END.
+        truncated: How many examples lose a token, a frame or their end token to the field's limit.
+        mean_length: The mean length as the model gets it: cut, with start and end tokens.
         max_length: The greatest such length.
         longest: The index of the first example of that length.
         first_unknown: The index of the first example with an unknown token.
@@ -53,8 +53,185 @@ class Statistics:
     extremes: dict[int, tuple[float, int]] = attribute(default_factory=dict)
 
 
+class Corpus:
+    """The examples of `dataset` as arrays: all in memory, or a buffer at a time if it is streamed.
+
+    Text becomes ids once, and the user's cache keeps them. The corpus of a mixture has one of its
+    `parts` for each dataset, and numbers their examples one dataset after another.
+
+    Args:
+        buffer_size: Used if the dataset sets none. A mixture passes its own to its parts.
+        training: The examples will not be scored, so a map-style dataset does not keep its items.
+
+    Attributes:
+        fetches_anew: Whether any examples come from a map-style dataset. Training groups those by
+            their lengths alone (an outline), and calls `fetched_anew` for each batch's arrays.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        fields: Iterable[Field],
+        *,
+        buffer_size: int | None = None,
+        training: bool = False,
+    ) -> None:
+        self.dataset = dataset
+        self.buffer_size = dataset.buffer_size or buffer_size
+        self.fields = tuple(dict.fromkeys(fields))
+        mixed = dataset.datasets if isinstance(dataset, Mixture) else []
+        self.parts = [
+            Corpus(part, self.fields, buffer_size=self.buffer_size, training=training)
+            for part in mixed
+        ]
+        self.part_offsets = list(accumulate(map(len, self.parts), initial=0))[:-1]
+        sources = {} if mixed else dict.fromkeys(map(source_of, self.fields))
+        self._readers = {source: column_reader(dataset, source) for source in sources}
+        self._statistics: dict[Field, Statistics] | None = None
+        self._loaded: list[Window] | None = None
+        self._indexed = dataset if isinstance(dataset, IndexedDataset) else None
+        self._outlines: list[Window] = []
+        in_parts = any(part.fetches_anew for part in self.parts)
+        self.fetches_anew: bool = self._indexed is not None or in_parts
+        if self._indexed is not None:
+            self.buffer_size = None  # Training shuffles it as a whole, whatever the buffers are.
+            if not training:
+                self._indexed.keep_for_scoring()
+        elif not mixed and self.buffer_size is None:
+            self._loaded = list(self._read(max(len(self), 1)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts)) if self.parts else len(self.dataset)
+
+    def statistics(self) -> dict[Field, Statistics]:
+        """A summary of each field, from one pass over all examples."""
+        if self._statistics is None:
+            windows = self.windows() if self._indexed is None else self._outlining()
+            self._statistics = summarize(windows, self.fields)
+        return self._statistics
+
+    def batches(self, scheme: BatchingScheme) -> Iterator[Batch]:
+        """Every example once, shortest first within each buffer. `Batch.indices` has the order."""
+        for examples in inference_batches(self.windows(), self.fields, scheme):
+            yield examples.collate(self.fields)
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        """One batch of these examples, in this order."""
+        wanted, order = np.unique(np.asarray(indices, np.int64), return_inverse=True)
+        if not len(wanted) or wanted[0] < 0 or wanted[-1] >= len(self):
+            raise IndexError(f"expected one or more indices below {len(self)}, got {indices}")
+        if self._indexed is not None:
+            return self._window(self._indexed.fetch, wanted)[order].collate(self.fields)
+        found = []
+        for window in self.windows():
+            first, last = window.indices[0], window.indices[-1]
+            if len(inside := wanted[(first <= wanted) & (wanted <= last)]):
+                found.append(Window.join([window[inside - first]]))
+            if last >= wanted[-1]:
+                break
+        return Window.join(found)[order].collate(self.fields)
+
+    def windows(self, *seeds: int | str) -> Iterator[Window]:
+        """All examples in order, as many at a time as may be in memory. No window is empty.
+
+        `seeds` seed the random preprocessors of streamed data, so that a pass can be repeated.
+        """
+        if self.parts:
+            for part, offset in zip(self.parts, self.part_offsets, strict=True):
+                yield from (window.shifted(offset) for window in part.windows(*seeds))
+        elif self._indexed is not None:
+            size = self._indexed.window_size
+            for start in range(0, len(self), size):
+                indices = np.arange(start, min(start + size, len(self)))
+                yield self._window(self._indexed.fetch, indices)
+        elif self.buffer_size is not None:
+            windows = self._read(self.buffer_size)
+            for number in count():
+                with isolated(*seeds, "window", number):
+                    window = next(windows, None)
+                if window is None:
+                    return
+                yield window
+        else:
+            yield from self._loaded or []
+
+    def training_windows(self, *seeds: int | str) -> Iterator[Window]:
+        """As `windows`, but a map-style dataset gives one outline of all its examples."""
+        if self._indexed is None:
+            yield from self.windows(*seeds)
+        elif len(self):
+            self.statistics()  # Computing the statistics also collects the outlines.
+            yield Window.join(self._outlines)
+
+    def fetched_anew(self, examples: Window) -> Window:
+        """The same examples, with a new fetch in place of each that is only an outline."""
+        if self._indexed is not None:
+            return self._window(self._indexed.fetch_anew, examples.indices)
+        if not self.fetches_anew:
+            return examples
+        owners = np.searchsorted(self.part_offsets, examples.indices, side="right") - 1
+        pieces = []
+        for number in np.unique(owners):
+            part, offset = self.parts[number], self.part_offsets[number]
+            own = examples[owners == number].shifted(-offset)
+            pieces.append(part.fetched_anew(own).shifted(offset))
+        return Window.join(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+
+    def kept(self) -> Iterator[Window]:
+        """As `windows`, without the examples that training drops for their length."""
+        parts = zip(self.parts, self.part_offsets, strict=True)
+        mixed = (window.shifted(offset) for part, offset in parts for window in part.kept())
+        filters = list(filter(None, [self.dataset.length_filter]))
+        for window in mixed if self.parts else self.windows():
+            if len(window := apply_filters(window, self.fields, filters)[0]):
+                yield window
+
+    def rehearsal_examples(self, training: bool = False) -> list[int]:
+        """The examples for the check to try: the first two, and each field's most extreme ones."""
+        filtered = training and _has_length_limits(self.dataset)
+        summaries = summarize(self.kept(), self.fields) if filtered else self.statistics()
+        chosen: set[int | None] = set(range(min(len(self), 2)))
+        if filtered:
+            chosen = set(islice((int(n) for window in self.kept() for n in window.indices), 2))
+        for summary in summaries.values():
+            chosen |= {summary.longest, summary.largest_at}
+            chosen |= {index for _, index in summary.extremes.values()}
+        return sorted(index for index in chosen if index is not None)
+
+    def _outlining(self) -> Iterator[Window]:
+        """As `windows`, and keeps the outline of each."""
+        self._outlines = []
+        for window in self.windows():
+            self._outlines.append(window.outline())
+            yield window
+
+    def _window(
+        self, fetch: Callable[[list[int]], Mapping[str, list[Any]]], indices: np.ndarray
+    ) -> Window:
+        numbers = indices.tolist()
+        examples = fetch(numbers)
+        columns = {
+            source: column_of(self.dataset, source, examples[source.series], numbers)
+            for source in self._readers
+        }
+        return Window(columns, np.arange(len(indices)), indices)
+
+    def _read(self, size: int) -> Iterator[Window]:
+        total = len(self)
+        readers = [read(size) for read in self._readers.values()]
+        for start, *columns in zip(range(0, total, size), *readers, strict=True):
+            rows = np.arange(min(size, total - start))
+            indices = rows + start if start else rows
+            yield Window(dict(zip(self._readers, columns, strict=True)), rows, indices)
+
+
+def _has_length_limits(dataset: Dataset) -> bool:
+    parts = dataset.datasets if isinstance(dataset, Mixture) else []
+    return dataset.length_filter is not None or any(map(_has_length_limits, parts))
+
+
 def summarize(windows: Iterable[Window], fields: Sequence[Field]) -> dict[Field, Statistics]:
-    """The windows' examples must be in the dataset's order."""
+    """The statistics of each field. The windows' examples must be in the dataset's order."""
     summaries = {field: Statistics() for field in fields}
     for window in windows:
         for field, summary in summaries.items():
@@ -123,179 +300,3 @@ def _add_extremes(summary: Statistics, window: Window, field: Field) -> None:
     for number, measures in enumerate(window.extremes(field)):
         if measures.max() > summary.extremes.get(number, (0, 0))[0]:
             summary.extremes[number] = measures.max(), int(window.indices[measures.argmax()])
-
-
-class Corpus:
-    """The examples of `dataset` as arrays: all in memory, or a buffer at a time if it is streamed.
-
-    Text becomes ids once, and the user's cache keeps them. The corpus of a mixture has one of its
-    `parts` for each dataset, and numbers their examples one dataset after another.
-
-    Args:
-        buffer_size: Applies if the dataset has none of its own, as a mixture's does to its parts.
-        training: The examples are not scored, so a map-style dataset need never keep them.
-
-    Attributes:
-        fetches_anew: Whether it has examples of a map-style dataset. Training plans with only an
-            outline of those, and calls `fetched_anew` for each batch.
-    """
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        fields: Iterable[Field],
-        *,
-        buffer_size: int | None = None,
-        training: bool = False,
-    ) -> None:
-        self.dataset = dataset
-        self.buffer_size = dataset.buffer_size or buffer_size
-        self.fields = tuple(dict.fromkeys(fields))
-        mixed = dataset.datasets if isinstance(dataset, Mixture) else []
-        self.parts = [
-            Corpus(part, self.fields, buffer_size=self.buffer_size, training=training)
-            for part in mixed
-        ]
-        self.part_offsets = list(accumulate(map(len, self.parts), initial=0))[:-1]
-        sources = {} if mixed else dict.fromkeys(map(source_of, self.fields))
-        self._readers = {source: column_reader(dataset, source) for source in sources}
-        self._statistics: dict[Field, Statistics] | None = None
-        self._loaded: list[Window] | None = None
-        self._indexed = dataset if isinstance(dataset, IndexedDataset) else None
-        self._outlines: list[Window] = []
-        self.fetches_anew: bool = self._indexed is not None or any(
-            p.fetches_anew for p in self.parts
-        )
-        if self._indexed is not None:
-            self.buffer_size = None  # Training shuffles it as a whole, whatever the buffers are.
-            if not training:
-                self._indexed.keep_for_scoring()
-        elif not mixed and self.buffer_size is None:
-            self._loaded = list(self._read(max(len(self), 1)))
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts)) if self.parts else len(self.dataset)
-
-    def statistics(self) -> dict[Field, Statistics]:
-        """A summary of each field, from one pass over all examples."""
-        if self._statistics is None:
-            windows = self.windows() if self._indexed is None else self._outlining()
-            self._statistics = summarize(windows, self.fields)
-        return self._statistics
-
-    def batches(self, scheme: BatchingScheme) -> Iterator[Batch]:
-        """Every example once, shortest first within each buffer. `Batch.indices` has the order."""
-        for examples in inference_batches(self.windows(), self.fields, scheme):
-            yield examples.collate(self.fields)
-
-    def take(self, indices: Sequence[int] | np.ndarray) -> Batch:
-        """One batch of these examples, in this order."""
-        wanted, order = np.unique(np.asarray(indices, np.int64), return_inverse=True)
-        if not len(wanted) or wanted[0] < 0 or wanted[-1] >= len(self):
-            raise IndexError(f"expected one or more indices below {len(self)}, got {indices}")
-        if self._indexed is not None:
-            return self._window(self._indexed.fetch, wanted)[order].collate(self.fields)
-        found = []
-        for window in self.windows():
-            first, last = window.indices[0], window.indices[-1]
-            if len(inside := wanted[(first <= wanted) & (wanted <= last)]):
-                found.append(Window.join([window[inside - first]]))
-            if last >= wanted[-1]:
-                break
-        return Window.join(found)[order].collate(self.fields)
-
-    def windows(self, *place: int | str) -> Iterator[Window]:
-        """All examples in order, as many at a time as may be in memory. No window is empty.
-
-        `place` seeds the random preprocessors of streamed data, so that a pass can be repeated.
-        """
-        if self.parts:
-            for part, offset in zip(self.parts, self.part_offsets, strict=True):
-                yield from (window.shifted(offset) for window in part.windows(*place))
-        elif self._indexed is not None:
-            size = self._indexed.window_size
-            for start in range(0, len(self), size):
-                indices = np.arange(start, min(start + size, len(self)))
-                yield self._window(self._indexed.fetch, indices)
-        elif self.buffer_size is not None:
-            windows = self._read(self.buffer_size)
-            for number in count():
-                with isolated(*place, "window", number):
-                    window = next(windows, None)
-                if window is None:
-                    return
-                yield window
-        else:
-            yield from self._loaded or []
-
-    def training_windows(self, *place: int | str) -> Iterator[Window]:
-        """As `windows`, but a map-style dataset gives one outline of all its examples."""
-        if self._indexed is None:
-            yield from self.windows(*place)
-        elif len(self):
-            self.statistics()  # That pass makes the outlines.
-            yield Window.join(self._outlines)
-
-    def fetched_anew(self, examples: Window) -> Window:
-        """The same examples, with a new fetch in place of each that is only an outline."""
-        if self._indexed is not None:
-            return self._window(self._indexed.fetch_anew, examples.indices)
-        if not self.fetches_anew:
-            return examples
-        owners = np.searchsorted(self.part_offsets, examples.indices, side="right") - 1
-        pieces = []
-        for number in np.unique(owners):
-            part, offset = self.parts[number], self.part_offsets[number]
-            own = examples[owners == number].shifted(-offset)
-            pieces.append(part.fetched_anew(own).shifted(offset))
-        return Window.join(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
-
-    def kept(self) -> Iterator[Window]:
-        """As `windows`, without the examples that training drops for their length."""
-        parts = zip(self.parts, self.part_offsets, strict=True)
-        mixed = (window.shifted(offset) for part, offset in parts for window in part.kept())
-        filters = list(filter(None, [self.dataset.length_filter]))
-        for window in mixed if self.parts else self.windows():
-            if len(window := apply_filters(window, self.fields, filters)[0]):
-                yield window
-
-    def rehearsal_examples(self, training: bool = False) -> list[int]:
-        """The first two examples, each field's longest and largest, and those of its `extremes`."""
-        filtered = training and self._has_length_limits()
-        summaries = summarize(self.kept(), self.fields) if filtered else self.statistics()
-        telling: set[int | None] = set(range(min(len(self), 2)))
-        if filtered:
-            telling = set(islice((int(n) for window in self.kept() for n in window.indices), 2))
-        for summary in summaries.values():
-            telling |= {summary.longest, summary.largest_at}
-            telling |= {index for _, index in summary.extremes.values()}
-        return sorted(index for index in telling if index is not None)
-
-    def _outlining(self) -> Iterator[Window]:
-        self._outlines = []
-        for window in self.windows():
-            self._outlines.append(window.outline())
-            yield window
-
-    def _window(
-        self, fetch: Callable[[list[int]], Mapping[str, list[Any]]], indices: np.ndarray
-    ) -> Window:
-        numbers = indices.tolist()
-        examples = fetch(numbers)
-        columns = {
-            source: column_of(self.dataset, source, examples[source.series], numbers)
-            for source in self._readers
-        }
-        return Window(columns, np.arange(len(indices)), indices)
-
-    def _has_length_limits(self) -> bool:
-        in_parts = any(part._has_length_limits() for part in self.parts)
-        return in_parts or self.dataset.length_filter is not None
-
-    def _read(self, size: int) -> Iterator[Window]:
-        total = len(self)
-        readers = [read(size) for read in self._readers.values()]
-        for start, *columns in zip(range(0, total, size), *readers, strict=True):
-            rows = np.arange(min(size, total - start))
-            indices = rows + start if start else rows
-            yield Window(dict(zip(self._readers, columns, strict=True)), rows, indices)

@@ -1,8 +1,4 @@
-"""Encodes one series a window at a time, and keeps its ids in the user's cache.
-
-The file holds the ids of all examples, then the offset of each example and of the end, then a
-trailer: the number of examples, the number of ids, and a CRC-32 of what precedes the trailer.
-"""
+"""Encodes a series into columns, and keeps the ids of text in the user's cache."""
 
 import os
 import struct
@@ -35,12 +31,73 @@ _TRAILER = struct.Struct("<QQI")
 _OFFSET = np.dtype("<i8")
 _BLOCK_BYTES = 1 << 16
 
-# Examples held as Python objects at one time. As ids they are tens of times smaller.
+# Encode this many examples at a time. As Python strings they take far more memory than as ids.
 _CHUNK = 2048
 
 
-class IdFile:
-    """The ids that `encode` gives, written on first use and again if the file is damaged."""
+def column_reader(dataset: Dataset, source: Field) -> Callable[[int], Iterator[Column]]:
+    """A function that goes through the series, giving the asked number of examples at a time."""
+    text = plain_text(source)
+    if text is None:
+        return partial(_encode, dataset, source.series, partial(_arrays, source))
+    encode = partial(_encode, dataset, text.series, partial(text_ids, text.vocabulary))
+    fingerprint = dataset.fingerprint(text.series)
+    if fingerprint is None:
+        return encode
+    key = (fingerprint, text.vocabulary.fingerprint)
+    return _IdFile(key, id_type(text.vocabulary), partial(encode, _CHUNK)).read
+
+
+def column_of(dataset: Dataset, source: Field, examples: list[Any], indices: list[int]) -> Column:
+    """Encode examples that the caller has fetched. Messages number them by `indices`."""
+    text = plain_text(source)
+    try:
+        return _arrays(source, examples) if text is None else text_ids(text.vocabulary, examples)
+    except ExampleError as error:
+        raise _with_location(error, dataset, source.series, indices[error.index]) from None
+
+
+def _arrays(field: Field, examples: list[Any]) -> Arrays:
+    arrays = field.encode(examples)
+    lengths = [field.length(array) for array in arrays]
+    return Arrays(arrays, None if None in lengths else np.array(lengths, np.int32))
+
+
+def _encode(
+    dataset: Dataset, series: str, encode: Callable[[list[Any]], Ragged | Arrays], size: int
+) -> Iterator[Any]:
+    examples = iter(dataset.get_series(series))
+    done = 0
+    while True:
+        chunks: list[Any] = []
+        window = islice(examples, size)
+        while chunk := list(islice(window, _CHUNK)):
+            try:
+                chunks.append(encode(chunk))
+            except ExampleError as error:
+                raise _with_location(error, dataset, series, done + error.index) from None
+            done += len(chunk)
+        if not chunks:
+            return
+        yield chunks[0].join(chunks)
+
+
+def _with_location(error: ExampleError, dataset: Dataset, series: str, index: int) -> SettingError:
+    problem = error.problems[0]
+    return SettingError(
+        f"example {index + 1} of series '{series}' in dataset '{dataset.name}': {problem.message}",
+        Setting(owner=dataset),
+        hint=problem.hint,
+        location=dataset.locate(series, index),
+    )
+
+
+class _IdFile:
+    """A cache file of the ids that `encode` gives. It is written again if it is damaged.
+
+    It holds the ids of all examples, then the offset of each example and of the end, then a
+    trailer: the number of examples, the number of ids, and a CRC-32 of what precedes the trailer.
+    """
 
     def __init__(
         self, key: tuple[str, ...], dtype: np.dtype, encode: Callable[[], Iterable[Ragged]]
@@ -54,7 +111,8 @@ class IdFile:
             self._path()
 
     def read(self, size: int) -> Iterator[Ragged]:
-        """All the examples, `size` at a time. No memory map: its pages would count as ours."""
+        """All the examples, `size` at a time."""
+        # Plain reads, because the pages of a memory map would count towards our memory use.
         with self._path().open("rb") as file:
             examples, ids, _ = _read_trailer(file)
             for start in range(0, examples, size):
@@ -65,7 +123,7 @@ class IdFile:
                 yield Ragged(np.fromfile(file, self._dtype, offsets[-1]), offsets)
 
     def _path(self) -> Path:
-        # Asked for on every pass, so that a run survives the cache being emptied.
+        # Look the file up on every pass, so that a run survives the cache being emptied.
         return cached("ids", self._key, self._write)
 
     def _write(self, path: Path) -> None:
@@ -103,60 +161,3 @@ class IdFile:
 def _read_trailer(file: BinaryIO) -> tuple[int, int, int]:
     file.seek(-_TRAILER.size, os.SEEK_END)
     return _TRAILER.unpack(file.read(_TRAILER.size))
-
-
-def column_reader(dataset: Dataset, source: Field) -> Callable[[int], Iterator[Column]]:
-    """A function that goes through the series, giving the asked number of examples at a time."""
-    text = plain_text(source)
-    if text is None:
-        return partial(_encode, dataset, source.series, partial(_arrays, source))
-    encode = partial(_encode, dataset, text.series, partial(text_ids, text.vocabulary))
-    fingerprint = dataset.fingerprint(text.series)
-    if fingerprint is None:
-        return encode
-    key = (fingerprint, text.vocabulary.fingerprint)
-    return IdFile(key, id_type(text.vocabulary), partial(encode, _CHUNK)).read
-
-
-def column_of(dataset: Dataset, source: Field, examples: list[Any], indices: list[int]) -> Column:
-    """Encode examples that the caller has fetched. Messages number them by `indices`."""
-    text = plain_text(source)
-    try:
-        return _arrays(source, examples) if text is None else text_ids(text.vocabulary, examples)
-    except ExampleError as error:
-        raise _placed(error, dataset, source.series, indices[error.index]) from None
-
-
-def _arrays(field: Field, examples: list[Any]) -> Arrays:
-    arrays = field.encode(examples)
-    lengths = [field.length(array) for array in arrays]
-    return Arrays(arrays, None if None in lengths else np.array(lengths, np.int32))
-
-
-def _encode(
-    dataset: Dataset, series: str, encode: Callable[[list[Any]], Ragged | Arrays], size: int
-) -> Iterator[Any]:
-    examples = iter(dataset.get_series(series))
-    done = 0
-    while True:
-        chunks: list[Any] = []
-        window = islice(examples, size)
-        while chunk := list(islice(window, _CHUNK)):
-            try:
-                chunks.append(encode(chunk))
-            except ExampleError as error:
-                raise _placed(error, dataset, series, done + error.index) from None
-            done += len(chunk)
-        if not chunks:
-            return
-        yield chunks[0].join(chunks)
-
-
-def _placed(error: ExampleError, dataset: Dataset, series: str, index: int) -> SettingError:
-    problem = error.problems[0]
-    return SettingError(
-        f"example {index + 1} of series '{series}' in dataset '{dataset.name}': {problem.message}",
-        Setting(owner=dataset),
-        hint=problem.hint,
-        location=dataset.locate(series, index),
-    )

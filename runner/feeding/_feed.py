@@ -20,136 +20,15 @@ from runner.storage import digest
 # A mixture copies the examples that it draws, so it draws at most this many at a time.
 _MIXED_WINDOW = 1 << 16
 
-_Place = tuple[int | str, ...]
+# What a random generator is seeded from, such as the run's seed, a purpose and an epoch.
+_Seeds = tuple[int | str, ...]
+# A batch's epoch, its number in that epoch, and whether it is the epoch's last.
+_Position = tuple[int, int, bool]
 
 _STATE_VERSION = 1
-# A step empties the CPU's caches, after which collating is several times as slow. So small
-# batches are collated together, until they have this many bytes or are this many.
+# Collating is several times slower right after a training step, which empties the CPU's caches.
+# So several small batches are collated in one go, up to these limits.
 _AHEAD_BYTES, _AHEAD_BATCHES = 1 << 19, 32
-
-
-def generator(*place: int | str) -> np.random.Generator:
-    return np.random.default_rng(int(digest(*place), 16))
-
-
-class Sampler(Protocol):
-    examples: int
-    dropped: Counter[str]
-    shuffled: bool
-    buffer_size: int | None
-
-    def epochs(self, first: int) -> Iterator[Iterator[Window]]:
-        """The epochs from `first` on. Each must be used up before the next is begun."""
-
-
-def make_sampler(
-    corpus: Corpus, place: _Place, filters: tuple[LengthFilter, ...] = (), shuffled: bool = True
-) -> Sampler:
-    """`place` seeds the sampler. `filters` and `shuffled` come from the mixtures around it."""
-    dataset = corpus.dataset
-    if dataset.length_filter is not None:
-        filters = (dataset.length_filter, *filters)
-    if dataset.shuffled is not None:
-        shuffled = dataset.shuffled
-    sampler: Sampler = (_Mixed if corpus.parts else _Whole)(corpus, place, filters, shuffled)
-    if not sampler.examples:
-        reasons = ", ".join(f"{number} {reason}" for reason, number in sampler.dropped.items())
-        cause = f"its length limits drop every example ({reasons})" if reasons else "it is empty"
-        raise SettingError(
-            f"dataset '{dataset.name}' has nothing to train on: {cause}",
-            Setting(owner=dataset),
-            hint="loosen the limits; they count the vocabulary's tokens" if reasons else None,
-        )
-    return sampler
-
-
-class _Whole:
-    """An epoch is every example that passes the filters."""
-
-    def __init__(
-        self, corpus: Corpus, place: _Place, filters: tuple[LengthFilter, ...], shuffled: bool
-    ) -> None:
-        self._corpus, self._place, self._filters = corpus, place, filters
-        self.shuffled = shuffled
-        self.buffer_size = corpus.buffer_size
-        self.dropped: Counter[str] = Counter()
-        for window in corpus.training_windows() if filters else ():
-            self.dropped += apply_filters(window, corpus.fields, filters)[1]
-        self.examples = len(corpus) - self.dropped.total()
-
-    def epochs(self, first: int) -> Iterator[Iterator[Window]]:
-        return map(self._epoch, count(first))
-
-    def _epoch(self, epoch: int) -> Iterator[Window]:
-        random = generator(*self._place, "examples", epoch)
-        for window in self._corpus.training_windows(*self._place, epoch):
-            window = apply_filters(window, self._corpus.fields, self._filters)[0]
-            if self.shuffled:
-                window = window[random.permutation(len(window))]
-            if len(window):
-                yield window
-
-
-class _Mixed:
-    """Each example comes from a corpus drawn by weight, which goes on from where it was."""
-
-    def __init__(
-        self, corpus: Corpus, place: _Place, filters: tuple[LengthFilter, ...], shuffled: bool
-    ) -> None:
-        mixture = cast(Mixture, corpus.dataset)
-        used = [number for number, weight in enumerate(mixture.weights) if weight > 0]
-        self._place = place
-        self._weights = [mixture.weights[number] for number in used]
-        self._offsets = [corpus.part_offsets[number] for number in used]
-        self._parts = [make_sampler(corpus.parts[n], (*place, n), filters, shuffled) for n in used]
-        self.shuffled = shuffled
-        self.dropped = sum((part.dropped for part in self._parts), Counter[str]())
-        self.examples = mixture.epoch_size or sum(part.examples for part in self._parts)
-        buffers = [corpus.buffer_size, *(part.buffer_size for part in self._parts)]
-        self.buffer_size = min(filter(None, buffers), default=None)
-
-    def epochs(self, first: int) -> Iterator[Iterator[Window]]:
-        earlier = (counts for epoch in range(first) for counts in self._counts(epoch))
-        drawn = sum(earlier, np.zeros(len(self._parts), np.int64)).tolist()
-        cycles = [_Cycle(part, start) for part, start in zip(self._parts, drawn, strict=True)]
-        return (self._epoch(epoch, cycles) for epoch in count(first))
-
-    def _counts(self, epoch: int) -> Iterator[np.ndarray]:
-        """For each window of the epoch, how many examples each corpus gives."""
-        random = generator(*self._place, "counts", epoch)
-        size = min(self.buffer_size or _MIXED_WINDOW, _MIXED_WINDOW)
-        for start in range(0, self.examples, size):
-            yield random.multinomial(min(size, self.examples - start), self._weights)
-
-    def _epoch(self, epoch: int, cycles: list["_Cycle"]) -> Iterator[Window]:
-        random = generator(*self._place, "turns", epoch)
-        for counts in self._counts(epoch):
-            pieces = [
-                piece.shifted(offset)
-                for cycle, offset, number in zip(cycles, self._offsets, counts, strict=True)
-                for piece in cycle.take(int(number))
-            ]
-            # Interleave the corpora at random, each in its own order.
-            turns = random.permutation(np.repeat(np.arange(len(cycles)), counts))
-            yield Window.join(pieces)[np.argsort(np.argsort(turns, kind="stable"))]
-
-
-class _Cycle:
-    """A sampler's epochs as one endless row of examples, from number `start` on."""
-
-    def __init__(self, sampler: Sampler, start: int) -> None:
-        epoch, offset = divmod(start, sampler.examples)
-        self._windows = chain.from_iterable(sampler.epochs(epoch))
-        self._rest: Window | None = None
-        for _ in self.take(offset):
-            pass
-
-    def take(self, number: int) -> Iterator[Window]:
-        while number:
-            window = self._rest or next(self._windows)
-            piece, self._rest = window[:number], window[number:]
-            number -= len(piece)
-            yield piece
 
 
 class Feed(Protocol):
@@ -193,9 +72,9 @@ class TrainingFeed:
     ) -> None:
         seed = seed if corpus.dataset.random_seed is None else corpus.dataset.random_seed
         self._corpus, self._scheme, self._seed = corpus, scheme, int(seed)
-        self._sampler = make_sampler(corpus, (self._seed,))
+        self._sampler = _make_sampler(corpus, (self._seed,))
         self._singletons: dict[Tokens, np.ndarray] = {}
-        self._upcoming: Iterator[tuple[Batch, int, int, bool]] | None = None
+        self._upcoming: Iterator[tuple[Batch, _Position]] | None = None
         self.examples = self._sampler.examples
         self.dropped = dict(self._sampler.dropped)
         self.epoch = 0
@@ -212,7 +91,7 @@ class TrainingFeed:
         if self._upcoming is None:
             self._upcoming = self._collated(self._batches_from(self.epoch, self.batch))
         try:
-            batch, epoch, number, last = next(self._upcoming)
+            batch, (epoch, number, last) = next(self._upcoming)
         except BaseException:
             self._upcoming = None  # Another generator can start at the same place.
             raise
@@ -226,7 +105,7 @@ class TrainingFeed:
         return {"version": _STATE_VERSION, "batching": dict(vars(self._scheme)), **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from that place. The next batch plans its epoch again, up to there."""
+        """Go on from a saved place. The next call of `next` plans that epoch again."""
         if state.get("version") != _STATE_VERSION:
             raise RunnerError(
                 f"the saved place in the training data has format {state.get('version')!r}, "
@@ -236,42 +115,42 @@ class TrainingFeed:
         self.epoch, self.batch = int(state["epoch"]), int(state["batch"])
         self._passed, self._upcoming = int(state["examples"]), None
         if state["batching"] != vars(self._scheme):
-            # The batches are others now, so only the share of the epoch can be kept.
+            # The batching has changed, so go on after the same number of examples instead.
             batches = self._plan(self.epoch, next(self._sampler.epochs(self.epoch)))
             ends = list(accumulate(map(len, batches)))
             self.batch = min(bisect_right(ends, self._passed), len(ends) - 1)
 
     def _collated(
-        self, planned: Iterator[tuple[Window, int, int, bool]]
-    ) -> Iterator[tuple[Batch, int, int, bool]]:
+        self, planned: Iterator[tuple[Window, _Position]]
+    ) -> Iterator[tuple[Batch, _Position]]:
         ready, size = [], 0
-        for examples, epoch, number, last in planned:
+        for examples, position in planned:
+            epoch, number, last = position
             if self._corpus.fetches_anew:
-                # So a resumed run, and each worker, gets the same random transforms.
+                # Seed by position, so that resumed runs and all workers get the same transforms.
                 with isolated(self._seed, "items", epoch, number):
                     examples = self._corpus.fetched_anew(examples)
             noise = partial(self._hide_singletons, epoch=epoch, number=number)
             batch = examples.collate(self._corpus.fields, noise)
-            ready.append((batch, epoch, number, last))
+            ready.append((batch, position))
             size += _bytes_of(batch)
             if last or size >= _AHEAD_BYTES or len(ready) == _AHEAD_BATCHES:
                 yield from ready
                 ready, size = [], 0
 
-    def _batches_from(self, first: int, skipped: int) -> Iterator[tuple[Window, int, int, bool]]:
-        """Each batch's examples, its epoch, its number, and whether it ends the epoch."""
+    def _batches_from(self, first: int, skipped: int) -> Iterator[tuple[Window, _Position]]:
         for epoch, windows in enumerate(self._sampler.epochs(first), first):
             rest = islice(self._plan(epoch, windows), skipped, None)
             for number, (examples, following) in enumerate(pairwise(chain(rest, [None])), skipped):
                 assert examples is not None
-                yield examples, epoch, number, following is None
+                yield examples, (epoch, number, following is None)
             skipped = 0
 
     def _first_epoch(self) -> Iterator[Window]:
         return self._plan(0, next(self._sampler.epochs(0)))
 
     def _plan(self, epoch: int, windows: Iterator[Window]) -> Iterator[Window]:
-        random = generator(self._seed, "batches", epoch) if self._sampler.shuffled else None
+        random = _generator(self._seed, "batches", epoch) if self._sampler.shuffled else None
         return training_batches(windows, self._corpus.fields, self._scheme, random)
 
     def _batches_to_skip(self, skip_examples: int) -> int:
@@ -296,16 +175,16 @@ class TrainingFeed:
         )
 
     def _hide_singletons(self, text: Tokens, ids: Ragged, epoch: int, number: int) -> Ragged:
-        """Replace some words that were seen once, so that the model learns what UNKNOWN means."""
+        """Replace some words that occur only once, so that the model learns what `<unk>` means."""
         vocabulary = text.vocabulary
         if not vocabulary.unk_sample_prob:
             return ids
         if text not in self._singletons:
             self._singletons[text] = np.zeros(len(vocabulary), bool)
             self._singletons[text][list(vocabulary.singletons)] = True
-        # The mark of a literal `<unk>` lies past the table's end, and is UNKNOWN either way.
+        # The mark for a literal `<unk>` is past the end of the table, so it is clipped.
         rare = self._singletons[text].take(ids.values, mode="clip")
-        random = generator(self._seed, "unknown", text.series, epoch, number)
+        random = _generator(self._seed, "unknown", text.series, epoch, number)
         hidden = rare & (random.random(len(rare)) < vocabulary.unk_sample_prob)
         values = np.where(hidden, vocabulary.special.unknown, ids.values)
         return Ragged(values.astype(ids.values.dtype), ids.offsets)
@@ -314,3 +193,123 @@ class TrainingFeed:
 def _bytes_of(batch: Batch) -> int:
     groups = (each if isinstance(each, tuple) else [each] for each in batch.tensors.values())
     return sum(tensor.nbytes for tensor in chain.from_iterable(groups))
+
+
+def _generator(*seeds: int | str) -> np.random.Generator:
+    return np.random.default_rng(int(digest(*seeds), 16))
+
+
+def _make_sampler(
+    corpus: Corpus, seeds: _Seeds, filters: tuple[LengthFilter, ...] = (), shuffled: bool = True
+) -> "_CorpusSampler | _MixtureSampler":
+    """What decides the order of the examples in each epoch.
+
+    A sampler's `epochs(first)` gives the windows of each epoch from `first` on. Use up each epoch
+    before starting the next. `filters` and `shuffled` are inherited from enclosing mixtures.
+    """
+    dataset = corpus.dataset
+    if dataset.length_filter is not None:
+        filters = (dataset.length_filter, *filters)
+    if dataset.shuffled is not None:
+        shuffled = dataset.shuffled
+    kind = _MixtureSampler if corpus.parts else _CorpusSampler
+    sampler = kind(corpus, seeds, filters, shuffled)
+    if not sampler.examples:
+        reasons = ", ".join(f"{number} {reason}" for reason, number in sampler.dropped.items())
+        cause = f"its length limits drop every example ({reasons})" if reasons else "it is empty"
+        raise SettingError(
+            f"dataset '{dataset.name}' has nothing to train on: {cause}",
+            Setting(owner=dataset),
+            hint="loosen the limits; they count the vocabulary's tokens" if reasons else None,
+        )
+    return sampler
+
+
+class _CorpusSampler:
+    """Samples one dataset. An epoch has each example that passes the filters, once."""
+
+    def __init__(
+        self, corpus: Corpus, seeds: _Seeds, filters: tuple[LengthFilter, ...], shuffled: bool
+    ) -> None:
+        self._corpus, self._seeds, self._filters = corpus, seeds, filters
+        self.shuffled = shuffled
+        self.buffer_size = corpus.buffer_size
+        self.dropped: Counter[str] = Counter()
+        if filters:
+            for window in corpus.training_windows():
+                self.dropped += apply_filters(window, corpus.fields, filters)[1]
+        self.examples = len(corpus) - self.dropped.total()
+
+    def epochs(self, first: int) -> Iterator[Iterator[Window]]:
+        return map(self._epoch, count(first))
+
+    def _epoch(self, epoch: int) -> Iterator[Window]:
+        random = _generator(*self._seeds, "examples", epoch)
+        for window in self._corpus.training_windows(*self._seeds, epoch):
+            window = apply_filters(window, self._corpus.fields, self._filters)[0]
+            if self.shuffled:
+                window = window[random.permutation(len(window))]
+            if len(window):
+                yield window
+
+
+class _MixtureSampler:
+    """Samples a mixture. Each example is the next one of a dataset that is drawn by weight."""
+
+    def __init__(
+        self, corpus: Corpus, seeds: _Seeds, filters: tuple[LengthFilter, ...], shuffled: bool
+    ) -> None:
+        mixture = cast(Mixture, corpus.dataset)
+        used = [number for number, weight in enumerate(mixture.weights) if weight > 0]
+        self._seeds = seeds
+        self._weights = [mixture.weights[number] for number in used]
+        self._offsets = [corpus.part_offsets[number] for number in used]
+        self._parts = [_make_sampler(corpus.parts[n], (*seeds, n), filters, shuffled) for n in used]
+        self.shuffled = shuffled
+        self.dropped: Counter[str] = sum((part.dropped for part in self._parts), Counter[str]())
+        self.examples: int = mixture.epoch_size or sum(part.examples for part in self._parts)
+        buffers = [corpus.buffer_size, *(part.buffer_size for part in self._parts)]
+        self.buffer_size: int | None = min(filter(None, buffers), default=None)
+
+    def epochs(self, first: int) -> Iterator[Iterator[Window]]:
+        earlier = (counts for epoch in range(first) for counts in self._counts(epoch))
+        drawn = sum(earlier, np.zeros(len(self._parts), np.int64)).tolist()
+        cycles = [_Cycle(part, start) for part, start in zip(self._parts, drawn, strict=True)]
+        return (self._epoch(epoch, cycles) for epoch in count(first))
+
+    def _counts(self, epoch: int) -> Iterator[np.ndarray]:
+        """For each window of the epoch, how many examples each corpus gives."""
+        random = _generator(*self._seeds, "counts", epoch)
+        size = min(self.buffer_size or _MIXED_WINDOW, _MIXED_WINDOW)
+        for start in range(0, self.examples, size):
+            yield random.multinomial(min(size, self.examples - start), self._weights)
+
+    def _epoch(self, epoch: int, cycles: list["_Cycle"]) -> Iterator[Window]:
+        random = _generator(*self._seeds, "turns", epoch)
+        for counts in self._counts(epoch):
+            pieces = [
+                piece.shifted(offset)
+                for cycle, offset, number in zip(cycles, self._offsets, counts, strict=True)
+                for piece in cycle.take(int(number))
+            ]
+            # Interleave the corpora at random, each in its own order.
+            turns = random.permutation(np.repeat(np.arange(len(cycles)), counts))
+            yield Window.join(pieces)[np.argsort(np.argsort(turns, kind="stable"))]
+
+
+class _Cycle:
+    """A sampler's epochs as one endless sequence of examples, from number `start` on."""
+
+    def __init__(self, sampler: _CorpusSampler | _MixtureSampler, start: int) -> None:
+        epoch, offset = divmod(start, sampler.examples)
+        self._windows = chain.from_iterable(sampler.epochs(epoch))
+        self._rest: Window | None = None
+        for _ in self.take(offset):
+            pass
+
+    def take(self, number: int) -> Iterator[Window]:
+        while number:
+            window = self._rest or next(self._windows)
+            piece, self._rest = window[:number], window[number:]
+            number -= len(piece)
+            yield piece

@@ -17,107 +17,12 @@ from runner.errors import SettingError
 from runner.readers import number_type
 from runner.vocabulary import Vocabulary, as_tokens
 
-# Rows whose values are widened at one time.
+# `row_sums` converts this many rows to 64 bits at a time, which bounds its memory.
 _BLOCK_ROWS = 4096
 
 Collated = Tensor | tuple[Tensor, ...]
 
 _READER_HINT = "the model reads this series as numbers; check its reader and preprocessor"
-
-
-def padded(
-    rows: Sequence[np.ndarray],
-    filler: int,
-    dtype: DTypeLike = np.int64,
-    shape: tuple[int, ...] = (),
-) -> tuple[Tensor, Tensor]:
-    """Values [rows, time, *shape] with at least one position, and the mask of the real ones."""
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
-    values = np.full((*mask.shape, *shape), filler, dtype)
-    if rows:
-        values[mask] = np.concatenate(rows)
-    return torch.from_numpy(values), torch.from_numpy(mask)
-
-
-class Column(Protocol):
-    @property
-    def lengths(self) -> np.ndarray | None:
-        """Each example's length, or None if the examples are not sequences."""
-
-    def take(self, rows: np.ndarray) -> Self:
-        """A copy of these examples."""
-
-    @classmethod
-    def join(cls, columns: Sequence[Self]) -> Self:
-        """The examples of one or more columns."""
-
-
-@dataclass(frozen=True, eq=False)
-class Ragged:
-    """Rows of numbers in one flat array: row i is `values[offsets[i]:offsets[i + 1]]`."""
-
-    values: np.ndarray
-    offsets: np.ndarray
-
-    @classmethod
-    def from_lists(cls, rows: Sequence[Sequence[int]], dtype: np.dtype) -> Self:
-        offsets = _offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
-        return cls(np.fromiter(chain.from_iterable(rows), dtype, offsets[-1]), offsets)
-
-    @classmethod
-    def join(cls, columns: Sequence[Self]) -> Self:
-        lengths = np.concatenate([column.lengths for column in columns])
-        return cls(np.concatenate([column.values for column in columns]), _offsets(lengths))
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets).astype(np.int32)
-
-    def take(self, rows: np.ndarray) -> Self:
-        lengths = self.lengths[rows]
-        offsets = _offsets(lengths)
-        places = np.repeat(self.offsets[rows] - offsets[:-1], lengths)
-        places += np.arange(len(places))
-        return type(self)(self.values[places], offsets)
-
-    def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """For each row, the sum of `measure` of its values, modulo 2 ** 64."""
-        sums = np.zeros(len(self.offsets) - 1, np.uint64)
-        for start in range(0, len(sums), _BLOCK_ROWS):
-            offsets = self.offsets[start : start + _BLOCK_ROWS + 1]
-            running = np.zeros(offsets[-1] - offsets[0] + 1, np.uint64)
-            running[1:] = measure(self.values[offsets[0] : offsets[-1]])
-            sums[start : start + _BLOCK_ROWS] = np.diff(running.cumsum()[offsets - offsets[0]])
-        return sums
-
-    def rows_of(self, places: np.ndarray) -> np.ndarray:
-        """The rows that hold these places of `values`."""
-        return np.searchsorted(self.offsets, places, side="right") - 1
-
-
-@dataclass(frozen=True, eq=False)
-class Arrays:
-    """One array for each example, as any field's `encode` gives them."""
-
-    arrays: list[np.ndarray]
-    lengths: np.ndarray | None
-
-    @classmethod
-    def join(cls, columns: Sequence[Self]) -> Self:
-        arrays = [array for column in columns for array in column.arrays]
-        lengths = [column.lengths for column in columns if column.lengths is not None]
-        return cls(arrays, np.concatenate(lengths) if lengths else None)
-
-    def take(self, rows: np.ndarray) -> Self:
-        lengths = None if self.lengths is None else self.lengths[rows]
-        return type(self)([self.arrays[row] for row in rows.tolist()], lengths)
-
-
-def _offsets(lengths: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
 
 
 class ExampleError(SettingError):
@@ -130,7 +35,7 @@ class ExampleError(SettingError):
 
 @dataclass(frozen=True)
 class Field:
-    """A series, and how its examples become tensors. Equal declarations share one tensor.
+    """A series, and how its examples become tensors. Equal fields share one tensor.
 
     A subclass is a frozen dataclass with `encode` and `collate`, and `length` if it is a sequence.
     """
@@ -164,10 +69,10 @@ class Field:
 
 @dataclass(frozen=True)
 class Tokens(Field):
-    """Text as int64 ids of shape [batch, time], padded with PAD to at least one position.
+    """Text as int64 ids of shape [batch, time], padded to at least one position.
 
-    END is appended, then the example is cut to `max_length`, then START is prepended.
-    `closed` marks labels, of which even one that is unknown deserves a warning.
+    The end token is appended, then the example is cut to `max_length`, then the start token is
+    prepended. Set `closed` for labels: the check then warns of even a single unknown one.
     """
 
     vocabulary: Vocabulary
@@ -186,75 +91,11 @@ class Tokens(Field):
         return len(encoded)
 
 
-def plain_text(field: Field) -> Tokens | None:
-    """The uncut ids that `field` is made from, or None if it has its own way to encode."""
-    if isinstance(field, Tokens) and type(field).encode is Tokens.encode:
-        return Tokens(field.series, field.vocabulary)
-    return None
-
-
-def id_type(vocabulary: Vocabulary) -> np.dtype:
-    """The narrowest type for the ids. Its greatest value stands for a literal `<unk>`."""
-    return np.dtype("<u2" if len(vocabulary) < 2**16 else "<u4")
-
-
-def text_ids(vocabulary: Vocabulary, examples: Sequence[Any]) -> Ragged:
-    sentences = [text_tokens(example, index) for index, example in enumerate(examples)]
-    rows = vocabulary.encode_batch(sentences)
-    ids = Ragged.from_lists(rows, id_type(vocabulary))
-    # An `<unk>` that the data spells out says nothing about how well the vocabulary fits.
-    unknown = vocabulary.special.unknown
-    literal = np.iinfo(ids.values.dtype).max
-    for index in np.unique(ids.rows_of(np.flatnonzero(ids.values == unknown))).tolist():
-        tokens = sentences[index]
-        if "<unk>" in tokens and len(tokens) == len(rows[index]):
-            row = ids.values[ids.offsets[index] : ids.offsets[index + 1]]
-            row[(row == unknown) & np.array([token == "<unk>" for token in tokens])] = literal
-    return ids
-
-
-def framed_lengths(field: Tokens, lengths: np.ndarray) -> np.ndarray:
-    """The positions that examples of `lengths` tokens take once `frame` has been applied."""
-    ended = lengths + int(field.add_end)
-    cut = ended if field.max_length is None else np.minimum(ended, field.max_length)
-    return cut + int(field.add_start)
-
-
-def frame(field: Tokens, ids: Ragged) -> list[np.ndarray]:
-    """Cut the examples and add their START and END."""
-    special = field.vocabulary.special
-    values = ids.values.astype(np.int64)
-    values[values == np.iinfo(ids.values.dtype).max] = special.unknown
-    starts, ends = ids.offsets[:-1], ids.offsets[1:]
-    if field.add_end:
-        values = np.insert(values, ends, special.end)
-        starts = starts + np.arange(len(starts))
-    if field.add_start:
-        values = np.insert(values, starts, special.start)
-        starts = starts + np.arange(len(starts))
-    ends = starts + framed_lengths(field, ids.lengths)
-    return [values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-
-
-def text_tokens(example: Any, index: int) -> list[str]:
-    if (tokens := as_tokens(example)) is not None:
-        return tokens
-    kind = type(example).__name__
-    if isinstance(example, list | tuple):
-        stranger = next(token for token in example if not isinstance(token, str))
-        kind += f" of {type(stranger).__name__}"
-    raise ExampleError(
-        f"expected text, found {kind}",
-        index,
-        hint="the model looks this series up in a vocabulary; check its reader and preprocessor",
-    )
-
-
 @dataclass(frozen=True)
 class Array(Field):
     """One array of a fixed shape for each example, collated to [batch, *shape].
 
-    Numerals such as `["0.5"]` count as numbers. Axes of length 1 may be missing or spare.
+    Numerals such as `["0.5"]` count as numbers. Axes of length 1 are added or removed to fit.
 
     Args:
         shape: If None, that of the first example which this field encodes, in whichever dataset.
@@ -263,7 +104,7 @@ class Array(Field):
 
     shape: tuple[int, ...] | None = None
     dtype: str = "float32"
-    # Examples arrive a chunk and a dataset at a time, and any two of them may share a batch.
+    # Remembered between calls of `encode`, since examples of different calls may share a batch.
     _first_shape: list[tuple[int, ...]] = field(
         default_factory=list, init=False, compare=False, repr=False
     )
@@ -282,7 +123,7 @@ class Array(Field):
         return torch.from_numpy(np.stack(encoded))
 
     def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
-        # Whole numbers are likely to index something.
+        # Whole numbers are often indices, so the check tries the greatest and the least.
         if encoded.dtype.kind == "f":
             return ()
         return float(encoded.max(initial=0)), -float(encoded.min(initial=0))
@@ -380,3 +221,168 @@ def _number(token: str, index: int) -> float:
     except ValueError:
         message = f"expected a number, found {token[:40]!r}"
         raise ExampleError(message, index, hint=_READER_HINT) from None
+
+
+def padded(
+    rows: Sequence[np.ndarray],
+    filler: int,
+    dtype: DTypeLike = np.int64,
+    shape: tuple[int, ...] = (),
+) -> tuple[Tensor, Tensor]:
+    """Values [rows, time, *shape] with at least one position, and a mask of the real ones."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    values = np.full((*mask.shape, *shape), filler, dtype)
+    if rows:
+        values[mask] = np.concatenate(rows)
+    return torch.from_numpy(values), torch.from_numpy(mask)
+
+
+class Column(Protocol):
+    """The encoded examples of one series: `Ragged` for text, and `Arrays` for anything else."""
+
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """Each example's length, or None if the examples are not sequences."""
+
+    def take(self, rows: np.ndarray) -> Self:
+        """A copy of these examples."""
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        """The examples of one or more columns."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Rows of numbers in one flat array: row i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]], dtype: np.dtype) -> Self:
+        offsets = _offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return cls(np.fromiter(chain.from_iterable(rows), dtype, offsets[-1]), offsets)
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        lengths = np.concatenate([column.lengths for column in columns])
+        return cls(np.concatenate([column.values for column in columns]), _offsets(lengths))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets).astype(np.int32)
+
+    def take(self, rows: np.ndarray) -> Self:
+        lengths = self.lengths[rows]
+        offsets = _offsets(lengths)
+        places = np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        places += np.arange(len(places))
+        return type(self)(self.values[places], offsets)
+
+    def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each row, the sum of `measure` of its values, modulo 2 ** 64."""
+        sums = np.zeros(len(self.offsets) - 1, np.uint64)
+        for start in range(0, len(sums), _BLOCK_ROWS):
+            offsets = self.offsets[start : start + _BLOCK_ROWS + 1]
+            running = np.zeros(offsets[-1] - offsets[0] + 1, np.uint64)
+            running[1:] = measure(self.values[offsets[0] : offsets[-1]])
+            sums[start : start + _BLOCK_ROWS] = np.diff(running.cumsum()[offsets - offsets[0]])
+        return sums
+
+    def rows_of(self, places: np.ndarray) -> np.ndarray:
+        """The rows that hold these places of `values`."""
+        return np.searchsorted(self.offsets, places, side="right") - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """One array for each example, as any field's `encode` gives them."""
+
+    arrays: list[np.ndarray]
+    lengths: np.ndarray | None
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        arrays = [array for column in columns for array in column.arrays]
+        lengths = [column.lengths for column in columns if column.lengths is not None]
+        return cls(arrays, np.concatenate(lengths) if lengths else None)
+
+    def take(self, rows: np.ndarray) -> Self:
+        lengths = None if self.lengths is None else self.lengths[rows]
+        return type(self)([self.arrays[row] for row in rows.tolist()], lengths)
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def plain_text(field: Field) -> Tokens | None:
+    """The field that reads the same text uncut and without start and end tokens.
+
+    Such ids can be shared and cached. None if `field` is no text, or overrides `encode`.
+    """
+    if isinstance(field, Tokens) and type(field).encode is Tokens.encode:
+        return Tokens(field.series, field.vocabulary)
+    return None
+
+
+def id_type(vocabulary: Vocabulary) -> np.dtype:
+    """The narrowest type for the ids. Its greatest value stands for a literal `<unk>`."""
+    return np.dtype("<u2" if len(vocabulary) < 2**16 else "<u4")
+
+
+def text_ids(vocabulary: Vocabulary, examples: Sequence[Any]) -> Ragged:
+    sentences = [text_tokens(example, index) for index, example in enumerate(examples)]
+    rows = vocabulary.encode_batch(sentences)
+    ids = Ragged.from_lists(rows, id_type(vocabulary))
+    # Where the data itself says `<unk>`, store a separate mark. The statistics then count only
+    # the words that the vocabulary lacks. `frame` turns the mark back into the unknown id.
+    unknown = vocabulary.special.unknown
+    literal = np.iinfo(ids.values.dtype).max
+    for index in np.unique(ids.rows_of(np.flatnonzero(ids.values == unknown))).tolist():
+        tokens = sentences[index]
+        if "<unk>" in tokens and len(tokens) == len(rows[index]):
+            row = ids.values[ids.offsets[index] : ids.offsets[index + 1]]
+            row[(row == unknown) & np.array([token == "<unk>" for token in tokens])] = literal
+    return ids
+
+
+def framed_lengths(field: Tokens, lengths: np.ndarray) -> np.ndarray:
+    """The positions that examples of `lengths` tokens take once `frame` has been applied."""
+    ended = lengths + int(field.add_end)
+    cut = ended if field.max_length is None else np.minimum(ended, field.max_length)
+    return cut + int(field.add_start)
+
+
+def frame(field: Tokens, ids: Ragged) -> list[np.ndarray]:
+    """Cut the examples, and add their start and end tokens."""
+    special = field.vocabulary.special
+    values = ids.values.astype(np.int64)
+    values[values == np.iinfo(ids.values.dtype).max] = special.unknown
+    starts, ends = ids.offsets[:-1], ids.offsets[1:]
+    if field.add_end:
+        values = np.insert(values, ends, special.end)
+        starts = starts + np.arange(len(starts))
+    if field.add_start:
+        values = np.insert(values, starts, special.start)
+        starts = starts + np.arange(len(starts))
+    ends = starts + framed_lengths(field, ids.lengths)
+    return [values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def text_tokens(example: Any, index: int) -> list[str]:
+    if (tokens := as_tokens(example)) is not None:
+        return tokens
+    kind = type(example).__name__
+    if isinstance(example, list | tuple):
+        stranger = next(token for token in example if not isinstance(token, str))
+        kind += f" of {type(stranger).__name__}"
+    raise ExampleError(
+        f"expected text, found {kind}",
+        index,
+        hint="the model looks this series up in a vocabulary; check its reader and preprocessor",
+    )

@@ -1,6 +1,5 @@
 """Processors. A preprocessor takes one example; a postprocessor takes a list of them."""
 
-from runner.processors._alignment import WordAlignmentPreprocessor
 from runner.processors._speech import SpeechFeaturesPreprocessor
 from runner.processors._subwords import (
     BPEPostprocessor,
@@ -13,6 +12,7 @@ from runner.processors._text import (
     EditsPreprocessor,
     GermanPostprocessor,
     GermanPreprocessor,
+    WordAlignmentPreprocessor,
     as_label,
     pipeline,
     postprocess_char_based,

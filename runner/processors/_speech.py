@@ -51,7 +51,7 @@ class SpeechFeaturesPreprocessor:
             self.cache_key = digest("speech", feature_type, delta_order, delta_window, kwargs)
 
     def __call__(self, audio: tuple[int, np.ndarray]) -> np.ndarray:
-        # A request to a server has only lists.
+        # A request to the server is JSON, so there the pair is a list that starts with a rate.
         is_sent = isinstance(audio, list) and any(type(x) is int and x in _RATES for x in audio[:1])
         if not ((isinstance(audio, tuple) or is_sent) and len(audio) == 2):
             message = f"speech features need (rate, samples), not this {type(audio).__name__}"

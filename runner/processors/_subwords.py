@@ -4,18 +4,18 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Annotated, Protocol
+from typing import Annotated
 
 from runner.arguments import InputFile, NonEmpty
 from runner.processors._text import tokens_of
 from runner.readers import WORD_END, read_merges
 from runner.storage import digest
+from runner.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 _REMEMBERED_WORDS = 1 << 17
 
 _ESCAPES = {"\\": "\\\\", "_": "\\u"}
 _ESCAPED = re.compile(r"\\(?:(\\)|u|(\d{1,7});)")
-_SPECIAL_TOKENS = 4
 
 
 class BPEPreprocessor:
@@ -87,16 +87,6 @@ def _merged(symbols: list[str], pair: tuple[str, str]) -> list[str]:
     return merged
 
 
-class Vocabulary(Protocol):
-    """What is needed of `runner.vocabulary.Vocabulary`, which lies in a higher layer."""
-
-    def encode(self, tokens: Sequence[str]) -> list[int]: ...
-
-    def decode(self, ids: Iterable[int]) -> list[str]: ...
-
-    def __len__(self) -> int: ...
-
-
 class WordpiecePreprocessor:
     """Ends each token with `_`, and splits it into the longest pieces that the vocabulary has.
 
@@ -110,7 +100,7 @@ class WordpiecePreprocessor:
     cache_key: str | None = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        pieces = vocabulary.decode(range(_SPECIAL_TOKENS, len(vocabulary)))
+        pieces = vocabulary.decode(range(len(SPECIAL_TOKENS), len(vocabulary)))
         self._pieces = frozenset(pieces)
         self._alphabet = frozenset("".join(pieces))
         self._longest = max(map(len, pieces), default=1)

@@ -1,4 +1,4 @@
-"""Processors of tokenized text: characters, edit scripts and German word forms."""
+"""Processors of tokenized text: characters, edit scripts, German word forms and alignments."""
 
 import random
 import re
@@ -8,25 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from runner.arguments import PositiveInt
 from runner.errors import SettingError, did_you_mean
-
-KEEP, DELETE = "<keep>", "<delete>"
-# The table of one pair of sentences has the product of their lengths.
-_MAX_TOKENS = 5000
-
-_ENDING, _JOINT = "<<", ">><<"
-_CONTRACTED = {
-    ("an", "das"): "ans",
-    ("an", "dem"): "am",
-    ("bei", "dem"): "beim",
-    ("in", "das"): "ins",
-    ("in", "dem"): "im",
-    ("von", "dem"): "vom",
-    ("zu", "dem"): "zum",
-    ("zu", "der"): "zur",
-}
-_EXPANDED = {word: pair for pair, word in _CONTRACTED.items()}
-_DECLINED = re.compile("([dkms]?ein|[iI]hr|unser|euer|eur|all|dies|jed|welch)(e[mnrs]?)")
+from runner.readers import excerpt, number_type
+from runner.storage import digest
 
 
 def tokens_of(sentence: Sequence[str]) -> list[str]:
@@ -66,10 +51,15 @@ def preprocess_add_noise(sentence: Sequence[str]) -> list[str]:
 
 def untruecase(sentences: Iterable[Sequence[str]]) -> list[list[str]]:
     """Makes the first letter of each sentence a capital."""
-    return [
-        [first[:1].title() + first[1:] for first in tokens[:1]] + tokens[1:]
-        for tokens in map(tokens_of, sentences)
-    ]
+    return [_capitalised(tokens_of(sentence)) for sentence in sentences]
+
+
+def _capitalised(tokens: list[str]) -> list[str]:
+    return [*map(_capital, tokens[:1]), *tokens[1:]]
+
+
+def _capital(word: str) -> str:
+    return word[:1].title() + word[1:]
 
 
 def pipeline(processors: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
@@ -83,6 +73,8 @@ def pipeline(processors: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
 
 @dataclass(frozen=True)
 class _Pipeline:
+    """Applies its steps one after another."""
+
     steps: tuple[Callable[[Any], Any], ...]
 
     def __call__(self, data: Any) -> Any:
@@ -93,6 +85,11 @@ class _Pipeline:
     @property
     def cache_key(self) -> tuple[object, ...]:
         return self.steps
+
+
+KEEP, DELETE = "<keep>", "<delete>"
+# Finding a script takes memory in proportion to the product of the two sentences' lengths.
+_MAX_TOKENS = 5000
 
 
 class EditsPreprocessor:
@@ -121,7 +118,7 @@ class EditsPostprocessor:
 
     Args:
         source_id: The series to edit.
-        edits_id: The series of scripts. A runner's output goes before the dataset's own.
+        edits_id: The series of scripts. A runner's output is preferred to the dataset's series.
     """
 
     def __init__(self, source_id: str, edits_id: str) -> None:
@@ -179,8 +176,25 @@ def _applied(source: list[str], script: Sequence[str]) -> list[str]:
     return result + source[done:]
 
 
+_ENDING, _JOINT = "<<", ">><<"
+_CONTRACTED = {
+    ("an", "das"): "ans",
+    ("an", "dem"): "am",
+    ("bei", "dem"): "beim",
+    ("in", "das"): "ins",
+    ("in", "dem"): "im",
+    ("von", "dem"): "vom",
+    ("zu", "dem"): "zum",
+    ("zu", "der"): "zur",
+}
+_EXPANDED = {word: pair for pair, word in _CONTRACTED.items()}
+_DECLINED = re.compile("([dkms]?ein|[iI]hr|unser|euer|eur|all|dies|jed|welch)(e[mnrs]?)")
+
+
 @dataclass(frozen=True)
 class _German:
+    """The options that the German preprocessor and postprocessor share."""
+
     compounding: bool = True
     contracting: bool = True
     pronouns: bool = True
@@ -224,7 +238,7 @@ class GermanPostprocessor(_German):
         return [self._joined(tokens_of(sentence)) for sentence in sentences]
 
     def _joined(self, tokens: list[str]) -> list[str]:
-        words = [""]  # Something for a stray ending at the start to join.
+        words = [""]  # A sentence may start with a stray ending, which is joined to this.
         for before, token in zip(["", *tokens], tokens, strict=False):
             if self.compounding and token == _JOINT:
                 continue
@@ -236,9 +250,55 @@ class GermanPostprocessor(_German):
                 words[-1] = _CONTRACTED[words[-1], token]
             else:
                 words.append(token)
-        words = list(filter(None, words))
-        return [*map(_capital, words[:1]), *words[1:]]
+        return _capitalised(list(filter(None, words)))
 
 
-def _capital(word: str) -> str:
-    return word[:1].title() + word[1:]
+_LINK = re.compile(r"(\d{1,9})[-:](\d{1,9})(?:/((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?))?")
+
+
+class WordAlignmentPreprocessor:
+    """Turns links such as `0-2`, `0:2` or `0-2/0.5` into a matrix [target_len, source_len].
+
+    A link is a source position, a target position and perhaps a weight. Those past the matrix's
+    edge are dropped.
+
+    Args:
+        source_len: The number of columns, one for each source position.
+        target_len: The number of rows, one for each target position.
+        dtype: The NumPy type of the matrix; `normalize` needs floats.
+        normalize: Scale each row that has a link to sum to 1.
+        zero_based: Whether the first position is 0, and not 1.
+    """
+
+    cache_key: str | None = None
+
+    def __init__(
+        self,
+        source_len: PositiveInt,
+        target_len: PositiveInt,
+        dtype: type | str = np.float32,
+        normalize: bool = True,
+        zero_based: bool = True,
+    ) -> None:
+        self.source_len, self.target_len = source_len, target_len
+        self.dtype, self.normalize, self.zero_based = number_type(dtype), normalize, zero_based
+        if normalize and self.dtype.kind != "f":
+            message = f"rows that sum to 1 cannot be held as {self.dtype}"
+            raise SettingError(message, "dtype", hint="use floats, or normalize=False")
+        self.cache_key = digest("alignment", vars(self))
+
+    def __call__(self, sentence: Sequence[str]) -> np.ndarray:
+        matrix = np.zeros((self.target_len, self.source_len), self.dtype)
+        for token in tokens_of(sentence):
+            if not (link := _LINK.fullmatch(token)):
+                hint = "write SOURCE-TARGET or SOURCE-TARGET/WEIGHT, as in 0-2 or 0-2/0.5"
+                raise SettingError(f"{excerpt(token)} is not an alignment link", hint=hint)
+            source, target = (int(each) - (not self.zero_based) for each in link.group(1, 2))
+            if min(source, target) < 0:
+                raise SettingError(f"{excerpt(token)} has a position 0, but zero_based is False")
+            if source < self.source_len and target < self.target_len:
+                matrix[target, source] = float(link[3] or 1)
+        if self.normalize:
+            sums = matrix.sum(axis=1, keepdims=True)
+            np.divide(matrix, sums, out=matrix, where=sums > 0)
+        return matrix

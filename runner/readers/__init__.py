@@ -11,7 +11,6 @@ from runner.readers._arrays import (
 )
 from runner.readers._lines import (
     MAX_LINE_LENGTH,
-    WORD_END,
     LineReader,
     Reader,
     RecordReader,
@@ -24,14 +23,19 @@ from runner.readers._lines import (
     line_blocks,
     lines_of,
     read_lines,
-    read_merges,
     read_text,
     string_reader,
     t2t_tokenized_text_reader,
     tokenized_text_reader,
 )
 from runner.readers._media import Audio, audio_reader, image_reader, imagenet_reader
-from runner.readers._structured import conll_reader, conllu_reader, jsonl_reader
+from runner.readers._structured import (
+    WORD_END,
+    conll_reader,
+    conllu_reader,
+    jsonl_reader,
+    read_merges,
+)
 from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
 
 # What users may name. The other imports above are for runner's own packages.

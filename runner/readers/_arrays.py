@@ -15,7 +15,10 @@ from runner.readers._lines import Reader, RecordReader, excerpt, filled_lines, r
 
 @dataclass(frozen=True)
 class ListedFiles(RecordReader):
-    """It has no `cache_key`, since a list can stay the same while its files change."""
+    """The base of readers of list files, in which each line is the path of one example's file.
+
+    It has no `cache_key`, since a list can stay the same while the files that it names change.
+    """
 
     prefix: str
 
@@ -112,6 +115,8 @@ def from_file_list(
 
 @dataclass(frozen=True)
 class _VectorReader(RecordReader):
+    """Reads each line as an array of numbers."""
+
     dtype: np.dtype
     columns: int | None
 
@@ -136,6 +141,8 @@ class _VectorReader(RecordReader):
 
 @dataclass(frozen=True)
 class _ArrayFiles(ListedFiles):
+    """Reads the array in each listed `.npy` or `.npz` file."""
+
     shape: tuple[int, ...]
     suffix: str
     tensor_name: str

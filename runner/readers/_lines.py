@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, ClassVar, NamedTuple, TypeVar
+from typing import IO, Any, ClassVar, TypeVar
 
 from runner.errors import DataError, SettingError
 
@@ -23,8 +23,6 @@ _RESAVE = "save the file as UTF-8, or give its reader the right `encoding`"
 T = TypeVar("T")
 
 Reader = Callable[[list[str]], Iterable[Any]]
-
-WORD_END = "</w>"
 
 
 def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[str]:
@@ -111,7 +109,7 @@ def _decode(stream: _Stream, name: str, encoding: str) -> Iterator[str]:
             raise _undecodable(error, name, line, encoding, b"" if started else block) from None
         if text and not started:
             text, started = text.removeprefix("\ufeff"), True
-            # Without its mark, UTF-16 is often valid UTF-8, with a NUL beside each letter.
+            # UTF-16 with no byte order mark often decodes as UTF-8, with a NUL by each letter.
             if "\0" in text.partition("\n")[0]:
                 message = f"{name} has NUL bytes in line 1: it looks like UTF-16 or binary data"
                 raise DataError(message, name, 1, hint=_RESAVE)
@@ -137,6 +135,7 @@ def _undecodable(
 
 
 def _split(pieces: Iterator[str], name: str) -> Iterator[list[str]]:
+    """Split pieces of decoded text into lists of whole lines."""
     done, rest = 0, ""
     for piece in pieces:
         text = rest + piece
@@ -161,9 +160,10 @@ def _split(pieces: Iterator[str], name: str) -> Iterator[list[str]]:
 
 
 class RecordReader:
-    """Finds the records of a file, and makes an example of each.
+    """The base of readers whose examples are not simply lines, such as a table's rows.
 
-    `parse`, `check` and `from_line` raise a ValueError, to which the file and line are added.
+    A record is the raw form of one example. `parse`, `check` and `from_line` raise a `ValueError`
+    for a bad one, and the caller adds the file and line.
     """
 
     kind_description: ClassVar[str] = "a reader"
@@ -174,7 +174,7 @@ class RecordReader:
                 yield at_line(self.parse, record, path, number)
 
     def records(self, path: str) -> Iterator[tuple[int, Any]]:
-        """Each record, after the number of its first line."""
+        """The number of each record's first line, and the record."""
         raise NotImplementedError
 
     def parse(self, record: Any) -> Any:
@@ -182,7 +182,7 @@ class RecordReader:
         return record
 
     def check(self, record: Any) -> None:
-        """As much of `parse` as is cheap enough to do whenever a dataset is loaded."""
+        """Raise for a bad record. This runs whenever a dataset is loaded, so it must be cheap."""
         self.parse(record)
 
     def from_line(self, line: str) -> Any:
@@ -191,6 +191,7 @@ class RecordReader:
 
 
 def at_line(parse: Callable[[Any], T], record: Any, path: str, number: int) -> T:
+    """Call `parse(record)`, and add the file and line to its error."""
     try:
         return parse(record)
     except ValueError as error:
@@ -200,7 +201,7 @@ def at_line(parse: Callable[[Any], T], record: Any, path: str, number: int) -> T
 
 
 def filled_lines(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, each after its number."""
+    """The number and the text of each line that is not blank."""
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
@@ -230,7 +231,7 @@ class LineReader:
 
     @property
     def cache_key(self) -> str | None:
-        """Names a built-in way to parse, which also accepts every line."""
+        """A key if `parse` is one of the built-in functions, and None otherwise."""
         names = [name for name, parse in _BUILT_IN.items() if parse is self.parse]
         return f"{names[0]} {self.encoding}" if names else None
 
@@ -270,30 +271,3 @@ _BUILT_IN = {"string": str, "tokens": str.split, "t2t": _t2t_tokens}
 
 UtfPlainTextReader = tokenized_text_reader()
 T2TReader = t2t_tokenized_text_reader()
-
-
-class Merges(NamedTuple):
-    pairs: list[tuple[str, str]]
-    # Since format 0.2, WORD_END starts as a part of the last character, not as its own symbol.
-    end_is_attached: bool
-
-
-def read_merges(path: str, encoding: str) -> Merges:
-    pairs: list[tuple[str, str]] = []
-    version = "0.1"
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        symbols = re.findall(r"[^ \t]+", line)
-        if len(symbols) == 2 and symbols[0] == "#version:" and not pairs:
-            version = symbols[1]
-        elif len(symbols) == 2:
-            pairs.append((symbols[0], symbols[1]))
-        elif symbols:
-            raise DataError(
-                f"line {number} of {path} is not a pair of symbols: {excerpt(line)}",
-                path,
-                number,
-                hint="a merge table has two symbols on each line, with a space between them",
-            )
-    if not pairs:
-        raise SettingError(f"{path} has no merges")
-    return Merges(pairs, version != "0.1")

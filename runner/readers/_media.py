@@ -15,7 +15,7 @@ _VGG_MEANS = np.array([123.68, 116.779, 103.939], np.float32)
 _TIFF_BITS_PER_SAMPLE = 258
 _MODES = ("RGB", "L", "F", "RGBA", "LA", "I", "1", "CMYK", "YCbCr", "HSV")
 
-# libsndfile's names of formats, where they are not ours in capitals.
+# libsndfile's names for formats, where they differ from ours by more than case.
 _FORMATS = {"WAVEX": "wav", "RF64": "wav", "NIST": "sph"}
 
 
@@ -78,6 +78,8 @@ def imagenet_reader(
 
 @dataclass(frozen=True)
 class _PaddedImages(ListedFiles):
+    """Reads images for `image_reader`."""
+
     width: int
     height: int
     rescale_w: bool
@@ -107,6 +109,8 @@ class _PaddedImages(ListedFiles):
 
 @dataclass(frozen=True)
 class _FittedImages(ListedFiles):
+    """Reads images for `imagenet_reader`."""
+
     size: tuple[int, int]
     vgg_normalization: bool
     zero_one_normalization: bool
@@ -173,6 +177,7 @@ def _white_of(stored: Any, mode: str) -> float:
 
 
 def _deep_grey(image: Any, white: float, path: Path, whole: bool) -> Any:
+    """Scale a grey image of more than 8 bits to 0 to 255, rounding if `whole` is set."""
     values = np.asarray(image, np.float64)
     if not 0 <= values.min() <= values.max() <= white:
         raise SettingError(
@@ -207,6 +212,8 @@ def audio_reader(
 
 @dataclass(frozen=True)
 class _AudioFiles(ListedFiles):
+    """Reads recordings for `audio_reader`."""
+
     audio_format: str | None
 
     def load(self, path: Path) -> Audio:
@@ -226,5 +233,5 @@ class _AudioFiles(ListedFiles):
             # A codec that cannot seek, such as GSM, is read only if it is told how many frames.
             if sound.subtype == "PCM_16":
                 return Audio(sound.samplerate, sound.read(sound.frames, dtype="int16"))
-            # One scale for all, so that features do not depend on how a file was saved.
+            # Scale to the 16-bit range, so that features do not depend on the file's format.
             return Audio(sound.samplerate, sound.read(sound.frames, dtype="float32") * 2**15)

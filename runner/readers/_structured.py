@@ -1,4 +1,4 @@
-"""Readers of JSON Lines, and of CoNLL files with one token on each line."""
+"""Readers of JSON Lines, of CoNLL files with one token on each line, and of BPE merge tables."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from runner.arguments import PositiveInt
 from runner.errors import DataError, SettingError, did_you_mean
@@ -19,7 +19,9 @@ from runner.readers._lines import (
     read_lines,
 )
 
-_FORMAT = 'JSON Lines has one whole object on each line, as in {"text": "a b"}, and no outer list'
+_JSON_LINES_HINT = (
+    'JSON Lines has one whole object on each line, as in {"text": "a b"}, and no outer list'
+)
 
 _Column = Literal["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _COLUMNS: tuple[str, ...] = get_args(_Column)
@@ -35,11 +37,13 @@ def jsonl_reader(field: str, tokenize: bool = True, encoding: str = "utf-8") -> 
         encoding: The text encoding of the files.
     """
     check_encoding(encoding)
-    return _FieldReader(field, tokenize, encoding)
+    return _JsonLinesReader(field, tokenize, encoding)
 
 
 @dataclass(frozen=True)
-class _FieldReader(RecordReader):
+class _JsonLinesReader(RecordReader):
+    """Reads one field of each line."""
+
     field: str
     tokenize: bool
     encoding: str
@@ -54,11 +58,11 @@ class _FieldReader(RecordReader):
             fields = json.loads(record)
         except json.JSONDecodeError as error:
             message = f"it is not valid JSON at column {error.colno}: {error.msg}"
-            raise SettingError(message, hint=_FORMAT) from None
+            raise SettingError(message, hint=_JSON_LINES_HINT) from None
         except RecursionError:
             raise SettingError("it is nested too deeply") from None
         if not isinstance(fields, dict):
-            raise SettingError("it is not a JSON object", hint=_FORMAT)
+            raise SettingError("it is not a JSON object", hint=_JSON_LINES_HINT)
         if self.field not in fields:
             hint = did_you_mean(self.field, filter(str.isprintable, fields))
             known = ", ".join(map(excerpt, list(fields)[:12])) or "none"
@@ -66,7 +70,7 @@ class _FieldReader(RecordReader):
         if (value := fields[self.field]) is None:
             raise SettingError(f"its field {self.field!r} is null")
         if "\\ud" in record.lower():
-            # Half of an escaped surrogate pair is valid JSON, but no tokenizer or writer takes it.
+            # Half of a surrogate pair is valid JSON but cannot be encoded. This raises for one.
             json.dumps(value, ensure_ascii=False).encode()
         return self._split(value)
 
@@ -79,20 +83,6 @@ class _FieldReader(RecordReader):
         return value.split() if self.tokenize and isinstance(value, str) else value
 
 
-def conllu_reader(column: _Column = "form", encoding: str = "utf-8") -> Reader:
-    """One column of each sentence of a CoNLL-U file, without multiword ranges and empty nodes.
-
-    Args:
-        column: The column that gives a token for each word.
-        encoding: The text encoding of the files.
-    """
-    check_encoding(encoding)
-    if column not in _COLUMNS:
-        hint = did_you_mean(str(column), _COLUMNS) or f"the columns are {', '.join(_COLUMNS)}"
-        raise SettingError(f"CoNLL-U has no column {column!r}", "column", hint=hint)
-    return _SentenceReader(_COLUMNS.index(column), encoding)
-
-
 def conll_reader(column: PositiveInt = 1, encoding: str = "utf-8") -> Reader:
     """One column of each sentence, in a file with a token on each line and blank lines between.
 
@@ -103,11 +93,13 @@ def conll_reader(column: PositiveInt = 1, encoding: str = "utf-8") -> Reader:
     check_encoding(encoding)
     if column < 1:
         raise SettingError("columns are numbered from 1", "column")
-    return _TokenRowsReader(column, encoding)
+    return _ConllReader(column, encoding)
 
 
 @dataclass(frozen=True)
-class _TokenRowsReader(RecordReader):
+class _ConllReader(RecordReader):
+    """Reads one column of each sentence's rows."""
+
     column: int
     encoding: str
 
@@ -146,8 +138,24 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def conllu_reader(column: _Column = "form", encoding: str = "utf-8") -> Reader:
+    """One column of each sentence of a CoNLL-U file, without multiword ranges and empty nodes.
+
+    Args:
+        column: The column that gives a token for each word.
+        encoding: The text encoding of the files.
+    """
+    check_encoding(encoding)
+    if column not in _COLUMNS:
+        hint = did_you_mean(str(column), _COLUMNS) or f"the columns are {', '.join(_COLUMNS)}"
+        raise SettingError(f"CoNLL-U has no column {column!r}", "column", hint=hint)
+    return _ConlluReader(_COLUMNS.index(column), encoding)
+
+
 @dataclass(frozen=True)
-class _SentenceReader(RecordReader):
+class _ConlluReader(RecordReader):
+    """Reads one column of each sentence's words, and checks their numbering."""
+
     place: int
     encoding: str
 
@@ -189,3 +197,36 @@ class _SentenceReader(RecordReader):
             message = "it is CoNLL-U, where a sentence of plain text is expected"
             raise SettingError(message, hint="name a CoNLL-U file with --input SERIES=PATH")
         return line.split()
+
+
+# The symbol that ends a word in a merge table.
+WORD_END = "</w>"
+
+
+class Merges(NamedTuple):
+    """A BPE merge table of subword-nmt: the pairs of symbols to merge, in order."""
+
+    pairs: list[tuple[str, str]]
+    # Since format 0.2, WORD_END starts as a part of the last character, not as its own symbol.
+    end_is_attached: bool
+
+
+def read_merges(path: str, encoding: str) -> Merges:
+    pairs: list[tuple[str, str]] = []
+    version = "0.1"
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        symbols = re.findall(r"[^ \t]+", line)
+        if len(symbols) == 2 and symbols[0] == "#version:" and not pairs:
+            version = symbols[1]
+        elif len(symbols) == 2:
+            pairs.append((symbols[0], symbols[1]))
+        elif symbols:
+            raise DataError(
+                f"line {number} of {path} is not a pair of symbols: {excerpt(line)}",
+                path,
+                number,
+                hint="a merge table has two symbols on each line, with a space between them",
+            )
+    if not pairs:
+        raise SettingError(f"{path} has no merges")
+    return Merges(pairs, version != "0.1")

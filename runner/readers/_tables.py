@@ -1,4 +1,8 @@
-"""Readers of one column of a CSV or TSV file, which refuse rows that are no examples."""
+"""Readers of one column of a CSV or TSV file.
+
+Spreadsheets often have rows that are not examples, such as units or a total. The second half of
+this module recognises those, so that they are reported instead of being trained on.
+"""
 
 import csv
 import math
@@ -12,11 +16,12 @@ from runner.arguments import NonEmpty, PositiveInt
 from runner.errors import DataError, SettingError, did_you_mean
 from runner.readers._lines import Reader, RecordReader, check_encoding, excerpt, read_lines
 
+# The number of a row's first line, and its cells.
 Row = tuple[int, list[str]]
 
-# The kind of a table and of its columns is judged from this many rows.
+# This many rows are used to tell which columns are numeric, and whether the file is a table.
 _SAMPLE_ROWS = 500
-# Besides the column that is read, this many are summed. More would slow a wide table down.
+# To find a total row, this many other columns are summed too. More would slow a wide table down.
 _OTHER_SUMS = 4
 _NO_VALUE = re.compile(r"|[-?.\u2013\u2014]+|#?n/?a|nan|null|none|missing|[-+]?inf", re.IGNORECASE)
 _SUMMARY = re.compile(
@@ -27,19 +32,222 @@ _SUMMARY = re.compile(
 Column = PositiveInt | Annotated[str, NonEmpty()]
 
 _DELIMITERS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
+# If the first row lacks the column, this many more are searched for the real header.
 _TITLE_ROWS = 10
 
 
-def example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -> Iterator[Row]:
-    """The same rows. One of units or of totals is an error, and so are sentences set in rows."""
+def column_separated_reader(
+    column: Column,
+    delimiter: str = "\t",
+    quotechar: str | None = None,
+    encoding: str = "utf-8",
+    tokenize: bool = True,
+) -> Reader:
+    """One column of a table. An empty cell is an empty example.
+
+    Args:
+        column: A name in the header row, or the number, from 1, in a file with no header.
+        delimiter: The character between two cells.
+        quotechar: Encloses cells that hold a delimiter or a line break. None: nothing does.
+        encoding: The text encoding of the files.
+        tokenize: Whether a cell is split at whitespace, or kept as one string.
+    """
+    check_encoding(encoding)
+    for argument, character in ("delimiter", delimiter), ("quotechar", quotechar):
+        if character is not None and (len(character) != 1 or character in "\r\n"):
+            message = f"{argument} must be one character within a line, not {excerpt(character)}"
+            raise SettingError(message, argument)
+    if quotechar in (delimiter, " "):
+        raise SettingError("quotechar cannot be the delimiter or a space", "quotechar")
+    if isinstance(column, int) and column < 1:
+        raise SettingError("columns are numbered from 1", "column")
+    return _ColumnReader(column, delimiter, quotechar, encoding, tokenize)
+
+
+def csv_reader(
+    column: Column, delimiter: str = ",", encoding: str = "utf-8", tokenize: bool = True
+) -> Reader:
+    """One column of a CSV file, whose cells may be in double quotes.
+
+    Args:
+        column: A name in the header row, or the number, from 1, in a file with no header.
+        delimiter: The character between two cells.
+        encoding: The text encoding of the files.
+        tokenize: Whether a cell is split at whitespace, or kept as one string.
+    """
+    return column_separated_reader(column, delimiter, '"', encoding, tokenize)
+
+
+def tsv_reader(
+    column: Column, quotechar: str | None = None, encoding: str = "utf-8", tokenize: bool = True
+) -> Reader:
+    """One column of a tab-separated file.
+
+    Args:
+        column: A name in the header row, or the number, from 1, in a file with no header.
+        quotechar: Encloses cells, as in a spreadsheet's export. By default quotes are text.
+        encoding: The text encoding of the files.
+        tokenize: Whether a cell is split at whitespace, or kept as one string.
+    """
+    return column_separated_reader(column, "\t", quotechar, encoding, tokenize)
+
+
+@dataclass(frozen=True)
+class _ColumnReader(RecordReader):
+    """Reads one column of a table, and checks the shape of every row."""
+
+    column: int | str
+    delimiter: str
+    quotechar: str | None
+    encoding: str
+    tokenize: bool
+
+    cache_key = property(repr)
+
+    def parse(self, record: str) -> str | list[str]:
+        return record.split() if self.tokenize else record.strip()
+
+    def from_line(self, line: str) -> str | list[str]:
+        cells = [cell.strip('"') for cell in line.split(self.delimiter)]
+        # Tell a piped header from a sentence with commas: only the sentence has spaces.
+        has_names = self.delimiter == "\t" or not any(" " in cell for cell in cells)
+        if len(cells) > 1 and self.column in cells and has_names and self.delimiter != " ":
+            message = "it is the header of a table, where plain text is expected"
+            raise SettingError(message, hint="name a table with --input SERIES=PATH")
+        return self.parse(line)
+
+    def records(self, path: str) -> Iterator[tuple[int, str]]:
+        rows = self._rows(path)
+        if (first := next(rows, None)) is None:
+            return
+        header = None
+        if isinstance(self.column, str):
+            header = first[1]
+            place = self._place_in_header(path, first, rows)
+            least = max(index for index, name in enumerate(header, 1) if name.strip())
+        else:
+            place, least, rows = self.column - 1, self.column, chain([first], rows)
+        rows = self._rows_that_fit(path, rows, first, header, least)
+        for number, cells in _example_rows(path, rows, place, has_header=header is not None):
+            yield number, cells[place]
+
+    def _rows_that_fit(
+        self, path: str, rows: Iterator[Row], first: Row, header: list[str] | None, least: int
+    ) -> Iterator[Row]:
+        width = len(first[1])
+        for number, cells in rows:
+            if len(cells) < least or "".join(cells[width:]).strip():
+                raise self._width_error(path, (number, cells), first)
+            if cells == header and least > 1:
+                hint = "remove it; to join tables, give the dataset a list of their files"
+                raise DataError(
+                    f"line {number} of {path} repeats the header", path, number, hint=hint
+                )
+            yield number, cells
+
+    def _rows(self, path: str) -> Iterator[Row]:
+        last_line = ""
+
+        def lines() -> Iterator[str]:
+            nonlocal last_line
+            for last_line in read_lines(path, self.encoding):
+                yield f"{last_line}\n"
+
+        rows = csv.reader(
+            lines(),
+            delimiter=self.delimiter,
+            quotechar=self.quotechar,
+            quoting=csv.QUOTE_MINIMAL if self.quotechar else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
+        )
+        number, width = 1, 0
+        blank_rows: list[tuple[int, int]] = []  # The line and the number of cells of each.
+        try:
+            for cells in rows:
+                # Excel may start a file with a line such as "sep=;".
+                names_delimiter = number == 1 and re.fullmatch("sep=.?", "".join(cells))
+                is_quoted = self.quotechar is not None and self.quotechar in last_line
+                is_empty_example = is_quoted and len(cells) == (width or 1)
+                if ("".join(cells).strip() or is_empty_example) and not names_delimiter:
+                    width = width or len(cells)
+                    # A row of empty cells is saved as bare delimiters, or in a table of one column
+                    # as a blank line. Skipping it would shift the outputs of the later rows.
+                    yield from ((line, [""] * width) for line, size in blank_rows if size == width)
+                    blank_rows = []
+                    yield number, cells
+                elif width or (isinstance(self.column, int) and not names_delimiter):
+                    blank_rows.append((number, len(cells) or 1))
+                number = rows.line_num + 1
+        except csv.Error as error:
+            line = next(islice(read_lines(path, self.encoding), number - 1, None))
+            hint = self._delimiter_hint(line) if f'"{self.delimiter}' not in line else None
+            raise DataError(
+                f"cannot read the row at line {number} of {path}: {str(error).partition(' - ')[0]}",
+                path,
+                number,
+                hint=hint
+                or "a quoted cell must end in a quote, and a quote inside it is written twice",
+            ) from None
+
+    def _place_in_header(self, path: str, header: Row, rest: Iterator[Row]) -> int:
+        number, names = header[0], [name.strip() for name in header[1]]
+        column = str(self.column)
+        if names.count(column) == 1:
+            return names.index(column)
+        if column in names:
+            message = f"{path} has {names.count(column)} columns named {column!r}"
+            raise DataError(message, path, number, hint="give each column its own name")
+        hint = self._delimiter_hint(names[0]) if len(names) == 1 else None
+        if f'"{column}"' in names:
+            hint = "its cells are in quotes: give the reader quotechar='\"'"
+        hint = hint or did_you_mean(column, filter(str.isprintable, names))
+        later = (line for line, cells in islice(rest, _TITLE_ROWS) if column in cells)
+        if hint is None and (line := next(later, None)):
+            hint = f"the header seems to be line {line}: remove the lines above it"
+        shown = ", ".join(map(excerpt, names[:12])) + (", ..." if len(names) > 12 else "")
+        raise DataError(
+            f"{path} has no column {column!r}; its first row has {shown}",
+            path,
+            number,
+            hint=hint or "if the file has no header, give the column's number, from 1",
+        )
+
+    def _width_error(self, path: str, row: Row, first: Row) -> DataError:
+        (number, cells), width = row, len(first[1])
+        message = f"the row at line {number} of {path} has {len(cells)} column(s), and "
+        message += (
+            f"line {first[0]} has {width}" if len(cells) != width else f"no column {self.column}"
+        )
+        hint = self._delimiter_hint(first[1][0]) if width == 1 else None
+        if hint is None and len(cells) != width:
+            hint = "a cell with a delimiter or a line break in it must be in quotes"
+            hint += "" if self.quotechar else ", and the reader needs that `quotechar`"
+        return DataError(message, path, number, hint=hint)
+
+    def _delimiter_hint(self, line: str) -> str | None:
+        others = [each for each in _DELIMITERS if each != self.delimiter and each in line]
+        if not others:
+            return None
+        found = max(others, key=line.count)
+        fix = (
+            "readers.tsv_reader"
+            if found == "\t"
+            else f'readers.csv_reader with delimiter="{found}"'
+        )
+        return f"its columns seem to be separated by {_DELIMITERS[found]}: use {fix}"
+
+
+def _example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -> Iterator[Row]:
+    """Pass the rows on. Raise for a row of units or totals, or if each row is just one token."""
     first_rows = list(islice(rows, _SAMPLE_ROWS))
-    sample = [row for row in first_rows if any(row[1])]  # An empty row says nothing of the others.
+    sample = [row for row in first_rows if any(row[1])]  # Empty rows tell us nothing.
     _refuse_sentences(path, sample)
     numeric = _numeric_columns(sample[1:-1] if len(sample) > 3 else sample[1:])
     if len(sample) > 3:
         _refuse_units(path, sample[0], numeric, has_header)
     others = [column for column in numeric if column != place][-_OTHER_SUMS:]
-    sums = [_Sum(column) for column in numeric if column == place or column in others]
+    sums = [_ColumnSum(column) for column in numeric if column == place or column in others]
     if not sums:
         yield from chain(first_rows, rows)
         return
@@ -57,8 +265,8 @@ def example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -
 
 
 @dataclass
-class _Sum:
-    """The numbers of one column so far."""
+class _ColumnSum:
+    """The running sum of one column, against which each new number is compared."""
 
     column: int
     total: float = 0.0
@@ -84,8 +292,11 @@ class _Sum:
         return is_mean or abs(value) > self.largest
 
 
-def _refuse_total(path: str, row: Row, running: _Sum, sample: list[Row], is_last: bool) -> None:
-    """Among a few small numbers, such as 1, 2 and 3, one may be the sum of the others by chance."""
+def _refuse_total(
+    path: str, row: Row, running: _ColumnSum, sample: list[Row], is_last: bool
+) -> None:
+    # Among a few small numbers, such as 1, 2 and 3, one may be the sum of the others by chance.
+    # So a total row must also have a label, or be the last of enough rows.
     if running.nonzero < 2:
         return
     has_gap = any(
@@ -154,9 +365,11 @@ def _refuse_sentences(path: str, sample: list[Row]) -> None:
 
 
 def _numeric_columns(rows: list[Row]) -> list[int]:
-    """Those that have numbers, and nothing else but marks for a missing one."""
+    """The columns that have only numbers and marks for a missing value."""
+    if not rows:
+        return []
     numeric = []
-    for column in range(len(rows[0][1]) if rows else 0):
+    for column in range(len(rows[0][1])):
         cells = (_cell(row, column) for row in rows)
         numbers = (_number(cell) is not None for cell in cells if not _NO_VALUE.fullmatch(cell))
         if next(numbers, False) and all(numbers):
@@ -169,7 +382,7 @@ def _cell(row: Row, column: int) -> str:
 
 
 def _number(cell: str) -> float | None:
-    """A spreadsheet may add a currency and separators of thousands, or use a decimal comma."""
+    """The number in a cell, which may have a currency, thousands separators or a decimal comma."""
     try:
         value = float(cell)
     except ValueError:
@@ -179,202 +392,3 @@ def _number(cell: str) -> float | None:
         except ValueError:
             return None
     return value if math.isfinite(value) else None
-
-
-def column_separated_reader(
-    column: Column,
-    delimiter: str = "\t",
-    quotechar: str | None = None,
-    encoding: str = "utf-8",
-    tokenize: bool = True,
-) -> Reader:
-    """One column of a table. An empty cell is an empty example.
-
-    Args:
-        column: A name in the header row, or the number, from 1, in a file with no header.
-        delimiter: The character between two cells.
-        quotechar: Encloses cells that hold a delimiter or a line break. None: nothing does.
-        encoding: The text encoding of the files.
-        tokenize: Whether a cell is split at whitespace, or kept as one string.
-    """
-    check_encoding(encoding)
-    for argument, character in ("delimiter", delimiter), ("quotechar", quotechar):
-        if character is not None and (len(character) != 1 or character in "\r\n"):
-            message = f"{argument} must be one character within a line, not {excerpt(character)}"
-            raise SettingError(message, argument)
-    if quotechar in (delimiter, " "):
-        raise SettingError("quotechar cannot be the delimiter or a space", "quotechar")
-    if isinstance(column, int) and column < 1:
-        raise SettingError("columns are numbered from 1", "column")
-    return _ColumnReader(column, delimiter, quotechar, encoding, tokenize)
-
-
-def csv_reader(
-    column: Column, delimiter: str = ",", encoding: str = "utf-8", tokenize: bool = True
-) -> Reader:
-    """One column of a CSV file, whose cells may be in double quotes.
-
-    Args:
-        column: A name in the header row, or the number, from 1, in a file with no header.
-        delimiter: The character between two cells.
-        encoding: The text encoding of the files.
-        tokenize: Whether a cell is split at whitespace, or kept as one string.
-    """
-    return column_separated_reader(column, delimiter, '"', encoding, tokenize)
-
-
-def tsv_reader(
-    column: Column, quotechar: str | None = None, encoding: str = "utf-8", tokenize: bool = True
-) -> Reader:
-    """One column of a tab-separated file.
-
-    Args:
-        column: A name in the header row, or the number, from 1, in a file with no header.
-        quotechar: Encloses cells, as in a spreadsheet's export. By default quotes are text.
-        encoding: The text encoding of the files.
-        tokenize: Whether a cell is split at whitespace, or kept as one string.
-    """
-    return column_separated_reader(column, "\t", quotechar, encoding, tokenize)
-
-
-@dataclass(frozen=True)
-class _ColumnReader(RecordReader):
-    column: int | str
-    delimiter: str
-    quotechar: str | None
-    encoding: str
-    tokenize: bool
-
-    cache_key = property(repr)
-
-    def parse(self, record: str) -> str | list[str]:
-        return record.split() if self.tokenize else record.strip()
-
-    def from_line(self, line: str) -> str | list[str]:
-        cells = [cell.strip('"') for cell in line.split(self.delimiter)]
-        # A sentence may have commas too, but then it also has spaces.
-        has_names = self.delimiter == "\t" or not any(" " in cell for cell in cells)
-        if len(cells) > 1 and self.column in cells and has_names and self.delimiter != " ":
-            message = "it is the header of a table, where plain text is expected"
-            raise SettingError(message, hint="name a table with --input SERIES=PATH")
-        return self.parse(line)
-
-    def records(self, path: str) -> Iterator[tuple[int, str]]:
-        rows = self._rows(path)
-        if (first := next(rows, None)) is None:
-            return
-        header = None
-        if isinstance(self.column, str):
-            header = first[1]
-            place = self._place_in_header(path, first, rows)
-            least = max(index for index, name in enumerate(header, 1) if name.strip())
-        else:
-            place, least, rows = self.column - 1, self.column, chain([first], rows)
-        rows = self._fitting(path, rows, first, header, least)
-        for number, cells in example_rows(path, rows, place, has_header=header is not None):
-            yield number, cells[place]
-
-    def _fitting(
-        self, path: str, rows: Iterator[Row], first: Row, header: list[str] | None, least: int
-    ) -> Iterator[Row]:
-        width = len(first[1])
-        for number, cells in rows:
-            if len(cells) < least or "".join(cells[width:]).strip():
-                raise self._misfit(path, (number, cells), first)
-            if cells == header and least > 1:
-                hint = "remove it; to join tables, give the dataset a list of their files"
-                raise DataError(
-                    f"line {number} of {path} repeats the header", path, number, hint=hint
-                )
-            yield number, cells
-
-    def _rows(self, path: str) -> Iterator[Row]:
-        last_line = ""
-
-        def lines() -> Iterator[str]:
-            nonlocal last_line
-            for last_line in read_lines(path, self.encoding):
-                yield f"{last_line}\n"
-
-        rows = csv.reader(
-            lines(),
-            delimiter=self.delimiter,
-            quotechar=self.quotechar,
-            quoting=csv.QUOTE_MINIMAL if self.quotechar else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        number, width = 1, 0
-        blank_rows: list[tuple[int, int]] = []  # The line and the number of cells of each.
-        try:
-            for cells in rows:
-                names_delimiter = number == 1 and re.fullmatch("sep=.?", "".join(cells))  # Excel's.
-                is_quoted = self.quotechar is not None and self.quotechar in last_line
-                is_empty_example = is_quoted and len(cells) == (width or 1)
-                if ("".join(cells).strip() or is_empty_example) and not names_delimiter:
-                    width = width or len(cells)
-                    # A row of empty cells is saved as bare delimiters, or in a table of one column
-                    # as a blank line. Skipping it would shift the outputs of the later rows.
-                    yield from ((line, [""] * width) for line, size in blank_rows if size == width)
-                    blank_rows = []
-                    yield number, cells
-                elif width or (isinstance(self.column, int) and not names_delimiter):
-                    blank_rows.append((number, len(cells) or 1))
-                number = rows.line_num + 1
-        except csv.Error as error:
-            line = next(islice(read_lines(path, self.encoding), number - 1, None))
-            hint = self._delimiter_hint(line) if f'"{self.delimiter}' not in line else None
-            raise DataError(
-                f"cannot read the row at line {number} of {path}: {str(error).partition(' - ')[0]}",
-                path,
-                number,
-                hint=hint
-                or "a quoted cell must end in a quote, and a quote inside it is written twice",
-            ) from None
-
-    def _place_in_header(self, path: str, header: Row, rest: Iterator[Row]) -> int:
-        number, names = header[0], [name.strip() for name in header[1]]
-        column = str(self.column)
-        if names.count(column) == 1:
-            return names.index(column)
-        if column in names:
-            message = f"{path} has {names.count(column)} columns named {column!r}"
-            raise DataError(message, path, number, hint="give each column its own name")
-        hint = self._delimiter_hint(names[0]) if len(names) == 1 else None
-        if f'"{column}"' in names:
-            hint = "its cells are in quotes: give the reader quotechar='\"'"
-        hint = hint or did_you_mean(column, filter(str.isprintable, names))
-        later = (line for line, cells in islice(rest, _TITLE_ROWS) if column in cells)
-        if hint is None and (line := next(later, None)):
-            hint = f"the header seems to be line {line}: remove the lines above it"
-        shown = ", ".join(map(excerpt, names[:12])) + (", ..." if len(names) > 12 else "")
-        raise DataError(
-            f"{path} has no column {column!r}; its first row has {shown}",
-            path,
-            number,
-            hint=hint or "if the file has no header, give the column's number, from 1",
-        )
-
-    def _misfit(self, path: str, row: Row, first: Row) -> DataError:
-        (number, cells), width = row, len(first[1])
-        message = f"the row at line {number} of {path} has {len(cells)} column(s), and "
-        message += (
-            f"line {first[0]} has {width}" if len(cells) != width else f"no column {self.column}"
-        )
-        hint = self._delimiter_hint(first[1][0]) if width == 1 else None
-        if hint is None and len(cells) != width:
-            hint = "a cell with a delimiter or a line break in it must be in quotes"
-            hint += "" if self.quotechar else ", and the reader needs that `quotechar`"
-        return DataError(message, path, number, hint=hint)
-
-    def _delimiter_hint(self, line: str) -> str | None:
-        others = [each for each in _DELIMITERS if each != self.delimiter and each in line]
-        if not others:
-            return None
-        found = max(others, key=line.count)
-        fix = (
-            "readers.tsv_reader"
-            if found == "\t"
-            else f'readers.csv_reader with delimiter="{found}"'
-        )
-        return f"its columns seem to be separated by {_DELIMITERS[found]}: use {fix}"

@@ -64,7 +64,7 @@ class ServedInputs:
     """
 
     def __init__(self, predictor: Predictor, trust_code: bool) -> None:
-        runners, self._recipes = predictor.assembly.runners, predictor.pipeline._recipes
+        runners, self._recipes = predictor.assembly.runners, predictor.pipeline.recipes
         self.fields = fields_of(each.fetch for each in runners)
         self.read = list(dict.fromkeys(field.series for field in self.fields))
         self.needed = predictor.input_series(runners)

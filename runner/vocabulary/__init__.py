@@ -1,16 +1,17 @@
 """Vocabularies: tokens to ids and back."""
 
 from runner.vocabulary._counting import characters, from_dataset, labels
-from runner.vocabulary._lists import (
+from runner.vocabulary._files import (
     Word2Vec,
     from_bpe,
     from_nematus_json,
     from_t2t_vocabulary,
     from_wordlist,
     get_word2vec_initializer,
+    load,
+    load_earlier_labels,
     word2vec_vocabulary,
 )
-from runner.vocabulary._saved import load, load_earlier_labels
 from runner.vocabulary._subwords import Subwords, from_sentencepiece, sentencepiece
 from runner.vocabulary._vocabulary import (
     END,

@@ -11,7 +11,7 @@ from runner.arguments import Count, NonEmpty, Range
 from runner.errors import SettingError
 from runner.readers import read_lines
 from runner.storage import cached, digest
-from runner.vocabulary._lists import wordlist_lines
+from runner.vocabulary._files import wordlist_lines
 from runner.vocabulary._vocabulary import (
     SPECIAL_TOKENS,
     Characters,
@@ -99,7 +99,7 @@ def labels(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
 
 
 def _word_counts(texts: Texts) -> dict[str, int]:
-    """In the order of first appearance."""
+    """How often each word occurs, in the order of first appearance."""
     key = texts.fingerprint()
     counts = Counter(chain.from_iterable(texts)) if key is None else _cached_counts(texts, key)
     if not counts:
@@ -115,12 +115,12 @@ def _cached_counts(texts: Texts, key: str) -> dict[str, int]:
     path = cached("counts", name, write)
     with suppress(ValueError):
         return dict(json.loads(path.read_bytes()))
-    path.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)  # The cached file is damaged, so count again.
     return dict(json.loads(cached("counts", name, write).read_bytes()))
 
 
 def _holds_other_content(path: str, lines: list[str]) -> bool:
-    # A second run of one experiment finds its own file, and loses nothing by writing it again.
+    # A file with the same content may be replaced, so that an experiment can be run twice.
     try:
         return Path(path).is_file() and list(read_lines(path)) != list(map(as_line, lines))
     except SettingError:

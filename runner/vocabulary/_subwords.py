@@ -28,14 +28,14 @@ from runner.vocabulary._vocabulary import (
 )
 
 _MODEL_VERSION = 1
-# The trainer skips a sentence of over 4,192 bytes, and a character takes up to four.
-_PIECE_OF_SENTENCE = 1000
+# SentencePiece skips sentences of over 4,192 bytes, so they are split at this many characters.
+_MAX_CHARACTERS = 1000
 # A unigram model depends on the number of threads, so that must not depend on the machine.
 _TRAINING_THREADS = 4
 
 
 class Subwords(Vocabulary):
-    """Splits text with a SentencePiece model, whose ids are renumbered if they are not ours."""
+    """Splits text with a SentencePiece model, renumbering its ids to put the special ones first."""
 
     segments = True
     savable = True
@@ -134,7 +134,7 @@ def sentencepiece(
     with suppress(RuntimeError, ValueError):
         if len(vocabulary := Subwords(path.read_bytes())) == size:
             return vocabulary
-    path.unlink(missing_ok=True)  # It is damaged.
+    path.unlink(missing_ok=True)  # The cached file is damaged, so train again.
     return Subwords(cached("sentencepiece", key, write).read_bytes())
 
 
@@ -143,9 +143,9 @@ def _sample(texts: Texts, limit: int) -> list[str]:
     chosen = set(random.Random(0).sample(range(total), limit)) if total > limit else range(total)
     sentences = (" ".join(tokens) for index, tokens in enumerate(texts) if index in chosen)
     sample = [
-        sentence[start : start + _PIECE_OF_SENTENCE]
+        sentence[start : start + _MAX_CHARACTERS]
         for sentence in sentences
-        for start in range(0, len(sentence), _PIECE_OF_SENTENCE)
+        for start in range(0, len(sentence), _MAX_CHARACTERS)
     ]
     if not sample:
         raise texts.empty_error()

@@ -19,82 +19,13 @@ from runner.writers import text_writer
 Datasets = Annotated[list[Dataset], NonEmpty()]
 SeriesIds = Annotated[list[str], NonEmpty()]
 
-# PyTorch's data marks with this label what is neither to be learnt nor scored.
+# By PyTorch's convention, this label marks a position that is neither learnt nor scored.
 IGNORED = "-100"
 
 # The special ids of the built-in vocabularies. Code reads `vocabulary.special` instead.
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>")
 FORMAT_VERSION = 2
-
-
-class Texts:
-    """The named series of each dataset that has them. Iteration gives each sentence's tokens."""
-
-    def __init__(self, datasets: Sequence[Dataset], series_ids: Sequence[str]) -> None:
-        known = list(dict.fromkeys(series for each in datasets for series in each.series))
-        names = " or ".join(f"'{each.name}'" for each in datasets)
-        problems = [
-            Problem(
-                f"there is no series '{series}' in dataset {names}",
-                Setting(None, "series_ids", (index,)),
-                did_you_mean(series, known) or f"the series are {known}",
-            )
-            for index, series in enumerate(series_ids)
-            if series not in known
-        ]
-        if problems:
-            raise SettingError.gather(problems)
-        self._sources = [(each, key) for each in datasets for key in series_ids if key in each]
-        self._names = names
-
-    def __len__(self) -> int:
-        return sum(len(dataset) for dataset, _ in self._sources)
-
-    def __iter__(self) -> Iterator[Sequence[str]]:
-        for dataset, series in self._sources:
-            for index, example in enumerate(dataset.get_series(series)):
-                if (tokens := as_tokens(example)) is not None:
-                    yield tokens
-                else:
-                    raise SettingError(
-                        f"example {index + 1} of series '{series}' in dataset '{dataset.name}' "
-                        "is not text, so no vocabulary can be learned from it",
-                        "series_ids",
-                        location=dataset.locate(series, index),
-                    )
-
-    def preferring(self, series: str) -> "Texts":
-        """Only this series, if it is among them."""
-        datasets = [dataset for dataset, name in self._sources if name == series]
-        return Texts(datasets, [series]) if datasets else self
-
-    def fingerprint(self) -> str | None:
-        keys = [dataset.fingerprint(series) for dataset, series in self._sources]
-        return None if None in keys else digest(*keys)
-
-    def empty_error(self) -> SettingError:
-        message = f"dataset {self._names} has no text to learn a vocabulary from"
-        return SettingError(message, "datasets")
-
-
-def as_tokens(example: Any) -> list[str] | None:
-    """The tokens of an example, or None if it is not text. A whole number counts as a token."""
-    if isinstance(example, str):
-        return example.split()
-    if isinstance(example, np.ndarray | np.generic) and example.dtype.kind in "iuU":
-        example = example.tolist()
-    tokens = example if isinstance(example, list | tuple) else [example]
-    try:
-        "".join(tokens)  # Much quicker than a test of each token.
-    except TypeError:
-        numbers = [each for each in tokens if not isinstance(each, str)]
-        if not all(isinstance(each, int | np.integer) for each in numbers):
-            return None
-        # Among words, only the mark for "ignore" may be a number.
-        is_text = len(numbers) == len(tokens) or set(map(str, numbers)) == {IGNORED}
-        return list(map(str, tokens)) if is_text else None
-    return tokens if isinstance(tokens, list) else list(tokens)
 
 
 @dataclass(frozen=True)
@@ -120,7 +51,7 @@ class Vocabulary:
         special: The ids of the special tokens. A subclass may have them elsewhere.
         singletons: The ids of the singletons.
         segments: Whether `encode` splits tokens further, so that ids and tokens do not align.
-        closed: Whether the words are all that there can be, so that no model predicts `<unk>`.
+        closed: Whether there can be no other words, as with labels. No model then predicts `<unk>`.
         savable: Whether the file that `save` writes can stand in for it, so that a run keeps that
             file. It is loaded as a built-in class, without a subclass's own methods. So a subclass
             does not inherit this, but declares it itself.
@@ -169,7 +100,7 @@ class Vocabulary:
         return self
 
     def encode(self, tokens: Sequence[str]) -> list[int]:
-        """The ids of a sentence, without START and END."""
+        """The ids of a sentence, without start and end tokens."""
         return list(map(self._ids.get, tokens, repeat(self.special.unknown)))
 
     def encode_batch(self, sentences: Iterable[Sequence[str]]) -> list[list[int]]:
@@ -177,7 +108,7 @@ class Vocabulary:
         return list(map(self.encode, sentences))
 
     def decode(self, ids: Iterable[int]) -> list[str]:
-        """The tokens of the ids that come before the first END."""
+        """The tokens of the ids that come before the first end token."""
         indices = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if self.special.end in indices:
             indices = indices[: indices.index(self.special.end)]
@@ -198,7 +129,7 @@ class Vocabulary:
         if self.singletons or self.unk_sample_prob:
             document["singletons"] = [self.words[index] for index in sorted(self.singletons)]
             document["unk_sample_prob"] = self.unk_sample_prob
-        # In ASCII, no word can hold a character that the writer takes for a line break.
+        # JSON's ASCII escapes keep the writer from taking a character of a word for a line break.
         text_writer()(os.fspath(path), json.dumps(document, indent=0).splitlines())
 
     def write_requested_files(self) -> None:
@@ -210,11 +141,12 @@ class Vocabulary:
         return [self.words[index] for index in ids]
 
     def _content(self) -> dict[str, Any]:
-        """All that decides the ids, as JSON values."""
+        """Everything that decides the ids, as JSON values."""
         return {"words": self.words}
 
     @classmethod
     def restore(cls, document: Mapping[str, Any]) -> "Vocabulary":
+        """The vocabulary in the JSON document that `save` wrote."""
         words = document["words"]
         if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
             raise ValueError("its words are not a list of strings")
@@ -226,7 +158,7 @@ class Vocabulary:
 
 
 class Characters(Vocabulary):
-    """Spells tokens out, with a space between them."""
+    """A vocabulary of characters. It spells tokens out, with a space between them."""
 
     segments = True
     savable = True
@@ -240,6 +172,75 @@ class Characters(Vocabulary):
         return "".join(self.words[index] for index in ids if index not in silent).split()
 
 
+class Texts:
+    """The text that a vocabulary is learned from. Iteration gives the tokens of each sentence."""
+
+    def __init__(self, datasets: Sequence[Dataset], series_ids: Sequence[str]) -> None:
+        known = list(dict.fromkeys(series for each in datasets for series in each.series))
+        names = " or ".join(f"'{each.name}'" for each in datasets)
+        problems = [
+            Problem(
+                f"there is no series '{series}' in dataset {names}",
+                Setting(None, "series_ids", (index,)),
+                did_you_mean(series, known) or f"the series are {known}",
+            )
+            for index, series in enumerate(series_ids)
+            if series not in known
+        ]
+        if problems:
+            raise SettingError.gather(problems)
+        self._sources = [(each, key) for each in datasets for key in series_ids if key in each]
+        self._names = names
+
+    def __len__(self) -> int:
+        return sum(len(dataset) for dataset, _ in self._sources)
+
+    def __iter__(self) -> Iterator[Sequence[str]]:
+        for dataset, series in self._sources:
+            for index, example in enumerate(dataset.get_series(series)):
+                if (tokens := as_tokens(example)) is not None:
+                    yield tokens
+                else:
+                    raise SettingError(
+                        f"example {index + 1} of series '{series}' in dataset '{dataset.name}' "
+                        "is not text, so no vocabulary can be learned from it",
+                        "series_ids",
+                        location=dataset.locate(series, index),
+                    )
+
+    def preferring(self, series: str) -> "Texts":
+        """The text of this series alone, or all the text if it has no such series."""
+        datasets = [dataset for dataset, name in self._sources if name == series]
+        return Texts(datasets, [series]) if datasets else self
+
+    def fingerprint(self) -> str | None:
+        keys = [dataset.fingerprint(series) for dataset, series in self._sources]
+        return None if None in keys else digest(*keys)
+
+    def empty_error(self) -> SettingError:
+        message = f"dataset {self._names} has no text to learn a vocabulary from"
+        return SettingError(message, "datasets")
+
+
+def as_tokens(example: Any) -> list[str] | None:
+    """The tokens of an example, or None if it is not text. A whole number counts as a token."""
+    if isinstance(example, str):
+        return example.split()
+    if isinstance(example, np.ndarray | np.generic) and example.dtype.kind in "iuU":
+        example = example.tolist()
+    tokens = example if isinstance(example, list | tuple) else [example]
+    try:
+        "".join(tokens)  # This checks that all are strings, much faster than a loop does.
+    except TypeError:
+        numbers = [each for each in tokens if not isinstance(each, str)]
+        if not all(isinstance(each, int | np.integer) for each in numbers):
+            return None
+        # Among words, only the mark for "ignore" may be a number.
+        is_text = len(numbers) == len(tokens) or set(map(str, numbers)) == {IGNORED}
+        return list(map(str, tokens)) if is_text else None
+    return tokens if isinstance(tokens, list) else list(tokens)
+
+
 def whole_label(tokens: Sequence[str]) -> str:
     """The class that an example names, whether or not its reader has split it at spaces."""
     return " ".join(" ".join(tokens).split())
@@ -250,10 +251,10 @@ def sorted_labels(found: Iterable[str]) -> list[str]:
 
 
 class Labels(Vocabulary):
-    """Each token of some series is a tag, and each of their examples is a class.
+    """The tags or classes of some series. A tag is a token, and a class is a whole example.
 
-    Which of the two is meant shows only when a part uses the vocabulary. So `words` has the tags,
-    and a classifier asks for `classes_of` its series.
+    Only the part that uses the vocabulary knows which it needs. So `words` has the tags, and a
+    classifier calls `classes_of` for its classes.
     """
 
     closed = True
@@ -280,7 +281,7 @@ class Labels(Vocabulary):
 
     @cached_property
     def fingerprint(self) -> str:
-        # Weights fit any vocabulary of words that gives the same ids.
+        # Use that of a plain vocabulary of these words, because the same weights fit both.
         return Vocabulary(self.words).fingerprint
 
     def _content(self) -> dict[str, Any]:
