@@ -92,7 +92,10 @@ class Setting:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A diagnostic that is not yet placed in an INI file. `location` is a place in a data file."""
+    """A mistake that names objects and arguments, and has no place in the INI file yet.
+
+    `location`, if given, is a place in a data file.
+    """
 
     message: str
     setting: Setting = field(default_factory=Setting)
@@ -141,7 +144,7 @@ class SettingError(RunnerError, ValueError):
 
 
 class DataError(SettingError):
-    """A fault at a line of a data file."""
+    """A mistake at a line of a data file."""
 
     def __init__(self, message: str, file: str, line: int, *, hint: str | None = None) -> None:
         super().__init__(message, hint=hint, location=Location(file, line))
@@ -174,14 +177,6 @@ def is_strict(asked: bool) -> bool:
     return asked or bool(os.environ.get("NEURALMONKEY_STRICT"))
 
 
-def _as_setting(setting: str | Setting | None) -> Setting:
-    return setting if isinstance(setting, Setting) else Setting(argument=setting)
-
-
-def _prefix(location: Location | None) -> str:
-    return f"{location}: " if location else ""
-
-
 def require(module: str, extra: str) -> Any:
     """Import a module, or say which extra brings it."""
     try:
@@ -194,4 +189,13 @@ def require(module: str, extra: str) -> Any:
 
 
 def warning(message: str, setting: Setting, hint: str | None = None, *related: Setting) -> Problem:
+    """A `Problem` that does not stop the run."""
     return Problem(message, setting, hint, related, severity="warning")
+
+
+def _as_setting(setting: str | Setting | None) -> Setting:
+    return setting if isinstance(setting, Setting) else Setting(argument=setting)
+
+
+def _prefix(location: Location | None) -> str:
+    return f"{location}: " if location else ""

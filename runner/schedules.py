@@ -15,7 +15,7 @@ class Schedule:
     """
 
     kind_description = "a learning rate schedule"
-    # What answers for it in messages, if it has no section of its own.
+    # The object that made this schedule. Messages point at its section if this has none.
     built_by: object = None
 
     def __init__(self, warmup_steps: Count = 0) -> None:
@@ -28,7 +28,7 @@ class Schedule:
         return self.decay(update, planned)
 
     def decay(self, update: int, planned: int | None) -> float:
-        """The same, after the warm-up."""
+        """The share of the peak rate for an update after the warm-up."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and the user's cache of them."""
+"""Writes files so that they appear whole or not at all, and keeps the user's cache of files."""
 
 import hashlib
 import os
@@ -62,7 +62,7 @@ def why_unwritable(name: str, folder: bool = False) -> str | None:
 
 
 def digest(*pieces: object) -> str:
-    """A key for plain values."""
+    """A hash of plain values, for use as a cache key."""
     return hashlib.sha256(repr(pieces).encode("utf-8", "surrogatepass")).hexdigest()
 
 

@@ -1,3 +1,3 @@
-"""Neural Monkey's spellings. Lower layers consult its tables, which import nothing of theirs."""
+"""Neural Monkey's spellings, mapped to today's. Lower layers import only the tables in `names`."""
 
 __all__: list[str] = []

@@ -52,7 +52,7 @@ def dataset_from_files(
 
 
 class _Keys:
-    """The arguments of `load`, each entry with the place where it was written."""
+    """Translates the old keys to the arguments of `load`, and its errors back to the old keys."""
 
     def __init__(
         self, keys: Mapping[str, Any], options: list[str], preprocessor: _Preprocessor | None = None
@@ -68,8 +68,10 @@ class _Keys:
                 hint = did_you_mean(key, ["name", *options]) or f"{forms}; dataset.load has more"
                 self._problems.append(Problem(f"unknown argument '{key}'", here, hint))
             elif kind == "pre":
-                wanted = None if callable(value) else "a function of whole series"
-                self.entries += [] if wanted else [(series, value, here)]
+                if callable(value):
+                    self.entries.append((series, value, here))
+                else:
+                    wanted = "a function of whole series"
             elif series.endswith("_out"):
                 wanted = None if value and isinstance(value, str) else "a path"
                 self._outputs.append((series.removesuffix("_out"), value))
@@ -107,7 +109,7 @@ class _Keys:
 
 @dataclass(frozen=True)
 class _Preprocessed(RecordReader):
-    """Another reader's examples, preprocessed, at the lines where that reader found them."""
+    """A reader that preprocesses another reader's examples and keeps their line numbers."""
 
     reader: Reader
     preprocessor: _Preprocessor

@@ -186,6 +186,8 @@ _KeepProbability = Annotated[float, Range(above=0, at_most=1)]
 
 @dataclass(frozen=True)
 class OldArgument:
+    """An old argument's new name, and how to convert its value."""
+
     new_name: str
     # What the old value must be. None: the same as the new one.
     annotation: Any = None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.arguments import Deferred
@@ -36,27 +36,25 @@ class _Visit:
     following: tuple[Entry, Index, str] | None = None
 
 
+@dataclass
 class Checker:
-    """Plans every section that is needed, each once."""
+    """Plans each section that is needed, and reports cycles and unused sections."""
 
-    def __init__(
-        self, document: Document, objects: Mapping[str, Any], planner: Planner, log: DiagnosticLog
-    ) -> None:
-        self._document = document
-        self._objects = objects
-        self._planner = planner
-        self._log = log
-        self.plans: dict[str, SectionPlan] = {}
+    _document: Document
+    _objects: Mapping[str, Any]
+    _planner: Planner
+    _log: DiagnosticLog
+    plans: dict[str, SectionPlan] = field(default_factory=dict)
 
     def check_from(self, entries: Iterable[Entry]) -> None:
         """Plan the sections that these entries lead to."""
         self.check_sections(_mentions(entries))
 
     def check_sections(self, names: Iterable[str]) -> None:
-        # The list grows: what a refused line refers to has mistakes of its own to report.
+        # The list grows, so that sections reached only through a mistake are checked too.
         waiting = list(names)
         for name in waiting:
-            name = self._planner.meant.get(name) or name if self._is_unknown(name) else name
+            name = self._corrected(name)
             if self._is_new(name):
                 waiting += self._walk(name)
 
@@ -75,7 +73,7 @@ class Checker:
         self._reachable([name for name in self._document.spare if name in sections], used)
         unused = [name for name in unused if not sections[name].from_override]
         mentioned = {other for name in unused for other in self._mentioned_by(name)}
-        # Roots come first. What is left after them is in a cycle.
+        # Warn once for each unused group, at a section that no other one in it refers to.
         for name in sorted(unused, key=mentioned.__contains__):
             if name not in used:
                 self._reachable([name], used)
@@ -94,7 +92,10 @@ class Checker:
         return name not in self.plans and name not in self._objects
 
     def _walk(self, root: str) -> list[str]:
-        """Depth first, without recursion. Returns the sections that only mistakes lead to."""
+        """Plan a section and all that it needs, with a stack so that no chain is too long.
+
+        Return the sections that are reached only through a mistake, such as a misspelt key.
+        """
         path: list[_Visit] = []
         positions: dict[str, int] = {}
         others: list[str] = []
@@ -121,7 +122,7 @@ class Checker:
         return others
 
     def _plan(self, section: Section) -> SectionPlan:
-        """A run asks for a secret again only when a section that uses it is needed."""
+        """Plan a section, unless it needs a secret that the user has not given again."""
         missing = [
             Diagnostic(
                 f"[{section.name}] needs the secret {each.name}, which a run folder does not keep",
@@ -136,9 +137,11 @@ class Checker:
         return SectionPlan(sound=False) if missing else self._planner.plan(section)
 
     def _mentioned_by(self, name: str) -> list[str]:
-        names = _mentions(self._document.sections[name].entries.values())
-        meant = self._planner.meant
-        return [meant.get(other) or other if self._is_unknown(other) else other for other in names]
+        return list(map(self._corrected, _mentions(self._document.sections[name].entries.values())))
+
+    def _corrected(self, name: str) -> str:
+        """The section that a misspelt reference probably meant, or else the name itself."""
+        return (self._is_unknown(name) and self._planner.meant.get(name)) or name
 
     def _reachable(self, waiting: list[str], seen: set[str]) -> set[str]:
         while waiting:
@@ -181,30 +184,21 @@ def _cycle(path: list[_Visit], start: int) -> Diagnostic:
     return replace(closing, notes=closing.notes + notes)
 
 
+@dataclass
 class Constructor:
-    """Builds planned sections into `objects`. A failure is reported, and its users stay silent."""
+    """Builds planned sections into `objects`. Sections that need a failed one are skipped."""
 
-    def __init__(
-        self,
-        document: Document,
-        objects: dict[str, Any],
-        plans: Mapping[str, SectionPlan],
-        planner: Planner,
-        names: Names,
-        placer: Placer,
-        log: DiagnosticLog,
-    ) -> None:
-        self._document = document
-        self._objects = objects
-        self._plans = plans
-        self._planner = planner
-        self._names = names
-        self._placer = placer
-        self._log = log
-        self._started: set[str] = set()
+    _document: Document
+    _objects: dict[str, Any]
+    _plans: Mapping[str, SectionPlan]
+    _planner: Planner
+    _names: Names
+    _placer: Placer
+    _log: DiagnosticLog
+    _started: set[str] = field(default_factory=set)
 
     def build_sections(self, names: Iterable[str], depth: int = 0) -> None:
-        """Depth first, without recursion."""
+        """Build each section after those that it needs. A stack allows chains of any length."""
         path = [("", iter(names))]
         while path:
             needed = next(path[-1][1], None)
@@ -218,10 +212,10 @@ class Constructor:
                 path.append((needed, (name for _, _, name in self._plans[needed].needs())))
 
     def build_for(self, entry: Entry, depth: int = 0) -> None:
-        self.build_sections([reference.name for _, reference in references(entry.value)], depth)
+        self.build_sections(_mentions([entry]), depth)
 
     def value_of(self, argument: Argument) -> Any:
-        """The value to pass, once the sections it refers to were tried; INVALID if it has none."""
+        """The value to pass, or INVALID. The sections that it refers to must be built first."""
         failures = []
 
         def fill(index: Index, leaf: Any) -> Any:
@@ -240,8 +234,10 @@ class Constructor:
 
     def _follow(self, reference: ObjectRef, entry: Entry, index: Index) -> Any:
         found = self._objects.get(reference.name, INVALID)
+        if found is INVALID:
+            return INVALID
         reached = reference.name
-        for attribute in reference.attributes if found is not INVALID else ():
+        for attribute in reference.attributes:
             try:
                 found = getattr(found, attribute)
             except Exception as error:

@@ -1,4 +1,8 @@
-"""Checks one section without building anything. The result is the plan for building it."""
+"""Checks one section without building anything, and makes the plan for building it.
+
+The `Planner` finds the section's class, `bind` matches keys to its parameters, and each value is
+then checked against its parameter's annotation.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -45,7 +49,7 @@ class Argument:
 
 @dataclass
 class Binding:
-    """`strays` are the entries that were refused. `diagnostics` say why, and what is missing."""
+    """Keys matched to parameters. `strays` are the entries that fit no free parameter."""
 
     arguments: dict[str, Argument] = field(default_factory=dict)
     strays: list[Entry] = field(default_factory=list)
@@ -53,10 +57,214 @@ class Binding:
     diagnostics: list[Diagnostic] = field(default_factory=list)
 
 
+@dataclass
+class SectionPlan:
+    """How to build a section. `faulty` arguments have wrong values; a `sound` plan has no error."""
+
+    callee: Callee | None = None
+    arguments: dict[str, Argument] = field(default_factory=dict)
+    strays: list[Entry] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    faulty: set[str] = field(default_factory=set)
+    sound: bool = False
+    model_files: list[tuple[str, Index, str]] = field(default_factory=list)
+
+    def needs(self) -> list[tuple[Entry, Index, str]]:
+        """Each reference among the arguments, with the section that it names."""
+        return [
+            (argument.entry, index, reference.name)
+            for argument in self.arguments.values()
+            for index, reference in references(argument.entry.value)
+        ]
+
+
+@dataclass
+class Planner:
+    """Checks sections one at a time. Call it while the user's modules are importable."""
+
+    _document: Document
+    _objects: Mapping[str, Any]
+    _names: Names
+    _log: DiagnosticLog
+    _data_files: bool
+    _callees: dict[str, Callee | None] = field(default_factory=dict)
+    _inspected: dict[int, Callee] = field(default_factory=dict)
+    # For each unknown section, the one that was probably meant.
+    meant: dict[str, str | None] = field(default_factory=dict)
+
+    def plan(self, section: Section) -> SectionPlan:
+        callee = self._callee(section)
+        entries = [entry for entry in section.entries.values() if entry.key.lower() != "class"]
+        if callee is None:
+            strays = [entry for entry in entries if not entry.inherited_default]
+            self._check_references(strays)
+            return SectionPlan(strays=strays)
+        supplied = ["name"] if callee.takes_section_name else []
+        return self.plan_call(section, entries, callee, supplied)
+
+    def plan_call(
+        self, section: Section, entries: list[Entry], callee: Callee, supplied: Collection[str]
+    ) -> SectionPlan:
+        binding = bind(section, entries, callee, supplied)
+        self._log.extend(binding.diagnostics)
+        self._check_references(binding.strays)
+        plan = SectionPlan(callee, binding.arguments, binding.strays, binding.missing)
+        for name, argument in plan.arguments.items():
+            verdict = self._check(argument)
+            if verdict is None:
+                plan.faulty.add(name)
+            else:
+                plan.model_files += [(argument.entry.key, *file) for file in verdict.model_files]
+        plan.sound = not (section.damaged or binding.diagnostics or plan.missing or plan.faulty)
+        return plan
+
+    def judge(self, argument: Argument, value: Any) -> Verdict:
+        """Check a value, whose names and references are already replaced, and log its faults."""
+        parameter = argument.parameter
+        judge = Judge(parameter.lenient, self._data_files)
+        if parameter.lenient and _is_like_default(value, parameter.default):
+            return Verdict(value)
+        verdict = judge(value, _expected(parameter, value))
+        self._log.extend(
+            explain_fault(fault, argument.entry, judge, self._document) for fault in verdict.faults
+        )
+        return verdict
+
+    def suggest_section(self, name: str) -> str | None:
+        if name not in self.meant and len(self.meant) < _MAX_SUGGESTIONS:
+            others = [other for other in self._document.sections if other not in (name, MAIN)]
+            self.meant[name] = nearest(name, others)
+        return self.meant.get(name)
+
+    def _check_references(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            for index, reference in references(entry.value):
+                self._foresee_object(reference, entry, index)
+
+    def _check(self, argument: Argument) -> Verdict | None:
+        if not self._settle_bare_text(argument):
+            return None
+        failures = []
+
+        def foresee(index: Index, leaf: Any) -> Any:
+            if isinstance(leaf, ClassSymbol):
+                as_text = may_hold_text(argument.parameter.annotation)
+                leaf = self._resolve(leaf, argument.entry, index, as_text)
+            elif isinstance(leaf, ObjectRef):
+                leaf = self._foresee_object(leaf, argument.entry, index)
+            if leaf is INVALID:
+                failures.append(index)
+            return leaf
+
+        verdict = self.judge(argument, map_leaves(argument.entry.value, foresee))
+        return None if failures or verdict.faults else verdict
+
+    def _settle_bare_text(self, argument: Argument) -> bool:
+        """Make an override without quotes a string if its argument takes one. False on error.
+
+        The entry itself is changed, so that the run folder records what was built.
+        """
+        entry, parameter = argument.entry, argument.parameter
+        if entry.bare is None or entry.value is INVALID:
+            return True
+        annotation = parameter.annotation
+        if annotation is Any and isinstance(parameter.default, bool | int | float | str):
+            annotation = type(parameter.default)
+        if isinstance(entry.value, str):
+            # Unless the argument asks for a string, `1,000` and `yes` are likely mistakes.
+            slips = [each for each in entry.bare.mistakes if "needs quotes" not in each.message]
+            if not takes_text(annotation):
+                self._log.extend(slips)
+                return not slips
+        elif takes_text(annotation):
+            if isinstance(entry.value, ClassSymbol):
+                is_text = takes_only_data(annotation) or exists(Path(entry.bare.text))
+            else:
+                faults = Judge(False, False)(entry.value, annotation).faults
+                is_text = any(fault.kind == "type" for fault in faults)
+            if is_text:
+                entry.value = entry.bare.text
+        return True
+
+    def _foresee_object(self, reference: ObjectRef, entry: Entry, index: Index) -> Any:
+        """What is known about a referenced object before it is built, or INVALID."""
+        name = reference.name
+        if name in self._objects:
+            return Unbuilt() if reference.attributes else self._objects[name]
+        if name not in self._document.sections:
+            if not self._document.damaged:
+                meant = self.suggest_section(name)
+                hint = meant and f"did you mean <{'.'.join([meant, *reference.attributes])}>?"
+                fix = respell(entry.locate(index), name, meant)
+                self._log.add(at_value(entry, index, f"there is no section [{name}]", hint, fix))
+            return INVALID
+        section = self._document.sections[name]
+        if name == MAIN and not section.entry("class"):
+            hint = "share a value through [vars], and use it as $name"
+            self._log.add(at_value(entry, index, "[main] cannot be referred to", hint))
+            return INVALID
+        callee = self._callee(section)
+        if callee is None or reference.attributes:
+            return Unbuilt()
+        if callee.awaited:
+            return Unbuilt(Deferred[callee.result], exact=True)  # type: ignore[name-defined]
+        return Unbuilt(callee.result, exact=isinstance(callee.function, type))
+
+    def _resolve(self, symbol: ClassSymbol, entry: Entry, index: Index, as_text: bool) -> Any:
+        quoted = f'"{symbol}"'
+        quotes = f"text needs quotes: {quoted}"
+        meant: str | None = quoted
+        # Importing `train` for the file name train.en would run the user's train.py.
+        if as_text and exists(Path(symbol.name)):
+            failure = Diagnostic(f"{symbol} is a file name without quotes", hint=quotes)
+        else:
+            try:
+                return self._names.resolve(symbol.name)
+            except BadName as error:
+                if as_text and error.meaningless:
+                    failure = replace(error.diagnostic, hint=quotes)
+                else:
+                    failure, meant = error.diagnostic, error.meant
+        fix = respell(entry.locate(index), symbol.name, meant)
+        placed = at_value(entry, index, failure.message, failure.hint, fix)
+        self._log.add(replace(placed, notes=placed.notes + failure.notes, cause=failure.cause))
+        return INVALID
+
+    def _callee(self, section: Section) -> Callee | None:
+        if section.name not in self._callees:
+            function = self._function(section)
+            if function is not None and id(function) not in self._inspected:
+                self._inspected[id(function)] = inspect_callee(function)
+            self._callees[section.name] = self._inspected.get(id(function))
+        return self._callees[section.name]
+
+    def _function(self, section: Section) -> Callable[..., Any] | None:
+        entry = section.entry("class")
+        if entry is None:
+            if not section.damaged:
+                self._log.add(_no_class(section))
+            return None
+        value = entry.value
+        is_symbol = isinstance(value, ClassSymbol)
+        found = self._resolve(value, entry, (), as_text=False) if is_symbol else value
+        if found is INVALID:
+            return None
+        if callable(found) and (not is_symbol or _is_class_or_function(found)):
+            return found
+        hint = None
+        if is_symbol and not inspect.ismodule(found):
+            hint = f"it is a ready object: write {value} in place of <{section.name}>"
+        elif isinstance(value, str):
+            hint = f"drop the quotes: class={value}"
+        message = f"'class' must name a class or a function, not {shown(value)}"
+        self._log.add(at_value(entry, (), message, hint))
+        return None
+
+
 def bind(
     section: Section, entries: list[Entry], callee: Callee, supplied: Collection[str] = ()
 ) -> Binding:
-    """`supplied` are the parameters that need no key."""
+    """Match a section's entries to parameters. Those in `supplied` need no key."""
     binding = Binding()
     named = callee.named()
     unknown = []
@@ -193,229 +401,19 @@ def _add_keys(section: Section, keys: list[str]) -> Fix | None:
     return Fix(line_end, "".join(f"\n{key}=" for key in keys))
 
 
-@dataclass
-class SectionPlan:
-    """How to build a section. `faulty` are the arguments whose values are wrong."""
-
-    callee: Callee | None = None
-    arguments: dict[str, Argument] = field(default_factory=dict)
-    strays: list[Entry] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    faulty: set[str] = field(default_factory=set)
-    sound: bool = False
-    model_files: list[tuple[str, Index, str]] = field(default_factory=list)
-
-    def needs(self) -> list[tuple[Entry, Index, str]]:
-        """Each reference among the arguments, with the section that it names."""
-        return [
-            (argument.entry, index, reference.name)
-            for argument in self.arguments.values()
-            for index, reference in references(argument.entry.value)
-        ]
-
-
-class Planner:
-    """Plans sections. Call it while the user's modules are importable."""
-
-    def __init__(
-        self,
-        document: Document,
-        objects: Mapping[str, Any],
-        names: Names,
-        log: DiagnosticLog,
-        data_files: bool,
-    ) -> None:
-        self._document = document
-        self._objects = objects
-        self._names = names
-        self._log = log
-        self._data_files = data_files
-        self._callees: dict[str, Callee | None] = {}
-        self._inspected: dict[int, Callee] = {}
-        # For each unknown section, the one that was probably meant.
-        self.meant: dict[str, str | None] = {}
-
-    def plan(self, section: Section) -> SectionPlan:
-        callee = self._callee(section)
-        entries = [entry for entry in section.entries.values() if entry.key.lower() != "class"]
-        if callee is None:
-            strays = [entry for entry in entries if not entry.inherited_default]
-            self._check_references(strays)
-            return SectionPlan(strays=strays)
-        supplied = ["name"] if callee.takes_section_name else []
-        return self.plan_call(section, entries, callee, supplied)
-
-    def plan_call(
-        self, section: Section, entries: list[Entry], callee: Callee, supplied: Collection[str]
-    ) -> SectionPlan:
-        binding = bind(section, entries, callee, supplied)
-        self._log.extend(binding.diagnostics)
-        self._check_references(binding.strays)
-        plan = SectionPlan(callee, binding.arguments, binding.strays, binding.missing)
-        for name, argument in plan.arguments.items():
-            verdict = self._check(argument)
-            if verdict is None:
-                plan.faulty.add(name)
-            else:
-                plan.model_files += [(argument.entry.key, *file) for file in verdict.model_files]
-        plan.sound = not (section.damaged or binding.diagnostics or plan.missing or plan.faulty)
-        return plan
-
-    def judge(self, argument: Argument, value: Any) -> Verdict:
-        """Judge the argument's value, with its names and references replaced, and report."""
-        parameter = argument.parameter
-        judge = Judge(parameter.lenient, self._data_files)
-        if parameter.lenient and _is_like_default(value, parameter.default):
-            return Verdict(value)
-        verdict = judge(value, _expected(parameter, value))
-        self._log.extend(
-            explain_fault(fault, argument.entry, judge, self._document) for fault in verdict.faults
-        )
-        return verdict
-
-    def suggest_section(self, name: str) -> str | None:
-        if name not in self.meant and len(self.meant) < _MAX_SUGGESTIONS:
-            others = [other for other in self._document.sections if other not in (name, MAIN)]
-            self.meant[name] = nearest(name, others)
-        return self.meant.get(name)
-
-    def _check_references(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            for index, reference in references(entry.value):
-                self._foresee_object(reference, entry, index)
-
-    def _check(self, argument: Argument) -> Verdict | None:
-        if not self._settle_bare_text(argument):
-            return None
-        failures = []
-
-        def foresee(index: Index, leaf: Any) -> Any:
-            if isinstance(leaf, ClassSymbol):
-                as_text = may_hold_text(argument.parameter.annotation)
-                leaf = self._resolve(leaf, argument.entry, index, as_text)
-            elif isinstance(leaf, ObjectRef):
-                leaf = self._foresee_object(leaf, argument.entry, index)
-            if leaf is INVALID:
-                failures.append(index)
-            return leaf
-
-        verdict = self.judge(argument, map_leaves(argument.entry.value, foresee))
-        return None if failures or verdict.faults else verdict
-
-    def _settle_bare_text(self, argument: Argument) -> bool:
-        """Make an override without quotes a string if its argument wants one, or else say why not.
-
-        The entry itself is changed, so that the run folder records what was built.
-        """
-        entry, parameter = argument.entry, argument.parameter
-        if entry.bare is None or entry.value is INVALID:
-            return True
-        annotation = parameter.annotation
-        if annotation is Any and isinstance(parameter.default, bool | int | float | str):
-            annotation = type(parameter.default)
-        if isinstance(entry.value, str):
-            # Where anything goes, `1,000` and `yes` are more likely slips than text.
-            slips = [each for each in entry.bare.mistakes if "needs quotes" not in each.message]
-            if not takes_text(annotation):
-                self._log.extend(slips)
-                return not slips
-        elif takes_text(annotation):
-            if isinstance(entry.value, ClassSymbol):
-                is_text = takes_only_data(annotation) or exists(Path(entry.bare.text))
-            else:
-                faults = Judge(False, False)(entry.value, annotation).faults
-                is_text = any(fault.kind == "type" for fault in faults)
-            if is_text:
-                entry.value = entry.bare.text
-        return True
-
-    def _foresee_object(self, reference: ObjectRef, entry: Entry, index: Index) -> Any:
-        name = reference.name
-        if name in self._objects:
-            return Unbuilt() if reference.attributes else self._objects[name]
-        if name not in self._document.sections:
-            if not self._document.damaged:
-                meant = self.suggest_section(name)
-                hint = meant and f"did you mean <{'.'.join([meant, *reference.attributes])}>?"
-                fix = respell(entry.locate(index), name, meant)
-                self._log.add(at_value(entry, index, f"there is no section [{name}]", hint, fix))
-            return INVALID
-        section = self._document.sections[name]
-        if name == MAIN and not section.entry("class"):
-            hint = "share a value through [vars], and use it as $name"
-            self._log.add(at_value(entry, index, "[main] cannot be referred to", hint))
-            return INVALID
-        callee = self._callee(section)
-        if callee is None or reference.attributes:
-            return Unbuilt()
-        if callee.awaited:
-            return Unbuilt(Deferred[callee.result], exact=True)  # type: ignore[name-defined]
-        return Unbuilt(callee.result, exact=isinstance(callee.function, type))
-
-    def _resolve(self, symbol: ClassSymbol, entry: Entry, index: Index, as_text: bool) -> Any:
-        quoted = f'"{symbol}"'
-        quotes = f"text needs quotes: {quoted}"
-        meant: str | None = quoted
-        # Importing `train` for the file name train.en would run the user's train.py.
-        if as_text and exists(Path(symbol.name)):
-            failure = Diagnostic(f"{symbol} is a file name without quotes", hint=quotes)
-        else:
-            try:
-                return self._names.resolve(symbol.name)
-            except BadName as error:
-                if as_text and error.meaningless:
-                    failure = replace(error.diagnostic, hint=quotes)
-                else:
-                    failure, meant = error.diagnostic, error.meant
-        fix = respell(entry.locate(index), symbol.name, meant)
-        placed = at_value(entry, index, failure.message, failure.hint, fix)
-        self._log.add(replace(placed, notes=placed.notes + failure.notes, cause=failure.cause))
-        return INVALID
-
-    def _callee(self, section: Section) -> Callee | None:
-        if section.name not in self._callees:
-            function = self._function(section)
-            if function is not None and id(function) not in self._inspected:
-                self._inspected[id(function)] = inspect_callee(function)
-            self._callees[section.name] = self._inspected.get(id(function))
-        return self._callees[section.name]
-
-    def _function(self, section: Section) -> Callable[..., Any] | None:
-        entry = section.entry("class")
-        if entry is None:
-            if not section.damaged:
-                self._log.add(_no_class(section))
-            return None
-        value = entry.value
-        is_symbol = isinstance(value, ClassSymbol)
-        found = self._resolve(value, entry, (), as_text=False) if is_symbol else value
-        if found is INVALID:
-            return None
-        if callable(found) and (not is_symbol or _is_class_or_function(found)):
-            return found
-        hint = None
-        if is_symbol and not inspect.ismodule(found):
-            hint = f"it is a ready object: write {value} in place of <{section.name}>"
-        elif isinstance(value, str):
-            hint = f"drop the quotes: class={value}"
-        message = f"'class' must name a class or a function, not {shown(value)}"
-        self._log.add(at_value(entry, (), message, hint))
-        return None
-
-
 def _is_class_or_function(found: Any) -> bool:
     return isinstance(found, type | partial) or inspect.isroutine(inspect.unwrap(found))
 
 
 def _is_like_default(value: Any, default: Any) -> bool:
-    """A library takes such a value even where it declares `int = 0.1` or `str = None`."""
+    """Whether a value resembles the default, which may defy its annotation: `size: int = 0.1`."""
     if type(value) is not type(default):
         return False
     return value == default if isinstance(value, str) else isinstance(value, int | float | None)
 
 
 def _expected(parameter: Parameter, value: Any) -> Any:
-    """Without an annotation, the default still shows that "0.1" or "False" is a mistake."""
+    """The type to check. Without an annotation, the default's type shows up a quoted number."""
     kind = type(parameter.default)
     if parameter.annotation is Any and isinstance(value, str) and kind in (bool, int, float):
         meant = type(unquoted(value))

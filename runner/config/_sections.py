@@ -1,4 +1,4 @@
-"""Sections as they were given: in a file, as Python objects, or as overrides."""
+"""Parses the three sources of sections: an INI file, a dict of Python values, and overrides."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ _FILE = "<dict>"
 
 Changes = Sequence[str] | Mapping[str, Any]
 
-# With any of these, a value was meant as something else than plain text, or was meant to be quoted.
+# An override with brackets, quotes or a `$` is INI syntax, and is never taken as plain text.
 _SYNTAX = re.compile(r"""^[\[(<;#]|^\{(?!\w+[}:!])|^["'“”„‘’]|["'“”‘’]$|\$|[\r\n]""")
 # These paths are needed before any argument's type is known.
 _ALWAYS_TEXT = ("main.output", "sweep.output", "include.files")
@@ -48,11 +48,13 @@ def parse_file(source: SourceText, report: Report) -> dict[str, WrittenSection]:
 
 
 class _FileParser:
+    """Reads a file line by line, and goes on after a mistake so that all are reported."""
+
     def __init__(self, source: SourceText, report: Report) -> None:
         self._source = source
         self._report = report
-        self._blocks: dict[str, WrittenSection] = {}
-        self._block: WrittenSection | None = None
+        self._sections: dict[str, WrittenSection] = {}
+        self._current: WrittenSection | None = None
         self._after_mistake = False
 
     def parse(self) -> dict[str, WrittenSection]:
@@ -65,24 +67,24 @@ class _FileParser:
             if line.strip()[:1] not in ("", ";", "#"):
                 self._other_line(row, line)
             row += 1
-        return self._blocks
+        return self._sections
 
     def _assignment(self, row: int, match: re.Match[str]) -> int:
         key, variant = match.groups()
         location = self._source.locate(row, *match.span(1))
         node, next_row = parse_at(self._source, row, match.end(), key)
         self._after_mistake = isinstance(node, Unreadable)
-        if self._block is None:
+        if self._current is None:
             hint = "put a header, such as [main], above it"
             self._report.error(f"'{brief(key)}' is outside any section", location, hint)
             self._report.lose_text()
-            self._block = WrittenSection("", location)
-        if first := self._block.assignments.get((key.lower(), variant)):
-            message = f"duplicate key '{brief(key)}' in [{brief(self._block.name)}]"
+            self._current = WrittenSection("", location)
+        if first := self._current.assignments.get((key.lower(), variant)):
+            message = f"duplicate key '{brief(key)}' in [{brief(self._current.name)}]"
             note = Note("it is first set here", first.location)
             self._report.error(message, location, "remove one of the two", note)
         else:
-            self._block.assign(Assignment(key, variant, location, node, self._source.folder))
+            self._current.assign(Assignment(key, variant, location, node, self._source.folder))
         return next_row
 
     def _other_line(self, row: int, line: str) -> None:
@@ -102,19 +104,19 @@ class _FileParser:
 
     def _header(self, row: int, start: int, end: int) -> None:
         self._after_mistake = False
-        self._block = block = parse_header(self._source, row, start, end, self._report)
-        if first := self._blocks.get(block.name):
+        self._current = block = parse_header(self._source, row, start, end, self._report)
+        if first := self._sections.get(block.name):
             note = Note("it is first defined here", first.location)
             hint = "rename one of the two, or merge them"
             message = f"duplicate section [{brief(block.name)}]"
             self._report.error(message, block.location, hint, note)
             first.damaged = self._report.damaged = True
         elif block.name:
-            self._blocks[block.name] = block
+            self._sections[block.name] = block
 
     def _unreadable_line(self, row: int, line: str) -> None:
-        if self._block:
-            self._block.damaged = True
+        if self._current:
+            self._current.damaged = True
         else:
             self._report.damaged = True
         if self._after_mistake and _PART_OF_A_VALUE.match(line):
@@ -127,7 +129,7 @@ class _FileParser:
 def parse_header(
     source: SourceText, row: int, start: int, end: int, report: Report
 ) -> WrittenSection:
-    """An empty block for the `name` or `name:parent` at this place. A bad name becomes ""."""
+    """Start a section from the `name` or `name:parent` at this place. A bad name becomes ""."""
     names, locations = [], []
     for piece in source.lines[row][start:end].split(":", 2):
         first = start + len(piece) - len(piece.lstrip())
@@ -162,7 +164,7 @@ def _hint(line: str) -> str:
     return f"write {key}={value[0] if value else 'VALUE'}, or start a comment with ;"
 
 
-def blocks_from_mapping(mapping: Mapping[str, Any], report: Report) -> dict[str, WrittenSection]:
+def parse_mapping(mapping: Mapping[str, Any], report: Report) -> dict[str, WrittenSection]:
     """Sections of Python values, placed on the lines that an INI would give them."""
     blocks: dict[str, WrittenSection] = {}
     folder = Path.cwd()
@@ -199,7 +201,7 @@ def blocks_from_mapping(mapping: Mapping[str, Any], report: Report) -> dict[str,
 
 
 def python_node(key: str, value: Any, location: Location) -> Node:
-    """A Python value, in which strings stand for references and for the name after `class`."""
+    """Wrap a Python value, in which strings can spell references and the name of the class."""
 
     def convert(item: Any, depth: int) -> Any:
         if reference := ObjectRef.parse(item):
@@ -233,12 +235,14 @@ def parse_overrides(
         else:
             for text in [changes] if isinstance(changes, str) else changes:
                 parser.add_text(text, prefix)
-    return parser.blocks
+    return parser.sections
 
 
 class _OverrideParser:
+    """Collects the changes of `-s` and `-v`, or their Python forms, into sections."""
+
     def __init__(self, folder: Path, report: Report) -> None:
-        self.blocks: dict[str, WrittenSection] = {}
+        self.sections: dict[str, WrittenSection] = {}
         self._folder = folder
         self._report = report
         self._count = 0
@@ -277,7 +281,9 @@ class _OverrideParser:
             self._report.error(message, location, "write section.key=value")
             return
         header = replace(location, length=len(section))
-        block = self.blocks.setdefault(section, WrittenSection(section, header, from_override=True))
+        block = self.sections.setdefault(
+            section, WrittenSection(section, header, from_override=True)
+        )
         block.assign(
             Assignment(key, None, location, node, self._folder, from_override=True, bare=bare)
         )

@@ -1,4 +1,4 @@
-"""What the parsers share: limits, source text, mistakes, and the tree of a value as written."""
+"""What the parsers share: limits, source text, mistakes, and the syntax tree of a value."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,7 @@ VARS, DEFAULT, INCLUDE = SPECIAL_SECTIONS = ("vars", "DEFAULT", "include")
 
 
 class Mistake(Exception):
-    """Abandons the value or the file that is being read."""
+    """Raised to give up on the value or the file that is being read."""
 
     def __init__(
         self,
@@ -52,8 +52,8 @@ class Report:
     def __init__(self) -> None:
         self._found: dict[Diagnostic, None] = {}
         self._copied = 0
-        self.damaged = False  # sections may be missing or misnamed
-        self.incomplete = False  # text was lost, so any name may have been defined there
+        self.damaged = False  # Sections may be missing or misnamed.
+        self.incomplete = False  # Some text could not be read, and may define any name.
 
     def add(self, diagnostic: Diagnostic) -> None:
         if not self._full:
@@ -68,7 +68,7 @@ class Report:
         self.damaged = self.incomplete = True
 
     def nearest(self, word: str, candidates: Iterable[str]) -> str | None:
-        """The nearest spelling, at a bounded cost."""
+        """The nearest spelling. The search is limited, so that a huge file is refused quickly."""
         if self._full or len(word) > 100:
             return None
         return nearest(word, islice(candidates, 1000))
@@ -99,7 +99,7 @@ class Report:
         return self._copied <= MAX_EXPANSION
 
     def diagnostics(self) -> list[Diagnostic]:
-        """The mistakes, file by file and line by line."""
+        """The mistakes, sorted by file and line."""
         files: dict[str, int] = {}
 
         def position(diagnostic: Diagnostic) -> tuple[int, int, int]:
@@ -122,7 +122,7 @@ def brief(text: str) -> str:
 
 
 class SourceText:
-    """Rows and offsets count from 0. `folder` is what `{HERE}` means."""
+    """The lines of a file or an override. Rows and offsets count from 0; `folder` is `{HERE}`."""
 
     def __init__(self, name: str, text: str, folder: Path, first_line: int = 1) -> None:
         self.name = name
@@ -214,7 +214,7 @@ class Collection:
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
-    """A value with mistakes. They wait here, since an override may replace the value."""
+    """A value that could not be parsed. It is reported later, unless an override replaces it."""
 
     mistakes: tuple[Diagnostic, ...]
     location: Location

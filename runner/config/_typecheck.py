@@ -39,57 +39,9 @@ _MAX_SHOWN = 80
 _CONSTANTS = {"true": True, "false": False, "none": None, "yes": True, "no": False}
 
 
-def file_fault(text: str, *, is_glob: bool) -> str | None:
-    """Why the files cannot be read, or None."""
-    try:
-        paths = [Path(text)] if text and Path(text).exists() else []
-        if is_glob and not paths:
-            matches = map(Path, glob.glob(text))  # noqa: PTH207
-            paths = [match for match in matches if not match.is_dir()]
-        for path in paths:
-            if path.is_dir():
-                return f"'{path}' is a folder, not a file"
-            if not os.access(path, os.R_OK):
-                return f"the file '{path}' cannot be read"
-    except (OSError, ValueError) as error:
-        return f"'{text}' cannot be read: {getattr(error, 'strerror', error)}"
-    if paths:
-        return None
-    if is_glob and glob.escape(text) != text:
-        return f"no file matches '{text}'"
-    return f"the file '{text}' does not exist"
-
-
-def exists(path: Path) -> bool:
-    with suppress(OSError):
-        return path.exists()
-    return False
-
-
-def file_hint(text: str, folders: Sequence[Path]) -> str | None:
-    """How a path that does not exist was probably meant. `folders` start with the INI file's."""
-    path = Path(text)
-    if exists(path):
-        return None
-    if text.startswith("~"):
-        return f'"~" is not expanded; write "{{HOME}}{text[1:]}"'
-    if any(exists(folder / path) for folder in folders[:1]):
-        return f'paths start at the working directory; beside the INI file is "{{HERE}}/{text}"'
-    with suppress(OSError, ValueError):
-        nearest = Path()
-        for part in path.parts:
-            if not (nearest / part).exists():
-                names = [child.name for child in nearest.iterdir()]
-                part = next(iter(get_close_matches(part, names, n=1)), part)
-            nearest /= part
-        if nearest.exists():
-            return f'did you mean "{nearest}"?'
-    return None if path.is_absolute() else f"paths start at the working directory, {Path.cwd()}"
-
-
 @dataclass(frozen=True)
 class Unbuilt:
-    """Stands for the object of a section. Unless `exact`, it may be of a subclass."""
+    """Stands in for an object that is not built yet. Unless `exact`, it may be of a subclass."""
 
     annotation: Any = Any
     exact: bool = False
@@ -97,7 +49,7 @@ class Unbuilt:
 
 @dataclass(frozen=True)
 class Fault:
-    """An item that is not what `expected` says. `detail` goes with the `kind`."""
+    """An item that does not fit `expected`. `detail` says why, unless its type is wrong."""
 
     index: Index
     value: Any
@@ -108,7 +60,7 @@ class Fault:
 
 @dataclass
 class Verdict:
-    """`value` is the one to pass on: bare optimizers and the like are wrapped in it."""
+    """The result of a type check. `value` is what to pass on, with optimizers made `Deferred`."""
 
     value: Any
     faults: list[Fault] = field(default_factory=list)
@@ -117,7 +69,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Judge:
-    """Judges values. `lenient` is for third parties' annotations."""
+    """Checks values against annotations. `lenient` allows for libraries' imprecise annotations."""
 
     lenient: bool = False
     data_files: bool = True
@@ -126,7 +78,7 @@ class Judge:
         members = alternatives(annotation)
         if value is INVALID or Any in members or (self.lenient and _excused(value, annotation)):
             return Verdict(value)
-        # An ordinary function is taken as it is, if it can be, before it is taken as deferred.
+        # Try `Deferred` first for an optimizer or initializer, and last for any other function.
         if len(members) > 1 and callable(value):
             deferred = is_deferred(value)
             members.sort(key=lambda member: (base_of(member) is Deferred) != deferred)
@@ -135,12 +87,13 @@ class Judge:
             verdict = self._member(value, member, index)
             if verdict and not verdict.faults:
                 return verdict
-            near_misses += [verdict] if verdict else []
+            if verdict:
+                near_misses.append(verdict)
         mismatch = Verdict(value, [Fault(index, value, annotation)])
         return min(near_misses, key=_distance, default=mismatch)
 
     def _member(self, value: Any, member: Any, index: Index) -> Verdict | None:
-        """None if the value is of another kind altogether."""
+        """Check against one member of a union. None means that the value is of another kind."""
         base = base_of(member)
         if base is Annotated:
             return self._annotated(value, member, index)
@@ -168,14 +121,15 @@ class Judge:
                 checked = self.data_files or not mark.glob
                 if checked and (reason := file_fault(value, is_glob=mark.glob)):
                     verdict.faults.append(Fault(index, value, member, "file", reason))
-                verdict.model_files += [] if mark.glob else [(index, value)]
+                if not mark.glob:
+                    verdict.model_files.append((index, value))
         return verdict
 
     def _sequence(self, value: list | tuple, member: Any, index: Index) -> Verdict | None:
         base, expected = base_of(member), get_args(member)
         if not (self.lenient or isinstance(value, base)):
             return None
-        # torch writes `tuple[int]` for any number of them.
+        # torch writes `tuple[int]` for a tuple of any length.
         fixed = base is tuple and len(expected) > self.lenient and expected[-1] is not ...
         if fixed and len(expected) != len(value):
             return None
@@ -249,7 +203,7 @@ def _deferred(value: Any, member: Any, index: Index) -> Verdict | None:
 
 
 def _excused(value: Any, annotation: Any) -> bool:
-    """Whether a library may well take this value, whatever it declares."""
+    """Whether to accept a value that a library's annotation excludes, such as 1 for a bool."""
     members = bare_alternatives(annotation)
     if not isinstance(value, (*SCALARS, list, tuple, dict)):
         return not all(map(is_plain, members))
@@ -269,7 +223,7 @@ def _merged(value: Any, items: Iterable[Verdict]) -> Verdict:
 
 
 def _distance(verdict: Verdict) -> tuple[int, int]:
-    """The alternative that was meant has the fewest items of a wrong type, and the deepest."""
+    """How badly a value misses a union's member: fewer and deeper type errors are nearer."""
     depths = [len(fault.index) for fault in verdict.faults if fault.kind == "type"]
     return len(depths), -min(depths, default=0)
 
@@ -287,7 +241,7 @@ def explain_fault(fault: Fault, entry: Entry, judge: Judge, document: Document) 
     else:
         given = _given(fault.value, fault.value if inside else written)
         message = f"{subject} must be {in_words(fault.expected)}, not {given}"
-        hint = None if inside else next(_fixes(fault, written, judge, document), None)
+        hint = None if inside else next(_hints(fault, written, judge, document), None)
     return at_value(entry, fault.index, message, hint)
 
 
@@ -329,7 +283,8 @@ def _given(value: Any, written: Any) -> str:
     return f"the {kind.split()[-1]} {shown(value)}" if type(value) in SCALARS else kind
 
 
-def _fixes(fault: Fault, written: Any, judge: Judge, document: Document) -> Iterator[str]:
+def _hints(fault: Fault, written: Any, judge: Judge, document: Document) -> Iterator[str]:
+    """Advice for a value of the wrong type, the likeliest first."""
     value, members = fault.value, bare_alternatives(fault.expected)
 
     def fits(candidate: Any) -> bool:
@@ -372,3 +327,51 @@ def _fixes(fault: Fault, written: Any, judge: Judge, document: Document) -> Iter
 
 def _own_section(written: Any) -> str:
     return f"give it a section of its own, with class={shown(written)}, and name that as <section>"
+
+
+def file_fault(text: str, *, is_glob: bool) -> str | None:
+    """Why the files cannot be read, or None."""
+    try:
+        paths = [Path(text)] if text and Path(text).exists() else []
+        if is_glob and not paths:
+            matches = map(Path, glob.glob(text))  # noqa: PTH207
+            paths = [match for match in matches if not match.is_dir()]
+        for path in paths:
+            if path.is_dir():
+                return f"'{path}' is a folder, not a file"
+            if not os.access(path, os.R_OK):
+                return f"the file '{path}' cannot be read"
+    except (OSError, ValueError) as error:
+        return f"'{text}' cannot be read: {getattr(error, 'strerror', error)}"
+    if paths:
+        return None
+    if is_glob and glob.escape(text) != text:
+        return f"no file matches '{text}'"
+    return f"the file '{text}' does not exist"
+
+
+def exists(path: Path) -> bool:
+    with suppress(OSError):
+        return path.exists()
+    return False
+
+
+def file_hint(text: str, folders: Sequence[Path]) -> str | None:
+    """How a path that does not exist was probably meant. `folders` start with the INI file's."""
+    path = Path(text)
+    if exists(path):
+        return None
+    if text.startswith("~"):
+        return f'"~" is not expanded; write "{{HOME}}{text[1:]}"'
+    if any(exists(folder / path) for folder in folders[:1]):
+        return f'paths start at the working directory; beside the INI file is "{{HERE}}/{text}"'
+    with suppress(OSError, ValueError):
+        nearest = Path()
+        for part in path.parts:
+            if not (nearest / part).exists():
+                names = [child.name for child in nearest.iterdir()]
+                part = next(iter(get_close_matches(part, names, n=1)), part)
+            nearest /= part
+        if nearest.exists():
+            return f'did you mean "{nearest}"?'
+    return None if path.is_absolute() else f"paths start at the working directory, {Path.cwd()}"

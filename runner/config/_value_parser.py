@@ -1,4 +1,4 @@
-"""From the text of one value to its tree: tokens, strings, bare words and collections."""
+"""Parses the text of one value: first into tokens, then into the syntax tree of `_syntax`."""
 
 import math
 import re
@@ -63,6 +63,26 @@ class Token(NamedTuple):
     location: Location
 
 
+def parse_at(source: SourceText, row: int, offset: int, key: str = "") -> tuple[Node, int]:
+    """The value that starts at this place, and the first row after it."""
+    tokens, next_row = tokenize(source, row, offset)
+    if tokens:
+        return _Parser(tokens, key).parse(), next_row
+    location = source.locate(row, offset, offset + 1)
+    hint = 'write it on this line; "" is an empty string and None is no value'
+    return Unreadable((Diagnostic("the value is missing", location, hint),), location), next_row
+
+
+def parse_whole(source: SourceText, offset: int = 0, key: str = "") -> Node:
+    """The value that fills a source from `offset` on."""
+    node, next_row = parse_at(source, 0, offset, key)
+    for row in range(next_row, len(source.lines)):
+        if source.lines[row].strip() and not isinstance(node, Unreadable):
+            location = source.locate(row, 0, len(source.lines[row]))
+            return Unreadable((Diagnostic("text follows the value", location),), location)
+    return node
+
+
 def tokenize(source: SourceText, row: int, offset: int) -> tuple[list[Token], int]:
     """The tokens of the value that starts at this place, and the first row after it."""
     tokenizer = _Tokenizer(source)
@@ -83,6 +103,8 @@ def tokenize(source: SourceText, row: int, offset: int) -> tuple[list[Token], in
 
 
 class _Tokenizer:
+    """Splits a value into tokens, and tracks open brackets to know where the value ends."""
+
     def __init__(self, source: SourceText) -> None:
         self.tokens: list[Token] = []
         self._source = source
@@ -94,7 +116,7 @@ class _Tokenizer:
         self.tokens.append(Token(kind, text, self._source.locate(row, start, start + len(text))))
 
     def continues_on(self, line: str) -> bool:
-        """A bracket that was left open must not swallow the keys and sections after it."""
+        """Whether the value goes on. A new key or header ends it, even with a bracket open."""
         if not self._awaited or _HEADER_LINE.match(line):
             return False
         key = _KEY_LINE.match(line)
@@ -135,7 +157,7 @@ class _Tokenizer:
 
 
 def _has_inner_quotes(line: str, start: int) -> bool:
-    """Whether the value is a string only in Neural Monkey's reading, from quote to last quote."""
+    """Whether this is a string like "say "hi" now", which runs to the line's last quote."""
     end = line.find('"', start + 1) + 1
     return end > 0 and not _COMMENT_OR_END.match(line, end) and line.rstrip().endswith('"')
 
@@ -218,6 +240,7 @@ def _read(text: str, location: Location) -> Constant | Variable | None:
 
 
 def _explain(text: str, location: Location, key: str, nested: bool) -> tuple[str, str]:
+    """The message and the hint for a word that is not a value."""
     shown = brief(text)
 
     def all_values(pieces: list[str]) -> bool:
@@ -279,28 +302,8 @@ def _quote(text: str) -> str:
     return f"'{text}'" if '"' in text else f'"{text}"'
 
 
-def parse_at(source: SourceText, row: int, offset: int, key: str = "") -> tuple[Node, int]:
-    """The value that starts at this place, and the first row after it."""
-    tokens, next_row = tokenize(source, row, offset)
-    if tokens:
-        return _Parser(tokens, key).parse(), next_row
-    location = source.locate(row, offset, offset + 1)
-    hint = 'write it on this line; "" is an empty string and None is no value'
-    return Unreadable((Diagnostic("the value is missing", location, hint),), location), next_row
-
-
-def parse_whole(source: SourceText, offset: int = 0, key: str = "") -> Node:
-    """The value that fills a source from `offset` on."""
-    node, next_row = parse_at(source, 0, offset, key)
-    for row in range(next_row, len(source.lines)):
-        if source.lines[row].strip() and not isinstance(node, Unreadable):
-            location = source.locate(row, 0, len(source.lines[row]))
-            return Unreadable((Diagnostic("text follows the value", location),), location)
-    return node
-
-
 class _Parser:
-    """A wrong word or string spoils only itself; wrong punctuation ends the parse."""
+    """Builds a tree from tokens. It goes on after a bad word, and stops at bad punctuation."""
 
     def __init__(self, tokens: list[Token], key: str) -> None:
         self._tokens = tokens
@@ -315,7 +318,7 @@ class _Parser:
             node = self._value()
             self._require_end()
         except Mistake as mistake:
-            # Once the punctuation is wrong, what looked like wrong words may not be words at all.
+            # Bad punctuation may have caused the earlier mistakes, so report only this one.
             self._mistakes = [mistake.diagnostic]
         if self._mistakes:
             return Unreadable(tuple(self._mistakes), self._tokens[0].location)

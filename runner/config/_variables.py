@@ -1,4 +1,4 @@
-"""Expands variables, which turns the tree of a value into the value."""
+"""Turns the syntax tree of a value into the value, by expanding its variables."""
 
 import os
 import re
@@ -32,7 +32,7 @@ from runner.config.document import OutsideValue, Place
 from runner.config.values import INVALID, ClassSymbol, ObjectRef
 from runner.errors import respell
 
-_ITEM_SIZE = 10  # what any value counts towards the limit on expansion, besides its characters
+_ITEM_SIZE = 10  # Each value counts this much towards MAX_EXPANSION, plus its characters.
 _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
 
 
@@ -55,7 +55,7 @@ class Scope:
 
     Args:
         definitions: The entries of `[vars]`; of two with one name, the later counts.
-        complete: False if definitions were lost, so that an unknown name is no news.
+        complete: False if definitions were lost, in which case unknown names are not reported.
         withheld: Secrets that may be missing. Those that are get a stand-in for a value, and
             are listed in `missing_secrets`.
     """
@@ -164,7 +164,7 @@ class Scope:
     def _find(self, use: Variable) -> Assignment | str | None:
         name, user = use.name, self._active[-1]
         defined = self._definitions.get(name.lower())
-        # In `PATH="{PATH}:bin"`, the second one is not the first.
+        # A variable never refers to itself: `PATH="{PATH}:bin"` reads the environment.
         if defined and defined is not user and name in (defined.key, defined.key.lower()):
             return defined
         if name == "HERE":
@@ -213,7 +213,7 @@ class Scope:
 def _made_of(
     parts: list[Expanded], value: Any, place: Place, size: int, nesting: int = 0
 ) -> Expanded:
-    """A value that depends on all that its parts depend on."""
+    """Combine expanded parts into one value, which inherits their secrets and use of `{TIME}`."""
     outside = dict.fromkeys(each for part in parts for each in part.outside_values)
     uses_time = any(part.uses_time for part in parts)
     return Expanded(value, place, uses_time, size, nesting, outside_values=tuple(outside))

@@ -1,4 +1,8 @@
-"""The `Builder`, which checks a document and builds its sections."""
+"""The `Builder`, which checks a `Document` and builds its sections.
+
+It joins three steps: `_planning` checks one section, `_building` follows the references between
+sections and calls the constructors, and `diagnostics` gives each mistake its file and line.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
@@ -111,7 +115,7 @@ class Builder:
         return self._placer.section_of(built)
 
     def adopt(self, other: "Builder", main: object) -> None:
-        """Also place problems in another document. `main` stands for its [main]."""
+        """Also place problems of the objects that another builder made. `main` is its `[main]`."""
         other._placer.register(MAIN, main)
         self._placer.others.append(other._placer)
         self.add(other.diagnostics)
@@ -206,6 +210,7 @@ class Builder:
         return plan
 
     def build_value(self, value: Any, depth: int) -> Any:
+        """Check and build one value that is in no section. See `build_object`."""
         entry = Document.from_mapping({"": {"value": value}}).sections[""].entries["value"]
         callee = Callee(build_object, "", {"value": Parameter("value")})
         with self.importing():

@@ -65,7 +65,7 @@ class DiagnosticLog:
 
 
 class Placer:
-    """Knows which section built each object, and so where its settings are."""
+    """Turns a `Problem` into a `Diagnostic`, by remembering which section built each object."""
 
     def __init__(self, document: Document) -> None:
         self._document = document
@@ -79,7 +79,8 @@ class Placer:
         return next((other for other in self.others if other.section_of(owner)), self)
 
     def register(self, section: str, built: Any) -> None:
-        for owned in (built, *(built if isinstance(built, list | tuple) else ())):
+        items = built if isinstance(built, list | tuple) else ()
+        for owned in (built, *items):
             if owned is not None:
                 self._owners.setdefault(id(owned), (owned, section))
 
@@ -87,7 +88,7 @@ class Placer:
         return self._owners.get(id(built), (None, None))[1]
 
     def home_of(self, owner: Any) -> str | None:
-        """The section that answers for an object."""
+        """The section to blame for an object: its own, or that of the object that built it."""
         if owner is None:
             return self.building or MAIN
         for _ in range(_MAX_BUILT_BY):
@@ -99,7 +100,7 @@ class Placer:
         return self.building
 
     def explain(self, problem: Problem, home: str | None) -> Diagnostic:
-        """`home` is the section of the settings that name no owner."""
+        """Place a problem. A setting without an owner is looked up in the section `home`."""
         location, notes = self._locate(problem.setting, home)
         if problem.location:
             remark = problem.setting.remark or "the data is named here"
@@ -150,7 +151,7 @@ class Placer:
 
 
 def render(diagnostic: Diagnostic, *, color: bool = False) -> str:
-    """The message, its marked source line, the fix and the notes, without a final newline."""
+    """The message, its marked source line, the hint and the notes, without a final newline."""
     lines = _passage(diagnostic.severity, diagnostic.message, diagnostic.location, color)
     if diagnostic.hint:
         lines.append(f"  {_paint('help:', 'help', color)} {_paragraph(diagnostic.hint)}")
@@ -207,7 +208,7 @@ def _excerpt(location: Location) -> tuple[str, str, str]:
 
 
 def _paragraph(text: str) -> str:
-    """Later lines are indented, so that none can pass for a diagnostic of its own."""
+    """Hide secrets, and indent later lines so that none looks like a diagnostic of its own."""
     return "\n    ".join(map(printable, secrets.hide(text).split("\n")))
 
 

@@ -17,9 +17,10 @@ def current_time() -> str:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value and its items were written, and where a `$variable` brought it in.
+    """Where a value and its items were written.
 
-    `spelling` is the text of a value without quotes or brackets, such as 1.10.
+    `use_site` is the `$variable` that brought the value in, if any. `spelling` is the text of a
+    value without quotes or brackets, such as 1.10.
     """
 
     location: Location
@@ -52,7 +53,7 @@ class Entry:
     bare: BareText | None = None
 
     def locate(self, index: tuple[int, ...] = ()) -> Location:
-        """The place of the value, or of the deepest item that exists on the way to `index`."""
+        """The place of the item at `index`, or of the innermost value known to contain it."""
         return self._path(index)[-1].location
 
     def use_site(self, index: tuple[int, ...] = ()) -> Location | None:

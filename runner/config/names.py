@@ -1,7 +1,7 @@
-"""From a dotted name to the object that it names, among our modules and the user's.
+"""Finds the object that a dotted name stands for: a built-in part, a library's or the user's.
 
-They are in `sys.modules` only while their experiment is active, so that two experiments in one
-process can each have a `model.py`.
+The user's modules are in `sys.modules` only while their experiment is active, so that two
+experiments in one process can each have a `model.py`.
 """
 
 import difflib
@@ -29,7 +29,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _MAX_FRAMES = 10
 
 _LOCK = threading.RLock()
-# The last one is installed.
+# The experiments that are active, innermost last. Only the last one's modules are importable.
 _ACTIVE: list["UserModules"] = []
 
 _PREFIXES = ("neuralmonkey", "runner")
@@ -57,45 +57,207 @@ def is_users_file(file: str | None) -> bool:
     )
 
 
-def summarize(error: BaseException) -> str:
-    """`Type: message`."""
-    message = error.msg if isinstance(error, SyntaxError) else str(error)
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+@dataclass
+class BadName(Exception):
+    """A dotted name leads to no object.
+
+    Attributes:
+        diagnostic: What is wrong. The caller adds the place.
+        meaningless: Nothing like it exists, so it may be text that lacks its quotes.
+        meant: The name that was probably meant.
+    """
+
+    diagnostic: Diagnostic
+    meaningless: bool = False
+    meant: str | None = None
 
 
-def users_frames(error: BaseException) -> tuple[Note, ...]:
-    """The lines of the user's own code that an exception passed through, innermost last."""
-    notes = [
-        Note(f"in {frame.name}", _line(frame.filename, frame.lineno or 1))
-        for frame in traceback.extract_tb(error.__traceback__)
-        if is_users_file(frame.filename)
+class _Missing(Exception):
+    """The piece of a dotted name at `position` was not found in `holder`, the object before it."""
+
+    def __init__(self, position: int, holder: object = None) -> None:
+        self.position = position
+        self.holder = holder
+
+
+class Names:
+    """Resolves dotted names, and remembers each result or failure."""
+
+    def __init__(self, modules: "UserModules") -> None:
+        self._modules = modules
+        self._known: dict[str, Any] = {}
+
+    def resolve(self, name: str) -> Any:
+        if name not in self._known:
+            try:
+                self._known[name] = self._find(name)
+            except BadName as error:
+                self._known[name] = error
+            except (Exception, SystemExit) as error:
+                message = f"importing '{name}' failed: {summarize(error)}"
+                failure = Diagnostic(message, notes=users_frames(error), cause=error)
+                self._known[name] = BadName(failure)
+        found = self._known[name]
+        if isinstance(found, BadName):
+            raise found.with_traceback(None)
+        return found
+
+    def _find(self, written: str) -> Any:
+        first, _, rest = current_name(written).partition(".")
+        name = rest if first in _PREFIXES else written
+        pieces = name.split(".")
+        if name in REFUSED_NAMES:
+            hint = REFUSED_NAMES[name]
+            raise BadName(Diagnostic(f"'{written}' is not supported", hint=hint))
+        if name in OLD_NAMES:
+            return _walk(["runner", *OLD_NAMES[name].split(".")])
+        if pieces[0] == "tf":
+            offered = [old for old in OLD_NAMES if old.startswith("tf.")]
+            meant = _nearest_name(name, offered)
+            advice = "name PyTorch's counterpart, such as torch.optim.Adam"
+            hint = f"did you mean '{meant}'?" if meant else advice
+            message = f"'{written}' is a TensorFlow name, and experiments run on PyTorch"
+            raise BadName(Diagnostic(message, hint=hint), meant=meant)
+        if _is_offered(pieces):
+            with suppress(_Missing):
+                return _walk(["runner", *pieces])
+        try:
+            if first in _PREFIXES:
+                raise _Missing(0)
+            with self._modules.importing_from(first):
+                return _walk(pieces)
+        except _Missing as missing:
+            raise self._unknown(written, pieces, missing) from None
+
+    def _unknown(self, written: str, pieces: list[str], missing: _Missing) -> BadName:
+        name, message = ".".join(pieces), f"unknown name '{written}'"
+        before, piece = pieces[: missing.position], pieces[missing.position]
+        if before:
+            message += f": '{'.'.join(before)}' has no '{piece}'"
+        own = self._modules.file_of(pieces[0])
+        if own and missing.position == 1 and getattr(missing.holder, "__file__", None) != own:
+            hint = f"another module named '{pieces[0]}' hides {own}; rename your file"
+            return BadName(Diagnostic(message, hint=hint))
+        siblings = _members(missing.holder) if before else self._modules.names()
+        if near := difflib.get_close_matches(piece, siblings, n=1, cutoff=0.75):
+            meant: str | None = ".".join([*before, *near, *pieces[missing.position + 1 :]])
+        else:
+            meant = _nearest_name(name, [*built_in_names(), *OLD_NAMES])
+        if meant:
+            return BadName(Diagnostic(message, hint=f"did you mean '{meant}'?"), meant=meant)
+        if pieces[0] in ("nn", "optim"):
+            hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
+            return BadName(Diagnostic(message, hint=hint))
+        hint = (
+            f"it is not built in, and no module '{piece}' is installed, beside the INI file "
+            "or in the working directory"
+        )
+        return BadName(Diagnostic(message, hint=None if before else hint), meaningless=True)
+
+
+def _is_offered(pieces: list[str]) -> bool:
+    """Whether a name is built in. Only a package's `__all__` counts, and not its modules."""
+    if len(pieces) < 2 or any(piece.startswith("_") for piece in pieces):
+        return False
+    if pieces[0] == "compat":
+        return ".".join(pieces) in OLD_NAMES.values()
+    return pieces[0] in _PACKAGES and pieces[1] in import_module(f"runner.{pieces[0]}").__all__
+
+
+def _walk(pieces: list[str]) -> Any:
+    """Follow a dotted name through modules and attributes, importing what it passes."""
+    found: Any = _import(pieces[0])
+    if found is None:
+        raise _Missing(0)
+    for position, piece in enumerate(pieces[1:], 1):
+        is_package = isinstance(found, ModuleType) and hasattr(found, "__path__")
+        is_last = position == len(pieces) - 1
+        submodule = None
+        if is_package and not (is_last and hasattr(found, piece)):
+            submodule = _import(f"{found.__name__}.{piece}")
+        if submodule is None and not hasattr(found, piece):
+            raise _Missing(position, found)
+        found = submodule or getattr(found, piece)
+    return found
+
+
+def _import(module: str) -> ModuleType | None:
+    """Import a module, or return None if there is none. Errors inside the module are raised."""
+    if not all(piece.isidentifier() for piece in module.split(".")):
+        return None
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        return None
+
+
+def _members(holder: object) -> list[str]:
+    module = getattr(holder, "__name__", "")
+    if isinstance(holder, ModuleType) and module.startswith("runner") and "__all__" in vars(holder):
+        return list(holder.__all__)
+    return [name for name in dir(holder) if not name.startswith("_")]
+
+
+def public_name(value: object) -> str | None:
+    """The name under which a built-in package offers this very object, as in `dataset.load`."""
+    own_name = getattr(value, "__name__", None)
+    modules = {package: sys.modules.get(f"runner.{package}") for package in _PACKAGES}
+    names = [
+        f"{package}.{name}"
+        for package, module in modules.items()
+        for name in getattr(module, "__all__", ())
+        if vars(module).get(name) is value
     ]
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        text = (error.text or "").rstrip()
-        place = Location(_shown(error.filename), error.lineno, max(error.offset or 1, 1), 1, text)
-        notes.append(Note(error.msg, place))
-    return tuple(dict.fromkeys(notes))[-_MAX_FRAMES:]
+    return min(names, key=lambda name: not name.endswith(f".{own_name}"), default=None)
 
 
-def _line(file: str, line: int) -> Location:
-    text = linecache.getline(file, line).rstrip()
-    code = text.lstrip()
-    return Location(_shown(file), line, len(text) - len(code) + 1, max(len(code), 1), text)
+def current_name(name: str) -> str:
+    """Update a name from an older run folder, which gave the module that defined the object."""
+    name = re.sub(r"^runner\.compat\.functions\.", "runner.compat.tensorflow.", name)
+    return re.sub(r"^(runner\.\w+)\._\w+(?=\.)", r"\1", name)
 
 
-def _shown(file: str) -> str:
-    return file.removeprefix(f"{Path.cwd()}{os.sep}")
+def built_in_names() -> list[str]:
+    """The names of all built-in parts, such as `encoders.TransformerEncoder`."""
+    names = []
+    for package in _PART_PACKAGES:
+        # Skip a package whose optional dependency is not installed.
+        with suppress(ImportError):
+            members = _members(import_module(f"runner.{package}"))
+            names += [f"{package}.{member}" for member in members]
+    return names
+
+
+def _nearest_name(name: str, candidates: list[str]) -> str | None:
+    """The most similar dotted name. Sharing a long module path is not enough to be similar."""
+    module, _, last = name.rpartition(".")
+
+    def near(one: str, other: str, cutoff: float) -> bool:
+        return bool(difflib.get_close_matches(one.lower(), [other.lower()], cutoff=cutoff))
+
+    plausible = []
+    for candidate in candidates:
+        its_module, _, its_last = candidate.rpartition(".")
+        cutoff = 0.6 if near(module, its_module, 0.8) else 0.85
+        if near(last, its_last, cutoff):
+            plausible.append(candidate)
+    return nearest(name, plausible) or next(iter(plausible), None)
 
 
 class _SourceLoader(SourceFileLoader):
-    """Leaves no `__pycache__` in a run folder, and is not fooled by a stale one."""
+    """Always compiles the source, so that no `__pycache__` is written or read."""
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
 
 class UserModules:
-    """An import finder over `folders`. It does nothing until a dotted name needs it."""
+    """Makes the Python files in `folders` importable while it is active.
+
+    It is one of Python's import finders, and is installed only once a dotted name needs it.
+    """
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self.folders = list(dict.fromkeys(folder.resolve() for folder in folders))
@@ -234,193 +396,31 @@ def _file(module: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
-@dataclass
-class BadName(Exception):
-    """A dotted name leads to no object.
-
-    Attributes:
-        diagnostic: What is wrong. The caller adds the place.
-        meaningless: Nothing like it exists, so it may be text that lacks its quotes.
-        meant: The name that was probably meant.
-    """
-
-    diagnostic: Diagnostic
-    meaningless: bool = False
-    meant: str | None = None
+def summarize(error: BaseException) -> str:
+    """An exception as `Type: message`."""
+    message = error.msg if isinstance(error, SyntaxError) else str(error)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
-class _Missing(Exception):
-    """The piece at `position` is not in `holder`."""
-
-    def __init__(self, position: int, holder: object = None) -> None:
-        self.position = position
-        self.holder = holder
-
-
-class Names:
-    """Resolves each name once."""
-
-    def __init__(self, modules: UserModules) -> None:
-        self._modules = modules
-        self._known: dict[str, Any] = {}
-
-    def resolve(self, name: str) -> Any:
-        if name not in self._known:
-            try:
-                self._known[name] = self._find(name)
-            except BadName as error:
-                self._known[name] = error
-            except (Exception, SystemExit) as error:
-                message = f"importing '{name}' failed: {summarize(error)}"
-                failure = Diagnostic(message, notes=users_frames(error), cause=error)
-                self._known[name] = BadName(failure)
-        found = self._known[name]
-        if isinstance(found, BadName):
-            raise found.with_traceback(None)
-        return found
-
-    def _find(self, written: str) -> Any:
-        first, _, rest = current_name(written).partition(".")
-        name = rest if first in _PREFIXES else written
-        pieces = name.split(".")
-        if name in REFUSED_NAMES:
-            hint = REFUSED_NAMES[name]
-            raise BadName(Diagnostic(f"'{written}' is not supported", hint=hint))
-        if name in OLD_NAMES:
-            with suppress(_Missing):
-                return _walk(["runner", *OLD_NAMES[name].split(".")])
-            message = f"'{written}' stands for '{OLD_NAMES[name]}', which does not exist"
-            raise BadName(Diagnostic(message))
-        if pieces[0] == "tf":
-            offered = [old for old in OLD_NAMES if old.startswith("tf.")]
-            meant = _nearest_name(name, offered)
-            advice = "name PyTorch's counterpart, such as torch.optim.Adam"
-            hint = f"did you mean '{meant}'?" if meant else advice
-            message = f"'{written}' is a TensorFlow name, and experiments run on PyTorch"
-            raise BadName(Diagnostic(message, hint=hint), meant=meant)
-        if _is_offered(pieces):
-            with suppress(_Missing):
-                return _walk(["runner", *pieces])
-        try:
-            if first in _PREFIXES:
-                raise _Missing(0)
-            with self._modules.importing_from(first):
-                return _walk(pieces)
-        except _Missing as missing:
-            raise self._unknown(written, pieces, missing) from None
-
-    def _unknown(self, written: str, pieces: list[str], missing: _Missing) -> BadName:
-        name, message = ".".join(pieces), f"unknown name '{written}'"
-        before, piece = pieces[: missing.position], pieces[missing.position]
-        if before:
-            message += f": '{'.'.join(before)}' has no '{piece}'"
-        own = self._modules.file_of(pieces[0])
-        if own and missing.position == 1 and getattr(missing.holder, "__file__", None) != own:
-            hint = f"another module named '{pieces[0]}' hides {own}; rename your file"
-            return BadName(Diagnostic(message, hint=hint))
-        siblings = _members(missing.holder) if before else self._modules.names()
-        if near := difflib.get_close_matches(piece, siblings, n=1, cutoff=0.75):
-            meant: str | None = ".".join([*before, *near, *pieces[missing.position + 1 :]])
-        else:
-            meant = _nearest_name(name, [*built_in_names(), *OLD_NAMES])
-        if meant:
-            return BadName(Diagnostic(message, hint=f"did you mean '{meant}'?"), meant=meant)
-        if pieces[0] in ("nn", "optim"):
-            hint = f"PyTorch's names start with 'torch.', as in 'torch.{name}'"
-            return BadName(Diagnostic(message, hint=hint))
-        hint = (
-            f"it is not built in, and no module '{piece}' is installed, beside the INI file "
-            "or in the working directory"
-        )
-        return BadName(Diagnostic(message, hint=None if before else hint), meaningless=True)
-
-
-def _is_offered(pieces: list[str]) -> bool:
-    """Whether a name is built in. Only a package's `__all__` counts, and not its modules."""
-    if len(pieces) < 2 or any(piece.startswith("_") for piece in pieces):
-        return False
-    if pieces[0] == "compat":
-        return ".".join(pieces) in OLD_NAMES.values()
-    return pieces[0] in _PACKAGES and pieces[1] in import_module(f"runner.{pieces[0]}").__all__
-
-
-def _walk(pieces: list[str]) -> Any:
-    """Follow a dotted name through modules and attributes, importing what it passes."""
-    found: Any = _import(pieces[0])
-    if found is None:
-        raise _Missing(0)
-    for position, piece in enumerate(pieces[1:], 1):
-        is_package = isinstance(found, ModuleType) and hasattr(found, "__path__")
-        is_last = position == len(pieces) - 1
-        submodule = None
-        if is_package and not (is_last and hasattr(found, piece)):
-            submodule = _import(f"{found.__name__}.{piece}")
-        if submodule is None and not hasattr(found, piece):
-            raise _Missing(position, found)
-        found = submodule or getattr(found, piece)
-    return found
-
-
-def _import(module: str) -> ModuleType | None:
-    """None if the module does not exist. A module that it imports in turn must exist."""
-    if not all(piece.isidentifier() for piece in module.split(".")):
-        return None
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        return None
-
-
-def _members(holder: object) -> list[str]:
-    module = getattr(holder, "__name__", "")
-    if isinstance(holder, ModuleType) and module.startswith("runner") and "__all__" in vars(holder):
-        return list(holder.__all__)
-    return [name for name in dir(holder) if not name.startswith("_")]
-
-
-def public_name(value: object) -> str | None:
-    """The name under which a built-in package offers this very object, as in `dataset.load`."""
-    own_name = getattr(value, "__name__", None)
-    modules = {package: sys.modules.get(f"runner.{package}") for package in _PACKAGES}
-    names = [
-        f"{package}.{name}"
-        for package, module in modules.items()
-        for name in getattr(module, "__all__", ())
-        if vars(module).get(name) is value
+def users_frames(error: BaseException) -> tuple[Note, ...]:
+    """The lines of the user's own code that an exception passed through, innermost last."""
+    notes = [
+        Note(f"in {frame.name}", _line(frame.filename, frame.lineno or 1))
+        for frame in traceback.extract_tb(error.__traceback__)
+        if is_users_file(frame.filename)
     ]
-    return min(names, key=lambda name: not name.endswith(f".{own_name}"), default=None)
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        text = (error.text or "").rstrip()
+        place = Location(_shown(error.filename), error.lineno, max(error.offset or 1, 1), 1, text)
+        notes.append(Note(error.msg, place))
+    return tuple(dict.fromkeys(notes))[-_MAX_FRAMES:]
 
 
-def current_name(name: str) -> str:
-    """Update a name from an older run folder, which gave the module that defined the object."""
-    name = re.sub(r"^runner\.compat\.functions\.", "runner.compat.tensorflow.", name)
-    return re.sub(r"^(runner\.\w+)\._\w+(?=\.)", r"\1", name)
+def _line(file: str, line: int) -> Location:
+    text = linecache.getline(file, line).rstrip()
+    code = text.lstrip()
+    return Location(_shown(file), line, len(text) - len(code) + 1, max(len(code), 1), text)
 
 
-def built_in_names() -> list[str]:
-    """The names of all built-in parts, such as `encoders.TransformerEncoder`."""
-    names = []
-    for package in _PART_PACKAGES:
-        # One that needs a missing extra is not worth suggesting.
-        with suppress(ImportError):
-            members = _members(import_module(f"runner.{package}"))
-            names += [f"{package}.{member}" for member in members]
-    return names
-
-
-def _nearest_name(name: str, candidates: list[str]) -> str | None:
-    """A long shared path says little, so the last piece must be near as well."""
-    module, _, last = name.rpartition(".")
-
-    def near(one: str, other: str, cutoff: float) -> bool:
-        return bool(difflib.get_close_matches(one.lower(), [other.lower()], cutoff=cutoff))
-
-    plausible = []
-    for candidate in candidates:
-        its_module, _, its_last = candidate.rpartition(".")
-        cutoff = 0.6 if near(module, its_module, 0.8) else 0.85
-        if near(last, its_last, cutoff):
-            plausible.append(candidate)
-    return nearest(name, plausible) or next(iter(plausible), None)
+def _shown(file: str) -> str:
+    return file.removeprefix(f"{Path.cwd()}{os.sep}")

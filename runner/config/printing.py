@@ -152,7 +152,10 @@ class Withheld:
 
 
 def withhold_secrets(document: Document) -> Withheld:
-    """A secret from a variable keeps its name. One in a text gets a name like `DB_URL_SECRET`."""
+    """Replace each secret in a document by a variable.
+
+    A secret that came from a variable keeps that name. Others get one like `DB_URL_SECRET`.
+    """
     # A variable that is a secret in one place is a secret everywhere, so look twice.
     return _withhold(document, set(_withhold(document, set()).secrets.values()))
 
@@ -171,7 +174,7 @@ def _withhold(document: Document, known: set[str]) -> Withheld:
 
 @dataclass
 class _Withholder:
-    """Works on the value of one entry, and adds the secrets that it takes out to `found`."""
+    """Takes the secrets out of one entry's value, and collects them in `found`."""
 
     outside_values: tuple[OutsideValue, ...]
     new_name: str
@@ -230,6 +233,6 @@ def _is_secret(variable: OutsideValue, key: str) -> bool:
         return True
     if secrets.find(variable.text) or any(map(secrets.is_certain_name, names)):
         return True
-    # `MAX_TOKEN=512` and `sort_key=$COLUMN_NUMBER` are settings.
+    # A small number, as in `MAX_TOKEN=512`, is a setting and not a secret.
     is_small_number = isinstance(variable.value, int | float) and len(variable.text) < 8
     return any(map(secrets.is_secret_name, names)) and not is_small_number

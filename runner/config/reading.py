@@ -1,6 +1,7 @@
-"""From an INI file to a `Document`: includes, variants, overrides and inheritance.
+"""Reads an INI file into a `Document`. Nothing is imported or run.
 
-Nothing is imported or run.
+`read` merges includes, variants and overrides (`Layers`), and then expands variables and applies
+inheritance (`resolve_sections`).
 """
 
 import os
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.config._sections import (
-    blocks_from_mapping,
     may_lack_quotes,
     parse_file,
+    parse_mapping,
     parse_overrides,
 )
 from runner.config._syntax import (
@@ -43,8 +44,86 @@ from runner.errors import Location, RunnerError
 _INCLUDE_FORM = 'write files=["model.ini"]'
 
 
+def read(
+    source: str | Path | Mapping[str, Mapping[str, Any]],
+    *,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    variables: Sequence[str] | Mapping[str, Any] = (),
+    variants: Sequence[str] = (),
+    time: str | None = None,
+    withheld: Container[str] = (),
+) -> Document:
+    """Read an experiment. Its mistakes are not raised: they are in the document's `diagnostics`.
+
+    Args:
+        source: The path of an INI file, or sections of Python values. Among Python values,
+            "<name>" is a reference and a string under "class" is a dotted name.
+        overrides: Texts such as "encoder.depth=6", or Python values by "section.key".
+        variables: Texts such as "size=64", or Python values by name.
+        variants: Which `key[variant]=` lines apply. A later variant beats an earlier one.
+        time: The value of `{TIME}`; by default, now.
+        withheld: Variables that stand for secrets. One that is not set is no mistake here, but
+            is listed in the document's `missing_secrets`.
+    """
+    report = Report()
+    document = Document() if time is None else Document(time=time)
+    folder = Path.cwd() if isinstance(source, Mapping) else _folder_of(Path(source))
+    changes = parse_overrides(overrides, variables, folder, report)
+    chosen = [variants] if isinstance(variants, str) else variants
+    layers = Layers(changes, chosen, document.time, report)
+    if isinstance(source, Mapping):
+        layers.add(parse_mapping(source, report), Path(), outer=(), main=True)
+    else:
+        document.path = Path(source)
+        if file := layers.add_file(document.path):
+            document.text = file.text
+    layers.finish()
+
+    blocks = layers.written
+    definitions = assignments_of(blocks, VARS)
+    complete = not report.incomplete and not (VARS in blocks and blocks[VARS].damaged)
+    all_definitions = [*assignments_of(blocks, DEFAULT), *definitions]
+    scope = Scope(all_definitions, document.time, report, complete, withheld)
+    document.variables = {entry.key: scope.expand(entry).value for entry in definitions}
+    document.sections = resolve_sections(blocks, scope, report)
+    document.parents = {s.parent for s in document.sections.values() if s.parent is not None}
+    document.files, document.folders = layers.files, layers.folders
+    document.environment = layers.environment | scope.environment
+    document.missing_secrets = scope.missing_secrets
+    document.diagnostics = report.diagnostics()
+    document.damaged = report.damaged
+    return document
+
+
+def parse_value(text: str) -> Any:
+    """One value of the language. It can use the predefined variables and the environment.
+
+    Raises:
+        RunnerError: If the text is not a value.
+    """
+    source = SourceText("<value>", text.strip(), Path.cwd())
+    node = parse_whole(source)
+    if isinstance(node, Unreadable):
+        raise RunnerError(node.mistakes)
+    report = Report()
+    assignment = Assignment("", None, node.location, node, source.folder)
+    value = Scope([], current_time(), report).expand(assignment).value
+    if mistakes := report.diagnostics():
+        raise RunnerError(mistakes)
+    return value
+
+
+def quote_if_text(text: str) -> str:
+    """Give a word from the command line the quotes that it would need in an INI file."""
+    try:
+        parse_value(text)
+    except RunnerError:
+        return f'"{text.strip()}"' if may_lack_quotes(text) else text
+    return text
+
+
 class Layers:
-    """Gathers `blocks`, in which variants are chosen and every key is assigned once."""
+    """Merges files and overrides into `written`, where each key of a section has one value."""
 
     def __init__(
         self,
@@ -53,7 +132,7 @@ class Layers:
         time: str,
         report: Report,
     ) -> None:
-        self.blocks: dict[str, WrittenSection] = {}
+        self.written: dict[str, WrittenSection] = {}
         self.files: list[Path] = []
         self.folders: list[Path] = []
         self.environment: dict[str, str] = {}
@@ -95,28 +174,24 @@ class Layers:
         return source
 
     def add(
-        self,
-        written: dict[str, WrittenSection],
-        base: Path,
-        outer: Sequence[Assignment],
-        main: bool,
+        self, parsed: dict[str, WrittenSection], base: Path, outer: Sequence[Assignment], main: bool
     ) -> None:
         """Add the sections of one file, over those of the files that it includes."""
-        blocks = {name: self._choose_variants(block) for name, block in written.items()}
+        blocks = {name: self._choose_variants(block) for name, block in parsed.items()}
         if main and INCLUDE in self._overrides:
             _lay(self._choose_variants(self._overrides[INCLUDE]), blocks)
         if include := blocks.pop(INCLUDE, None):
             self._include(include, base, [*assignments_of(blocks, VARS), *outer])
         for block in blocks.values():
-            _lay(block, self.blocks)
+            _lay(block, self.written)
 
     def finish(self) -> None:
         """Apply the overrides, and report the variables and variants that matched nothing."""
-        defined = {variable.key for variable in assignments_of(self.blocks, VARS)}
+        defined = {variable.key for variable in assignments_of(self.written, VARS)}
         for name, block in self._overrides.items():
             if name != INCLUDE:
-                _lay(self._choose_variants(block), self.blocks)
-        if self._report.incomplete or any(block.damaged for block in self.blocks.values()):
+                _lay(self._choose_variants(block), self.written)
+        if self._report.incomplete or any(block.damaged for block in self.written.values()):
             return
         known = sorted(defined | self._used_variables)
         folded = {name.lower() for name in known}
@@ -208,6 +283,7 @@ def _identity(path: Path) -> str:
 
 
 def _lay(block: WrittenSection, blocks: dict[str, WrittenSection]) -> None:
+    """Merge a section into the one of the same name. Its keys win."""
     under = blocks.setdefault(block.name, block)
     if under is block:
         return
@@ -220,6 +296,7 @@ def _lay(block: WrittenSection, blocks: dict[str, WrittenSection]) -> None:
 
 
 def _fallbacks(variant: str) -> list[str]:
+    """The names that a variant answers to: `big` and `big_gpu` for `big_gpu`."""
     pieces = variant.split("_")
     return ["_".join(pieces[: count + 1]) for count in range(len(pieces))]
 
@@ -272,7 +349,7 @@ def _section(
 
 
 def _parents(blocks: dict[str, WrittenSection], report: Report) -> dict[str, str]:
-    """Each child's parent, without the links that lead nowhere, in a circle or too far."""
+    """Each section's parent. Unknown parents, cycles and overlong chains are reported and cut."""
     parents = {}
     for name, block in blocks.items():
         if block.parent in (None, DEFAULT):
@@ -304,84 +381,6 @@ def _parents(blocks: dict[str, WrittenSection], report: Report) -> dict[str, str
         blocks[name].damaged = report.damaged = True
         del parents[name]
     return parents
-
-
-def read(
-    source: str | Path | Mapping[str, Mapping[str, Any]],
-    *,
-    overrides: Sequence[str] | Mapping[str, Any] = (),
-    variables: Sequence[str] | Mapping[str, Any] = (),
-    variants: Sequence[str] = (),
-    time: str | None = None,
-    withheld: Container[str] = (),
-) -> Document:
-    """Read an experiment. Its mistakes are not raised: they are in the document's `diagnostics`.
-
-    Args:
-        source: The path of an INI file, or sections of Python values. Among Python values,
-            "<name>" is a reference and a string under "class" is a dotted name.
-        overrides: Texts such as "encoder.depth=6", or Python values by "section.key".
-        variables: Texts such as "size=64", or Python values by name.
-        variants: Which `key[variant]=` lines apply. A later variant beats an earlier one.
-        time: The value of `{TIME}`; by default, now.
-        withheld: Variables that stand for secrets. One that is not set is no mistake here, but
-            is listed in the document's `missing_secrets`.
-    """
-    report = Report()
-    document = Document() if time is None else Document(time=time)
-    folder = Path.cwd() if isinstance(source, Mapping) else _folder_of(Path(source))
-    changes = parse_overrides(overrides, variables, folder, report)
-    chosen = [variants] if isinstance(variants, str) else variants
-    layers = Layers(changes, chosen, document.time, report)
-    if isinstance(source, Mapping):
-        layers.add(blocks_from_mapping(source, report), Path(), outer=(), main=True)
-    else:
-        document.path = Path(source)
-        if file := layers.add_file(document.path):
-            document.text = file.text
-    layers.finish()
-
-    blocks = layers.blocks
-    definitions = assignments_of(blocks, VARS)
-    complete = not report.incomplete and not (VARS in blocks and blocks[VARS].damaged)
-    all_definitions = [*assignments_of(blocks, DEFAULT), *definitions]
-    scope = Scope(all_definitions, document.time, report, complete, withheld)
-    document.variables = {entry.key: scope.expand(entry).value for entry in definitions}
-    document.sections = resolve_sections(blocks, scope, report)
-    document.parents = {s.parent for s in document.sections.values() if s.parent is not None}
-    document.files, document.folders = layers.files, layers.folders
-    document.environment = layers.environment | scope.environment
-    document.missing_secrets = scope.missing_secrets
-    document.diagnostics = report.diagnostics()
-    document.damaged = report.damaged
-    return document
-
-
-def parse_value(text: str) -> Any:
-    """One value of the language. It can use the predefined variables and the environment.
-
-    Raises:
-        RunnerError: If the text is not a value.
-    """
-    source = SourceText("<value>", text.strip(), Path.cwd())
-    node = parse_whole(source)
-    if isinstance(node, Unreadable):
-        raise RunnerError(node.mistakes)
-    report = Report()
-    assignment = Assignment("", None, node.location, node, source.folder)
-    value = Scope([], current_time(), report).expand(assignment).value
-    if mistakes := report.diagnostics():
-        raise RunnerError(mistakes)
-    return value
-
-
-def quote_if_text(text: str) -> str:
-    """Give a word from the command line the quotes that it would need in an INI file."""
-    try:
-        parse_value(text)
-    except RunnerError:
-        return f'"{text.strip()}"' if may_lack_quotes(text) else text
-    return text
 
 
 def _folder_of(path: Path) -> Path:

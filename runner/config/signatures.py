@@ -38,154 +38,9 @@ _ANYTHING = inspect.Signature([_Kind("args", _VARIADIC[0]), _Kind("kwargs", _VAR
 NO_DEFAULT = _Kind.empty
 
 
-def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, with aliases and type variables seen through."""
-    if get_origin(annotation) in (typing.Union, types.UnionType):
-        return [member for item in get_args(annotation) for member in alternatives(item)]
-    if isinstance(annotation, typing.TypeVar):
-        return alternatives(annotation.__bound__ or Any)
-    if isinstance(annotation, typing.NewType):
-        return alternatives(annotation.__supertype__)
-    if type(annotation).__name__ == "TypeAliasType":
-        return alternatives(annotation.__value__)
-    if annotation is object or isinstance(annotation, str | typing.ForwardRef):
-        return [Any]
-    return [NONE if annotation is None else annotation]
-
-
-def bare_alternatives(annotation: Any) -> list[Any]:
-    """`alternatives`, without `Annotated` around any."""
-    members = []
-    for member in alternatives(annotation):
-        annotated = get_origin(member) is Annotated
-        members += bare_alternatives(get_args(member)[0]) if annotated else [member]
-    return members
-
-
-def base_of(annotation: Any) -> Any:
-    """`list` for `list[int]`."""
-    return get_origin(annotation) or annotation
-
-
-def is_plain(member: Any) -> bool:
-    """Whether the language can write such a value without a section or a dotted name."""
-    return base_of(member) in (*SCALARS, *SEQUENCES, *MAPPINGS, Literal)
-
-
-def takes_text(annotation: Any) -> bool:
-    """Whether the annotation names strings, or certain strings, among what it takes."""
-    return any(
-        member is str or (base_of(member) is Literal and str in map(type, get_args(member)))
-        for member in bare_alternatives(annotation)
-    )
-
-
-def takes_only_data(annotation: Any) -> bool:
-    """Whether it takes no class, function or other object that a dotted name could stand for."""
-    return all(
-        is_plain(member)
-        or (isinstance(base := base_of(member), type) and issubclass(base, os.PathLike))
-        for member in bare_alternatives(annotation)
-    )
-
-
-def may_hold_text(annotation: Any) -> bool:
-    return any(
-        member in (str, Any)
-        or (
-            base_of(member) in (*SEQUENCES, *MAPPINGS) and any(map(may_hold_text, get_args(member)))
-        )
-        for member in bare_alternatives(annotation)
-    )
-
-
-def may_be(given: Any, expected: Any, *, exact: bool = False) -> bool:
-    """Whether an object annotated `given` can be an `expected`. In doubt, it can.
-
-    Unless `exact`, the object may be of a subclass of `given`.
-    """
-    return any(
-        _may_be(one, other, exact)
-        for one in bare_alternatives(given)
-        for other in bare_alternatives(expected)
-    )
-
-
-def deferred_result(annotation: Any) -> Any:
-    """The `T` of `Deferred[T]` or of a subclass of that."""
-    for candidate in (annotation, *getattr(base_of(annotation), "__orig_bases__", ())):
-        if get_origin(candidate) is Deferred:
-            return get_args(candidate)[0]
-    return Any
-
-
-def _may_be(given: Any, expected: Any, exact: bool) -> bool:
-    cls, wanted = base_of(given), base_of(expected)
-    if wanted is Literal:
-        return any(_may_be(given, type(choice), exact) for choice in get_args(expected))
-    if Any in (cls, wanted) or not (isinstance(cls, type) and isinstance(wanted, type)):
-        return True
-    if wanted is Deferred and issubclass(cls, Deferred):
-        return may_be(deferred_result(given), deferred_result(expected))
-    if wanted is float and cls is int:
-        return True
-    try:
-        return issubclass(cls, wanted) or (not exact and issubclass(wanted, cls))
-    except TypeError:
-        # A protocol. Its methods show on the class, and its attributes only once it is built.
-        methods = inspect.getmembers(wanted, inspect.isfunction)
-        public = [name for name, _ in methods if not name.startswith("_")]
-        return not exact or issubclass(cls, dict) or all(hasattr(cls, name) for name in public)
-
-
-def in_words(annotation: Any) -> str:
-    """As in "an int or None"."""
-    words = [word for member in bare_alternatives(annotation) for word in _words(member)]
-    if sum(map(len, words)) > _MAX_DESCRIPTION:
-        words = [word.partition(" (")[0] for word in words]
-    words = list(dict.fromkeys(words))
-    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
-def class_in_words(cls: type) -> str:
-    """What an object of this class is."""
-    return _WORDS.get(cls) or _with_article(cls.__name__)
-
-
-def _words(member: Any) -> list[str]:
-    base, items = base_of(member), get_args(member)
-    if base is Literal:
-        return [f'"{item}"' if isinstance(item, str) else str(item) for item in items]
-    if base is tuple and items and items[-1] is not ...:
-        return [f"a tuple ({'; '.join(map(in_words, items))})"]
-    if base in SEQUENCES:
-        container = "a tuple" if base is tuple else "a list"
-        known = items and items[0] is not Any
-        return [f"{container} (each item {in_words(items[0])})" if known else container]
-    if base in MAPPINGS:
-        return ["a dict"]
-    if base is Deferred:
-        result = deferred_result(member)
-        if getattr(result, "__name__", "") == "Tensor":
-            return ["an initializer"]
-        return [
-            "an optimizer, a scheduler or an initializer" if result is Any else in_words(result)
-        ]
-    if not isinstance(base, type):
-        return [_WORDS.get(base) or str(member)]
-    description = getattr(base, "kind_description", None)
-    return [_with_article(description) if isinstance(description, str) else class_in_words(base)]
-
-
-def _with_article(noun: str) -> str:
-    if noun.startswith(("a ", "an ", "the ")):
-        return noun
-    return f"{'an' if noun[:1].lower() in 'aeiou' else 'a'} {noun}"
-
-
 @dataclass(frozen=True)
 class Parameter:
-    """`lenient` marks a third party's annotation, which may be wrong."""
+    """A parameter of a callable. `lenient` marks a library's annotation, which may be wrong."""
 
     name: str
     annotation: Any = Any
@@ -197,7 +52,7 @@ class Parameter:
 
 @dataclass
 class Callee:
-    """A callable, as a section sees it."""
+    """The class or function that a section calls, with the parameters that its keys can set."""
 
     function: Callable[..., Any]
     title: str
@@ -209,7 +64,7 @@ class Callee:
     other_positional: Parameter | None = None
     # The keyword arguments of each `@common_options` method, by the method's name.
     options: dict[str, dict[str, Parameter]] = field(default_factory=dict)
-    # The first parameter, if the call is deferred until that is known.
+    # The first parameter of a deferred call, such as an optimizer's `params`.
     awaited: str | None = None
     result: Any = Any
 
@@ -306,7 +161,7 @@ def _says_nothing(signature: inspect.Signature) -> bool:
 
 
 def _constructor(function: Any) -> Any:
-    """The function whose text holds the annotations."""
+    """The function that carries the annotations: for a class, its `__init__` or `__new__`."""
     if not isinstance(function, type):
         return getattr(function, "func", function)
     methods = (getattr(function, name) for name in ("__init__", "__new__"))
@@ -314,7 +169,10 @@ def _constructor(function: Any) -> Any:
 
 
 def _behind_variadic(cls: type) -> tuple[Any, inspect.Signature, bool]:
-    """What a `(*args, **kwargs)` constructor passes them on to, and whether that is certain."""
+    """For a constructor of `(*args, **kwargs)`, find an overload or a base that names them.
+
+    Return that method, its signature, and whether its required arguments are surely required.
+    """
     methods = [vars(base).get("__init__") for base in cls.__mro__]
     for position, method in enumerate(filter(inspect.isfunction, methods)):
         forms = [_method_signature(form) for form in [*typing.get_overloads(method), method]]
@@ -329,7 +187,7 @@ def _behind_variadic(cls: type) -> tuple[Any, inspect.Signature, bool]:
 
 def _parameter(item: inspect.Parameter, source: Any, owner: Any, certain: bool) -> Parameter:
     if isinstance(owner, type) and is_dataclass(owner) and isinstance(item.annotation, str):
-        # An inherited field is written in the terms of its own module.
+        # An inherited field's annotation is evaluated in the module that defines the field.
         bases = (base for base in owner.__mro__ if item.name in inspect.get_annotations(base))
         source = next(bases, source)
     return Parameter(
@@ -356,7 +214,7 @@ def _is_third_party(source: Any) -> bool:
 
 
 def _evaluate(annotation: Any, source: Any) -> Any:
-    """An annotation without strings in it, or Any if it names what exists only for mypy."""
+    """Evaluate a string annotation. One that uses names known only to mypy becomes Any."""
     if annotation is _Kind.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"value": annotation})
@@ -368,7 +226,9 @@ def _evaluate(annotation: Any, source: Any) -> Any:
 
 def _common_options(cls: Any) -> dict[str, dict[str, Parameter]]:
     options: dict[str, dict[str, Parameter]] = {}
-    for base in cls.__mro__ if isinstance(cls, type) else ():
+    if not isinstance(cls, type):
+        return options
+    for base in cls.__mro__:
         for name, method in vars(base).items():
             if inspect.isfunction(method) and hasattr(method, "takes_common_options"):
                 declared = _method_signature(method).parameters.values()
@@ -379,3 +239,148 @@ def _common_options(cls: Any) -> dict[str, dict[str, Parameter]]:
                 }
                 options[name] = parameters | options.get(name, {})
     return options
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, with aliases and type variables seen through."""
+    if get_origin(annotation) in (typing.Union, types.UnionType):
+        return [member for item in get_args(annotation) for member in alternatives(item)]
+    if isinstance(annotation, typing.TypeVar):
+        return alternatives(annotation.__bound__ or Any)
+    if isinstance(annotation, typing.NewType):
+        return alternatives(annotation.__supertype__)
+    if type(annotation).__name__ == "TypeAliasType":
+        return alternatives(annotation.__value__)
+    if annotation is object or isinstance(annotation, str | typing.ForwardRef):
+        return [Any]
+    return [NONE if annotation is None else annotation]
+
+
+def bare_alternatives(annotation: Any) -> list[Any]:
+    """`alternatives`, without `Annotated` around any."""
+    members = []
+    for member in alternatives(annotation):
+        annotated = get_origin(member) is Annotated
+        members += bare_alternatives(get_args(member)[0]) if annotated else [member]
+    return members
+
+
+def base_of(annotation: Any) -> Any:
+    """`list` for `list[int]`."""
+    return get_origin(annotation) or annotation
+
+
+def is_plain(member: Any) -> bool:
+    """Whether the language can write such a value without a section or a dotted name."""
+    return base_of(member) in (*SCALARS, *SEQUENCES, *MAPPINGS, Literal)
+
+
+def takes_text(annotation: Any) -> bool:
+    """Whether the annotation names strings, or certain strings, among what it takes."""
+    return any(
+        member is str or (base_of(member) is Literal and str in map(type, get_args(member)))
+        for member in bare_alternatives(annotation)
+    )
+
+
+def takes_only_data(annotation: Any) -> bool:
+    """Whether it takes no class, function or other object that a dotted name could stand for."""
+    return all(
+        is_plain(member)
+        or (isinstance(base := base_of(member), type) and issubclass(base, os.PathLike))
+        for member in bare_alternatives(annotation)
+    )
+
+
+def may_hold_text(annotation: Any) -> bool:
+    return any(
+        member in (str, Any)
+        or (
+            base_of(member) in (*SEQUENCES, *MAPPINGS) and any(map(may_hold_text, get_args(member)))
+        )
+        for member in bare_alternatives(annotation)
+    )
+
+
+def may_be(given: Any, expected: Any, *, exact: bool = False) -> bool:
+    """Whether an object annotated `given` can be an `expected`. In doubt, it can.
+
+    Unless `exact`, the object may be of a subclass of `given`.
+    """
+    return any(
+        _may_be(one, other, exact)
+        for one in bare_alternatives(given)
+        for other in bare_alternatives(expected)
+    )
+
+
+def deferred_result(annotation: Any) -> Any:
+    """The `T` in `Deferred[T]`, or in the base of a subclass."""
+    for candidate in (annotation, *getattr(base_of(annotation), "__orig_bases__", ())):
+        if get_origin(candidate) is Deferred:
+            return get_args(candidate)[0]
+    return Any
+
+
+def _may_be(given: Any, expected: Any, exact: bool) -> bool:
+    cls, wanted = base_of(given), base_of(expected)
+    if wanted is Literal:
+        return any(_may_be(given, type(choice), exact) for choice in get_args(expected))
+    if Any in (cls, wanted) or not (isinstance(cls, type) and isinstance(wanted, type)):
+        return True
+    if wanted is Deferred and issubclass(cls, Deferred):
+        return may_be(deferred_result(given), deferred_result(expected))
+    if wanted is float and cls is int:
+        return True
+    try:
+        return issubclass(cls, wanted) or (not exact and issubclass(wanted, cls))
+    except TypeError:
+        # A protocol. Its methods show on the class, and its attributes only once it is built.
+        methods = inspect.getmembers(wanted, inspect.isfunction)
+        public = [name for name, _ in methods if not name.startswith("_")]
+        return not exact or issubclass(cls, dict) or all(hasattr(cls, name) for name in public)
+
+
+def in_words(annotation: Any) -> str:
+    """An annotation in English, such as "an int or None"."""
+    words = [word for member in bare_alternatives(annotation) for word in _words(member)]
+    if sum(map(len, words)) > _MAX_DESCRIPTION:
+        words = [word.partition(" (")[0] for word in words]
+    words = list(dict.fromkeys(words))
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def class_in_words(cls: type) -> str:
+    """An object of this class in English, such as "a string"."""
+    return _WORDS.get(cls) or _with_article(cls.__name__)
+
+
+def _words(member: Any) -> list[str]:
+    base, items = base_of(member), get_args(member)
+    if base is Literal:
+        return [f'"{item}"' if isinstance(item, str) else str(item) for item in items]
+    if base is tuple and items and items[-1] is not ...:
+        return [f"a tuple ({'; '.join(map(in_words, items))})"]
+    if base in SEQUENCES:
+        container = "a tuple" if base is tuple else "a list"
+        known = items and items[0] is not Any
+        return [f"{container} (each item {in_words(items[0])})" if known else container]
+    if base in MAPPINGS:
+        return ["a dict"]
+    if base is Deferred:
+        result = deferred_result(member)
+        if getattr(result, "__name__", "") == "Tensor":
+            return ["an initializer"]
+        return [
+            "an optimizer, a scheduler or an initializer" if result is Any else in_words(result)
+        ]
+    if not isinstance(base, type):
+        return [_WORDS.get(base) or str(member)]
+    description = getattr(base, "kind_description", None)
+    return [_with_article(description) if isinstance(description, str) else class_in_words(base)]
+
+
+def _with_article(noun: str) -> str:
+    if noun.startswith(("a ", "an ", "the ")):
+        return noun
+    return f"{'an' if noun[:1].lower() in 'aeiou' else 'a'} {noun}"

@@ -1,4 +1,4 @@
-"""The values of the INI language that Python has no type for, and walks over nested values."""
+"""The INI language's own kinds of value, and helpers that walk through nested values."""
 
 import enum
 import re
@@ -50,8 +50,8 @@ class ClassSymbol:
 class WithSecrets:
     """A value whose secrets are replaced by variables, as in `"db://me:{PASSWORD}@host"`.
 
-    `parts` has the texts and the variables' names in turns, with a text first and last.
-    A value that is not a text is one whole variable, as in `$PIN`.
+    `parts` alternates between text and a variable's name, and starts and ends with text. If the
+    value is no string (`is_text` is False), it is one whole variable, as in `$PIN`.
     """
 
     parts: tuple[str, ...]
@@ -65,11 +65,12 @@ class _Invalid(enum.Enum):
         return "INVALID"
 
 
-# Stands for a value whose mistake is already reported, so that its users stay silent.
+# Replaces a value whose mistake is already reported, so that it causes no further messages.
 INVALID: Final = _Invalid.INVALID
 
 
 def leaves(value: Any, index: Index = ()) -> Iterator[tuple[Index, Any]]:
+    """Each item that is not itself a list, tuple or dict, with the index that leads to it."""
     if type(value) not in (list, tuple, dict):
         yield index, value
         return
@@ -93,7 +94,7 @@ def map_leaves(value: Any, change: Callable[[Index, Any], Any], index: Index = (
 
 
 def item_at(value: Any, index: Index) -> tuple[Any, Index]:
-    """The deepest item on the way to `index`, and the rest of the way."""
+    """Follow `index` as far as the value is nested. Return that item and the unused positions."""
     while index and type(value) in (list, tuple, dict):
         value, index = list(value.values() if type(value) is dict else value)[index[0]], index[1:]
     return value, index

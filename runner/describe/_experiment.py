@@ -27,8 +27,67 @@ from runner.run_folder.record import writable_sections
 from runner.search import Decoding
 from runner.source import Changes, ExperimentSource
 
+# Sizes in the picture, in pixels.
 _CHARACTER, _LINE, _PADDING, _GAP, _LAYER_GAP = 7.3, 17, 10, 24, 44
 _INK = "#475569"
+
+
+@dataclass(frozen=True)
+class Description:
+    """What an experiment is made of.
+
+    Attributes:
+        configuration: An INI file that means the same, with each default written out and marked.
+        tree: The parts, from the outputs down to the data, with their shapes and parameters.
+        svg: The same as a picture.
+    """
+
+    configuration: str
+    tree: str
+    svg: str
+
+
+def describe_experiment(
+    config_path: str | os.PathLike[str] | Mapping[str, Mapping[str, Any]],
+    config_changes: Changes = (),
+    *,
+    variables: Changes = (),
+    variants: Sequence[str] = (),
+    strict: bool = False,
+) -> Description:
+    """Check an experiment and describe it. The arguments are those of `Experiment`.
+
+    A run whose data is gone is described too, with widths in place of shapes.
+    """
+    source = ExperimentSource(config_path, config_changes, variables, variants)
+    try:
+        plan, _ = check_experiment(source.read(), strict, resuming=source.run is not None)
+    except RunnerError as error:
+        if source.run is None:
+            raise
+        note = printable(f"No shapes, since {error.diagnostics[0].message}") + "\n"
+        assembly, corpora = Predictor.from_source(source, None, strict).assembly, []
+        builder = Builder(source.read(), data_files=False)
+        builder.check(CompatibleMain)
+    else:
+        assembly, builder, note = plan.assembly, plan.assembly.builder, ""
+        corpora = [*plan.corpora.values(), *(each.corpus for each in plan.dataset_runs.values())]
+    boxes = boxes_of(assembly, corpora)
+    return Description(_configuration(builder), as_tree(boxes) + note, as_svg(boxes))
+
+
+def _configuration(builder: Builder) -> str:
+    paragraphs = []
+    for name, values in writable_sections(builder.document)[0].items():
+        if (bound := builder.accepted_keys(name)) is None:
+            continue
+        # A key of [DEFAULT] means nothing in a section that has no such argument.
+        lines = [format_document({name: {k: v for k, v in values.items() if k.lower() in bound}})]
+        for key, value in builder.default_arguments(name).items():
+            text = written(value)
+            lines.append(f"{key}={text}  ; default\n" if text else f"; {key} has its default\n")
+        paragraphs.append("".join(lines))
+    return "\n".join(paragraphs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +107,7 @@ class Box:
 
 
 def boxes_of(assembly: Assembly, corpora: Sequence[Corpus]) -> list[Box]:
-    """Each comes after its inputs. Shapes are those that real examples give, if there are any."""
+    """A box for each series and part, inputs first. Shapes come from running real examples."""
     shapes = _shapes(assembly, corpora)
     boxes: dict[object, Box] = {}
     counted: set[int] = set()
@@ -69,29 +128,11 @@ def boxes_of(assembly: Assembly, corpora: Sequence[Corpus]) -> list[Box]:
     return list(boxes.values())
 
 
-def as_tree(boxes: Sequence[Box]) -> str:
-    """From the outputs down to the data. What was shown before is only named."""
-    read = {each for box in boxes for each in box.inputs}
-    lines, shown = [], set()
-    stack = [(box, "", "") for box in reversed(boxes) if box not in read]
-    while stack:
-        box, branch, below = stack.pop()
-        is_new = box not in shown or not box.inputs
-        shown.add(box)
-        details = "  ".join(box.details) if is_new else "(above)"
-        lines.append(branch + printable(f"{box.name}  {details}"))
-        for number, each in enumerate(reversed(box.inputs) if is_new else ()):
-            marks = ("├── ", "│   ") if number else ("└── ", "    ")
-            stack.append((each, below + marks[0], below + marks[1]))
-    total = sum(box.parameters or 0 for box in boxes)
-    return "".join(f"{line}\n" for line in [*lines, f"{total:,} parameters in all"])
-
-
 def _sources(node: Node) -> Iterator[Part | Field]:
-    """What a part reads, directly or through a fetch; a search reads its decoder."""
+    """The parts and series that a part reads. A search has no inputs, so it gets its decoder."""
     edges = list(inputs_of(node))
     if isinstance(node, Part) and not edges:
-        edges = [each for key, each in vars(node).items() if isinstance(each, Part)]
+        edges = [each for each in vars(node).values() if isinstance(each, Part)]
     for each in edges:
         if isinstance(each, Fetch):
             yield from _sources(each)
@@ -129,9 +170,29 @@ def _shape(node: Node, value: Any, is_sequence: bool) -> str:
     return f"[{', '.join([*named, *map(str, tensor.shape[len(named) :])])}]"
 
 
+def as_tree(boxes: Sequence[Box]) -> str:
+    """Draw the boxes as text, from the outputs down. A box that appears again is only named."""
+    read = {each for box in boxes for each in box.inputs}
+    lines, shown = [], set()
+    stack = [(box, "", "") for box in reversed(boxes) if box not in read]
+    while stack:
+        box, branch, below = stack.pop()
+        is_new = box not in shown or not box.inputs
+        shown.add(box)
+        details = "  ".join(box.details) if is_new else "(above)"
+        lines.append(branch + printable(f"{box.name}  {details}"))
+        if not is_new:
+            continue
+        for number, each in enumerate(reversed(box.inputs)):
+            marks = ("├── ", "│   ") if number else ("└── ", "    ")
+            stack.append((each, below + marks[0], below + marks[1]))
+    total = sum(box.parameters or 0 for box in boxes)
+    return "".join(f"{line}\n" for line in [*lines, f"{total:,} parameters in all"])
+
+
 @dataclass(eq=False)
 class _Spot:
-    """A box, or the room that a longer arrow needs to pass through a layer."""
+    """A box's place in the picture, or an empty place where an arrow crosses a layer."""
 
     lines: list[str] = field(default_factory=list)
     above: list["_Spot"] = field(default_factory=list)
@@ -221,61 +282,3 @@ def _draw_box(picture: Element, spot: _Spot) -> None:
         style = f"text-anchor: middle; font-weight: {'normal' if number else 'bold'}"
         place = {"x": f"{spot.x:.1f}", "y": f"{first + number * _LINE:.1f}", "style": style}
         SubElement(picture, "text", place).text = line
-
-
-@dataclass(frozen=True)
-class Description:
-    """What an experiment is made of.
-
-    Attributes:
-        configuration: An INI file that means the same, with each default written out and marked.
-        tree: The parts, from the outputs down to the data, with their shapes and parameters.
-        svg: The same as a picture.
-    """
-
-    configuration: str
-    tree: str
-    svg: str
-
-
-def describe_experiment(
-    config_path: str | os.PathLike[str] | Mapping[str, Mapping[str, Any]],
-    config_changes: Changes = (),
-    *,
-    variables: Changes = (),
-    variants: Sequence[str] = (),
-    strict: bool = False,
-) -> Description:
-    """Check an experiment and describe it. The arguments are those of `Experiment`.
-
-    A run whose data is gone is described too, with widths in place of shapes.
-    """
-    source = ExperimentSource(config_path, config_changes, variables, variants)
-    try:
-        plan, _ = check_experiment(source.read(), strict, resuming=source.run is not None)
-    except RunnerError as error:
-        if source.run is None:
-            raise
-        note = printable(f"No shapes, since {error.diagnostics[0].message}") + "\n"
-        assembly, corpora = Predictor.from_source(source, None, strict).assembly, []
-        builder = Builder(source.read(), data_files=False)
-        builder.check(CompatibleMain)
-    else:
-        assembly, builder, note = plan.assembly, plan.assembly.builder, ""
-        corpora = [*plan.corpora.values(), *(each.corpus for each in plan.dataset_runs.values())]
-    boxes = boxes_of(assembly, corpora)
-    return Description(_configuration(builder), as_tree(boxes) + note, as_svg(boxes))
-
-
-def _configuration(builder: Builder) -> str:
-    paragraphs = []
-    for name, values in writable_sections(builder.document)[0].items():
-        if (bound := builder.accepted_keys(name)) is None:
-            continue
-        # A key of [DEFAULT] means nothing in a section that has no such argument.
-        lines = [format_document({name: {k: v for k, v in values.items() if k.lower() in bound}})]
-        for key, value in builder.default_arguments(name).items():
-            text = written(value)
-            lines.append(f"{key}={text}  ; default\n" if text else f"; {key} has its default\n")
-        paragraphs.append("".join(lines))
-    return "\n".join(paragraphs)

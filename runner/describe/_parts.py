@@ -51,30 +51,92 @@ code. An argument without a default is needed.
 
 
 @dataclass(frozen=True)
-class Argument:
-    """`example` is the default as INI text, if it can be written; or else the form of a value."""
+class ArgumentHelp:
+    """One argument's documentation. `example` is its default as INI text, or a placeholder."""
 
     name: str
     kind: str
     meaning: str
     required: bool
     example: str
-    # The class that all of its kind have this option from, if it is a common one.
+    # For a common option, such as `initializers`, the base class that provides it.
     shared_by: str | None = None
 
 
 @dataclass(frozen=True)
-class Documented:
+class PartHelp:
+    """The documentation of a class or function, taken from its docstring and signature."""
+
     name: str
     text: str
-    arguments: list[Argument]
+    arguments: list[ArgumentHelp]
 
     @property
     def summary(self) -> str:
         return re.split(r"(?<=[^A-Z ][.])\s(?=[A-Z`])|\n", self.text)[0]
 
 
-def documented(name: str, function: Callable[..., Any]) -> Documented:
+def describe_parts(kind: str | None = None) -> str:
+    """Each built-in name with its first sentence, by kind; or those of one, such as "encoders"."""
+    if kind is not None and kind not in KINDS:
+        raise RunnerError(f"'{kind}' is no kind of part", f"they are {', '.join(KINDS)}")
+    lines = []
+    for name, summary, parts, ready in _by_kind([kind] if kind else KINDS):
+        width = max(len(each.name) for each in parts)
+        lines += [f"{name}: {summary}"]
+        lines += [f"  {each.name:{width}}  {each.summary}" for each in parts]
+        if ready:
+            lines += _wrapped(f"Ready to use, with no section: {', '.join(ready)}", "  ")
+        lines.append("")
+    return "\n".join([*lines, "`runner describe NAME` gives the section of one, or of `main`.\n"])
+
+
+def describe_class(subject: str | Callable[..., Any]) -> str:
+    """A section to paste, with each argument's type, default and meaning.
+
+    Args:
+        subject: A class or function; its name, as an INI file would have it; or "main".
+    """
+    modules = UserModules([Path.cwd()])
+    with modules.active():
+        if subject == "main":
+            return _section("main", [], _help_for("main", Main))
+        name = subject if isinstance(subject, str) else _name_of(subject)
+        try:
+            found = Names(modules).resolve(subject) if isinstance(subject, str) else subject
+        except BadName as error:
+            raise RunnerError([error.diagnostic]) from None
+        if inspect.ismodule(found) or not callable(found):
+            raise RunnerError(f"'{name}' is not a class or a function")
+        if not _is_built_by_section(found):
+            made = _help_for(name, found if inspect.isfunction(found) else type(found))
+            use = f"{name} is ready to use, with no section. {made.summary}"
+            return "".join(f"{line}\n" for line in _wrapped(use, "; "))
+        title = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name.split(".")[-1])
+        return _section(title.lower(), [f"class={name}"], _help_for(name, found))
+
+
+def reference() -> str:
+    """All built-in parts, as Markdown."""
+    lines = [_PREFACE, "## `[main]`", "", *_table(_help_for("main", Main).arguments)]
+    for kind, summary, parts, ready in _by_kind(KINDS):
+        lines += [f"## {kind}", "", summary, ""]
+        if ready:
+            lines += [f"Ready to use: {', '.join(f'`{name}`' for name in ready)}.", ""]
+        shared: dict[str, dict[str, ArgumentHelp]] = {}
+        for part in parts:
+            lines += [f"### `{part.name}`", "", part.text.replace("\n", "\n\n"), ""]
+            lines += _table([each for each in part.arguments if not each.shared_by])
+            for each in part.arguments:
+                if each.shared_by:
+                    shared.setdefault(each.shared_by, {})[each.name] = each
+        for owner, arguments in shared.items():
+            lines += [f"### Options of each `{owner}` in {kind}", ""]
+            lines += _table(list(arguments.values()))
+    return "\n".join(lines)
+
+
+def _help_for(name: str, function: Callable[..., Any]) -> PartHelp:
     callee = inspect_callee(function)
     meanings: dict[str, str] = {}
     owners: dict[str, str] = {}
@@ -90,21 +152,22 @@ def documented(name: str, function: Callable[..., Any]) -> Documented:
         example = "" if is_section_name else _example(parameter)
         shared_by = None if key in callee.keywords else owners.get(key)
         meaning = meanings.get(key, "")
-        arguments.append(Argument(key, _kind(parameter), meaning, required, example, shared_by))
+        arguments.append(ArgumentHelp(key, _kind(parameter), meaning, required, example, shared_by))
     if callee.takes_args:
-        arguments.append(Argument("args", "a list", "The arguments by position.", False, "[]"))
+        arguments.append(ArgumentHelp("args", "a list", "The arguments by position.", False, "[]"))
     if other := callee.other_keywords:
         meaning = meanings.get(other.name, "")
-        arguments += [Argument("...", "any other key", meaning, False, "")] if meaning else []
+        if meaning:
+            arguments.append(ArgumentHelp("...", "any other key", meaning, False, ""))
     parsed = _parsed(function)
     paragraphs = re.split(r"\n\s*\n", parsed.description or "")
     if not is_built_in(getattr(function, "__module__", None)):
-        paragraphs = paragraphs[:1]  # torch goes on with pages of formulas.
-    return Documented(name, "\n".join(filter(None, map(_one_line, paragraphs))), arguments)
+        paragraphs = paragraphs[:1]  # torch's docstrings go on with pages of formulas.
+    return PartHelp(name, "\n".join(filter(None, map(_one_line, paragraphs))), arguments)
 
 
 def written(value: Any) -> str | None:
-    """A default as an INI file would have it, or None if it has no name."""
+    """A value as an INI file would give it, or None if it cannot be written."""
     if callable(value) and (name := public_name(value)):
         return name
     try:
@@ -114,10 +177,11 @@ def written(value: Any) -> str | None:
 
 
 def _sources(function: Any, result: Any) -> Iterator[tuple[str, Any]]:
-    """What may explain an argument, the nearest first, each with the name of its class."""
+    """The objects whose docstrings may explain an argument, nearest first, with their classes."""
     yield "", function
-    for base in function.__mro__[:-1] if isinstance(function, type) else ():
-        yield from ((base.__name__, each) for each in (base, vars(base).get("__init__")))
+    if isinstance(function, type):
+        for base in function.__mro__[:-1]:
+            yield from ((base.__name__, each) for each in (base, vars(base).get("__init__")))
     for base in getattr(base_of(result), "__mro__", ()):
         methods = (each for each in vars(base).values() if inspect.isfunction(each))
         yield from ((base.__name__, m) for m in methods if hasattr(m, "takes_common_options"))
@@ -165,65 +229,7 @@ def _example(parameter: Parameter) -> str:
     return "" if is_plain(first) or first is Any else f"<{parameter.name}>"
 
 
-def describe_parts(kind: str | None = None) -> str:
-    """Each built-in name with its first sentence, by kind; or those of one, such as "encoders"."""
-    if kind is not None and kind not in KINDS:
-        raise RunnerError(f"'{kind}' is no kind of part", f"they are {', '.join(KINDS)}")
-    lines = []
-    for name, summary, parts, ready in _by_kind([kind] if kind else KINDS):
-        width = max(len(each.name) for each in parts)
-        lines += [f"{name}: {summary}"]
-        lines += [f"  {each.name:{width}}  {each.summary}" for each in parts]
-        lines += _wrapped(f"Ready to use, with no section: {', '.join(ready)}", "  ") * bool(ready)
-        lines.append("")
-    return "\n".join([*lines, "`runner describe NAME` gives the section of one, or of `main`.\n"])
-
-
-def describe_class(subject: str | Callable[..., Any]) -> str:
-    """A section to paste, with each argument's type, default and meaning.
-
-    Args:
-        subject: A class or function; its name, as an INI file would have it; or "main".
-    """
-    modules = UserModules([Path.cwd()])
-    with modules.active():
-        if subject == "main":
-            return _section("main", [], documented("main", Main))
-        name = subject if isinstance(subject, str) else _name_of(subject)
-        try:
-            found = Names(modules).resolve(subject) if isinstance(subject, str) else subject
-        except BadName as error:
-            raise RunnerError([error.diagnostic]) from None
-        if inspect.ismodule(found) or not callable(found):
-            raise RunnerError(f"'{name}' is not a class or a function")
-        if not _is_built_by_section(found):
-            made = documented(name, found if inspect.isfunction(found) else type(found))
-            use = f"{name} is ready to use, with no section. {made.summary}"
-            return "".join(f"{line}\n" for line in _wrapped(use, "; "))
-        title = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name.split(".")[-1])
-        return _section(title.lower(), [f"class={name}"], documented(name, found))
-
-
-def reference() -> str:
-    """All built-in parts, as Markdown."""
-    lines = [_PREFACE, "## `[main]`", "", *_table(documented("main", Main).arguments)]
-    for kind, summary, parts, ready in _by_kind(KINDS):
-        lines += [f"## {kind}", "", summary, ""]
-        lines += [f"Ready to use: {', '.join(f'`{name}`' for name in ready)}.", ""] * bool(ready)
-        shared: dict[str, dict[str, Argument]] = {}
-        for part in parts:
-            lines += [f"### `{part.name}`", "", part.text.replace("\n", "\n\n"), ""]
-            lines += _table([each for each in part.arguments if not each.shared_by])
-            for each in part.arguments:
-                if each.shared_by:
-                    shared.setdefault(each.shared_by, {})[each.name] = each
-        for owner, arguments in shared.items():
-            lines += [f"### Options of each `{owner}` in {kind}", ""]
-            lines += _table(list(arguments.values()))
-    return "\n".join(lines)
-
-
-def _by_kind(kinds: list[str]) -> Iterator[tuple[str, str, list[Documented], list[str]]]:
+def _by_kind(kinds: list[str]) -> Iterator[tuple[str, str, list[PartHelp], list[str]]]:
     names = [name for name in built_in_names() if name not in _NOT_PARTS.split()]
     for kind in kinds:
         module = import_module(f"runner.{kind}")
@@ -231,24 +237,24 @@ def _by_kind(kinds: list[str]) -> Iterator[tuple[str, str, list[Documented], lis
         for name in (each for each in names if each.startswith(f"{kind}.")):
             found = getattr(module, name.partition(".")[2])
             if (inspect.isfunction(found) and _is_built_by_section(found)) or _is_concrete(found):
-                parts.append(documented(name, found))
+                parts.append(_help_for(name, found))
             elif callable(found) and not isinstance(found, type) and not get_origin(found):
                 ready.append(name)
         yield kind, (module.__doc__ or "").splitlines()[0], parts, ready
 
 
 def _is_concrete(found: Any) -> bool:
-    """Records of values, protocols and classes that are only there to be subclassed are not."""
+    """Whether this is a class that users build, and not a named tuple, protocol or base class."""
     if not isinstance(found, type) or issubclass(found, tuple) or vars(found).get("_is_protocol"):
         return False
     methods = inspect.getmembers(found, inspect.isfunction)
-    own = (method for _, method in methods if method.__module__.startswith("runner."))
-    return not any(method.__code__.co_names == ("NotImplementedError",) for method in own)
+    # torch's own placeholder, `Module.forward`, also formats a message, so it does not match.
+    return not any(method.__code__.co_names == ("NotImplementedError",) for _, method in methods)
 
 
 def _is_built_by_section(found: Any) -> bool:
-    """Our processors that are functions of text are subject where they are used."""
-    if inspect.isfunction(found) and found.__module__.startswith("runner.processors."):
+    """Whether it needs a section. A processor that takes sentences is named directly instead."""
+    if inspect.isfunction(found) and (public_name(found) or "").startswith("processors."):
         return not {"sentence", "sentences"} & inspect.signature(found).parameters.keys()
     return isinstance(found, type) or inspect.isroutine(inspect.unwrap(found))
 
@@ -257,7 +263,7 @@ def _name_of(function: Callable[..., Any]) -> str:
     return written(function) or getattr(function, "__name__", type(function).__name__)
 
 
-def _section(title: str, first: list[str], part: Documented) -> str:
+def _section(title: str, first: list[str], part: PartHelp) -> str:
     lines = [line for text in part.text.splitlines() for line in _wrapped(text, "; ")]
     lines += [f"[{title}]", *first]
     for each in sorted(part.arguments, key=lambda each: not each.required):
@@ -266,14 +272,14 @@ def _section(title: str, first: list[str], part: Documented) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _table(arguments: list[Argument]) -> list[str]:
+def _table(arguments: list[ArgumentHelp]) -> list[str]:
     rows = [[f"`{each.name}`", each.kind, _default(each), each.meaning] for each in arguments]
     lines = ("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
     heading = ["| Argument | Type | Default | Meaning |", "|---|---|---|---|"]
     return [*heading, *lines, ""] if rows else []
 
 
-def _default(argument: Argument) -> str:
+def _default(argument: ArgumentHelp) -> str:
     if argument.required:
         return ""
     return f"`{argument.example}`" if argument.example else "optional"
