@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup example test lint reference
+.PHONY: setup example test test-all lint reference
 
 setup: $(READY)
 
@@ -20,10 +20,12 @@ example: $(READY)
 	@printf '%s\n' blorping quixotry snorkelesque transformeress > runs/g2p/new-words.txt
 	@$(BIN)/runner run runs/g2p < runs/g2p/new-words.txt | paste runs/g2p/new-words.txt -
 
-# Tests start many processes, and each would compile the package where Python writes no bytecode.
-test: $(READY)
+# `test` leaves out the few tests that are marked as slow. The package is compiled first, because
+# each process that a test starts would otherwise do so where Python writes no bytecode.
+test: SELECTION := -m 'not slow'
+test test-all: $(READY)
 	$(BIN)/python -m compileall -q runner
-	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal $(SELECTION)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+"""The commands and the code of docs/tutorial.md, on a little made-up data."""
+
 import json
 import re
 import shlex
@@ -8,12 +10,15 @@ import time
 from pathlib import Path
 
 import httpx
+import pytest
 
 from benchmarks.slivers import EXAMPLES, lay_out
 from runner import Experiment
 from runner.cli import main
+from runner.cli._parser import parse
 
 TUTORIAL = (Path(__file__).parent.parent / "docs/tutorial.md").read_text(encoding="utf-8")
+COMMANDS = list(map(shlex.split, re.findall(r"```sh\n(.*)\n```", TUTORIAL.replace("\\\n", ""))))
 SWEEP = Path("runs/g2p-sweep")
 
 
@@ -27,13 +32,18 @@ def finished():
     return [each["name"] for each in trials if each["state"] == "finished"]
 
 
+def test_its_commands_are_understood():
+    names = [parse(words[1:]).command for words in COMMANDS if words[0] == "runner"]
+    assert names == ["sweep", "sweep", "compare", "compare", "serve", "export"]
+
+
+@pytest.mark.slow
 def test_its_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("examples").mkdir()
     lay_out("g2p.ini", tmp_path / "examples")
     shutil.copy(EXAMPLES[0].with_name("g2p.ini"), "examples")
-    commands = map(shlex.split, re.findall(r"```sh\n(.*)\n```", TUTORIAL.replace("\\\n", "")))
-    sweep, resume, compare_all, compare_two, serve, curl, export = commands
+    sweep, resume, compare_all, compare_two, serve, curl, export = COMMANDS
 
     with start(sweep) as process:
         while len(finished()) < 2 and process.poll() is None:

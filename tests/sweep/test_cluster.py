@@ -58,6 +58,7 @@ def slurm(project, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_a_job_that_gets_sigterm_goes_on_in_another_and_leaves_no_secret(project):
     """One test has both, since each job imports torch twice."""
     project.write("own.py", [PREEMPTING])

@@ -91,6 +91,7 @@ def test_a_resumed_run_with_augmentation_equals_an_unbroken_one(augmented):
     assert distance(augmented.weights(), augmented.weights("whole")) == 0
 
 
+@pytest.mark.slow
 def test_two_workers_get_the_augmentation_of_one(augmented):
     subprocess.run([*ALONE, "-m", "runner", "train", "exp.ini"], timeout=200, check=True)
     augmented.experiment("max_steps=7").train(resume=True)

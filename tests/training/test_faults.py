@@ -21,6 +21,7 @@ from tests.support import distance
 FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
+@pytest.mark.slow
 def test_a_few_kills():
     command = [sys.executable, "-m", "benchmarks.faults", "--kills", "12", "--seed", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

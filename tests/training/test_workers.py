@@ -62,6 +62,7 @@ def test_when_a_worker_dies_the_job_ends_and_resumes_with_fewer(project):
     assert_matches_one_worker(project, *changes)
 
 
+@pytest.mark.slow
 def test_two_nodes_stop_early_together(project):
     project.append(SECTIONS)
     with socket.create_server(("127.0.0.1", 0)) as free:
