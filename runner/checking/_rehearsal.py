@@ -8,13 +8,11 @@ from itertools import islice
 from runner.assembly import Assembly
 from runner.checking._settings import idle_problems
 from runner.dataset import Dataset
-from runner.decoders import AutoregressiveDecoder
 from runner.errors import Problem, RunnerError, Setting, SettingError, warning
 from runner.evaluators import is_pure
 from runner.graph import parts_of
 from runner.run_folder.weights import Weights, summarised
 from runner.running.dataset_run import DatasetRun, Outputs, can_evaluate, metrics_of, output_series
-from runner.search import step_limit
 from runner.training.checkpoint import require_storable, stateful_objects
 from runner.training.examples import preview
 from runner.training.plan import TrainingPlan, dataset_of
@@ -22,7 +20,6 @@ from runner.training.step import explain_not_finite, new_recorder
 from runner.training.updater import NotFinite
 from runner.workers import Workers
 
-_REHEARSED_STEPS = 6
 _REHEARSED_RATES = 20_000
 
 
@@ -91,11 +88,7 @@ def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
     with assembly.blaming(dataset, f"reading '{dataset.name}'"):
         examples = dataset_run.corpus.rehearsal_examples()
         few = dataset.subset(examples)
-    # An untrained model seldom stops. Ours have no position limit, but a user's decoder might.
-    decoders = (part for part in assembly.graph.parts if isinstance(part, AutoregressiveDecoder))
-    all_ours = all(type(part).__module__.startswith("runner.") for part in decoders)
-    with step_limit(_REHEARSED_STEPS if all_ours else None):
-        results = dataset_run.run_on(examples)
+    results = dataset_run.rehearse(examples)
     outputs = output_series(assembly, few, results)
     metrics = metrics_of(assembly, few, results, outputs)
     _read_references(assembly, dataset, outputs)

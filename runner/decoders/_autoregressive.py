@@ -11,7 +11,7 @@ from runner.decoders._base import TextDecoder, Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Tokens
-from runner.graph import BATCH, Fetch, Loss, Part, fields_of
+from runner.graph import Fetch, Given, Loss, Part, PassOptions, fields_of
 from runner.nn import Packing, dense, embedding_table, linear, projected_cross_entropy
 from runner.search import (
     Decoding,
@@ -19,18 +19,22 @@ from runner.search import (
     beam_search,
     ensemble,
     greedy_tokens,
+    select_rows,
     token_log_probs,
 )
-from runner.vocabulary import PAD, START, UNKNOWN, Vocabulary
+from runner.vocabulary import Vocabulary
+
+_SHORT_REHEARSAL_STEPS = 6
 
 
 class AutoregressiveDecoder(TextDecoder):
     """The base of decoders that write one token after another.
 
-    It has their embeddings, output layer, losses and searches.
-    A subclass passes its inputs as edges, calls `build_output`, and writes `start` and `step`.
-    The value of the part itself is a `Decoding`, ready for any search. The fetches `train_trace`
-    and `runtime_trace` give its `Trace` through the reference and through its greedy output.
+    It provides the embeddings, the output layer, the losses and the searches. A subclass passes
+    its inputs as edges, calls `build_output`, and implements `start` and `step`.
+
+    The part's own value is a `Decoding`, which any search can use. The fetch `train_trace` gives
+    the `Trace` of reading the reference, and `runtime_trace` that of reading the greedy output.
 
     Args:
         vocabulary: The tokens that it writes.
@@ -46,6 +50,15 @@ class AutoregressiveDecoder(TextDecoder):
     """
 
     kind_description = "a decoder that writes one token after another"
+    short_rehearsal = False
+
+    def __init_subclass__(cls, short_rehearsal: bool = False, **options: Any) -> None:
+        """A class says `short_rehearsal=True` if a check need only try a search's first steps.
+
+        This is not inherited, since a subclass may add something that fails at a late position.
+        """
+        super().__init_subclass__(**options)
+        cls.short_rehearsal = short_rehearsal
 
     def __init__(
         self,
@@ -60,11 +73,11 @@ class AutoregressiveDecoder(TextDecoder):
         scale_embeddings: bool = False,
         **edges: Any,
     ) -> None:
-        super().__init__(batch=BATCH, **edges)
+        super().__init__(batch=Given.BATCH, pass_options=Given.OPTIONS, **edges)
         self.vocabulary, self.data_id, self.max_output_len = vocabulary, data_id, max_output_len
         self.embeddings_source, self.tie_embeddings = embeddings_source, tie_embeddings
         self.label_smoothing = label_smoothing or 0.0
-        self._banned = (PAD, START, UNKNOWN) if suppress_unk or vocabulary.closed else (PAD, START)
+        self.suppressed = (vocabulary.special.unknown,) if suppress_unk or vocabulary.closed else ()
         if embeddings_source is not None:
             self.embedding_size = embeddings_source.size
             embeddings_source.require_tables([vocabulary], [self.embedding_size])
@@ -108,16 +121,23 @@ class AutoregressiveDecoder(TextDecoder):
             )
 
     def start(self, batch_size: int, **inputs: Any) -> tuple[Any, Any]:
-        """From the edges' values, the memory and the first state: trees of batch-first tensors."""
+        """Make the memory and the first state of a `Decoding` from the values of the edges."""
         raise NotImplementedError
 
     def step(self, memory: Any, state: Any, tokens: Tensor) -> tuple[Tensor, Any]:
         """Read tokens [rows, time]; give hidden states [rows, time, size] and the next state."""
         raise NotImplementedError
 
+    def select_state(self, state: Any, rows: Tensor) -> Any:
+        """A new state made of these rows, which may repeat. The given state must stay as it is.
+
+        Override this if the state is more than nested batch-first tensors.
+        """
+        return select_rows(state, rows)
+
     def trace(self, decoding: Decoding, tokens: Tensor) -> Trace:
         """The pass that predicts `tokens`. A subclass overrides this to expose values."""
-        return Trace(tokens, decoding.force(tokens))
+        return Trace(tokens, decoding.special.pad, decoding.force(tokens))
 
     @property
     def table(self) -> nn.Embedding:
@@ -130,10 +150,20 @@ class AutoregressiveDecoder(TextDecoder):
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, *self._output_layer())
 
-    def forward(self, batch: Batch, **inputs: Any) -> Decoding:
+    def forward(self, batch: Batch, pass_options: PassOptions, **inputs: Any) -> Decoding:
         memory, state = self.start(len(batch), **inputs)
-        empty = self._without_input(batch)
-        return Decoding(self, memory, state, empty, self._banned, self.allows_empty)
+        stops_early = pass_options.rehearsal and self.short_rehearsal
+        return Decoding(
+            self,
+            memory,
+            state,
+            empty=self._without_input(batch),
+            special=self.vocabulary.special,
+            suppressed=self.suppressed,
+            allows_empty=self.allows_empty,
+            step_limit=_SHORT_REHEARSAL_STEPS if stops_early else None,
+            inference_mode=pass_options.training_is_over,
+        )
 
     def cross_entropy(
         self, hidden: Tensor, targets: Tensor, scales: Tensor, label_smoothing: float = 0.0
@@ -158,7 +188,7 @@ class AutoregressiveDecoder(TextDecoder):
         return torch.from_numpy(empty).to(self.table.weight.device, non_blocking=True)
 
     def _loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
-        mask = targets != PAD
+        mask = targets != self.pad_id
         return Loss(self.cross_entropy(hidden, targets, mask, smoothing), mask.sum())
 
     def _cost(self, trace: Trace) -> Loss:
@@ -170,13 +200,15 @@ class AutoregressiveDecoder(TextDecoder):
     def _runtime_loss(self, decoding: Decoding, targets: Tensor, decoded: Tensor) -> Loss:
         time = min(targets.shape[1], decoded.shape[1])
         targets, decoded = targets[:, :time], decoded[:, :time]
-        return self._loss(decoding.force(decoded), targets.masked_fill(decoded == PAD, PAD))
+        return self._loss(
+            decoding.force(decoded), targets.masked_fill(decoded == self.pad_id, self.pad_id)
+        )
 
     def _greedy(self, decodings: list[Decoding]) -> Tensor:
         return greedy_tokens(ensemble(decodings), self.max_output_len)
 
     def _xents(self, decodings: list[Decoding], targets: list[Tensor]) -> tuple[Tensor, Tensor]:
-        return -token_log_probs(ensemble(decodings), targets[0]), targets[0] != PAD
+        return -token_log_probs(ensemble(decodings), targets[0]), targets[0] != self.pad_id
 
 
 class BeamSearchDecoder(Part):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from runner.errors import Setting, SettingError, did_you_mean
 from runner.graph import Fetch, Part
-from runner.vocabulary import PAD, Vocabulary
+from runner.vocabulary import Vocabulary
 
 
 class BaseDecoder(Part):
@@ -31,7 +32,7 @@ class TextDecoder(BaseDecoder):
 
     Attributes:
         vocabulary: The tokens.
-        decoded: Gives the ids [batch, time] of the output, padded with PAD.
+        decoded: Gives the ids [batch, time] of the output, with padding.
         train_loss: Gives the `Loss` of the reference, without smoothing.
         runtime_loss: The same when the decoder reads its own output; may be `train_loss`.
         xents: Gives the cross-entropy [batch, time] of each reference token, and their mask.
@@ -47,26 +48,33 @@ class TextDecoder(BaseDecoder):
     xents: Fetch | None = None
     allows_empty: bool = True
 
+    @cached_property
+    def pad_id(self) -> int:
+        """The id that pads targets and outputs."""
+        return self.vocabulary.special.pad
+
 
 @dataclass(frozen=True)
 class Trace:
     """One pass of an autoregressive decoder.
 
     Attributes:
-        tokens: [batch, time], padded with PAD.
+        tokens: [batch, time], the tokens that it predicts.
+        pad_id: The id that pads them.
         hidden: [batch, time, size], what the output layer reads to predict each token.
         exposed: Named values [batch, time, ...].
         positions: For a value whose last axis is an encoder's positions, their mask.
     """
 
     tokens: Tensor
+    pad_id: int
     hidden: Tensor
     exposed: Mapping[str, Tensor] = field(default_factory=dict)
     positions: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def mask(self) -> Tensor:
-        return self.tokens != PAD
+        return self.tokens != self.pad_id
 
 
 class Exposed(NamedTuple):

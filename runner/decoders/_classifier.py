@@ -15,18 +15,7 @@ from runner.feeding import ExampleError, Tokens, text_tokens
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
 from runner.nn import Activation, Perceptron, dense
 from runner.readers import excerpt
-from runner.vocabulary import (
-    END,
-    IGNORED,
-    PAD,
-    SPECIAL_TOKENS,
-    START,
-    UNKNOWN,
-    FirstTokenLabels,
-    Labels,
-    Vocabulary,
-    whole_label,
-)
+from runner.vocabulary import IGNORED, FirstTokenLabels, Labels, SpecialIds, Vocabulary, whole_label
 
 # Finite, so that it can be written and read as a number.
 IMPOSSIBLE = -1e9
@@ -34,10 +23,10 @@ IMPOSSIBLE = -1e9
 
 @dataclass(frozen=True)
 class Label(Tokens):
-    """Each whole example as one id [batch], or PAD if it is to be ignored.
+    """A field that reads each whole example as one label id, or as padding if it is ignored.
 
-    Training never hides a label as `<unk>`. Where a saved run knows a class only by its first
-    token, the example has a PAD after it until it is collated, so that a check can warn.
+    Training never replaces a label with `<unk>`. Some saved runs know a class only by its first
+    token. Such a label is encoded with padding after it, so that a check can find it and warn.
     """
 
     closed: bool = True
@@ -47,16 +36,16 @@ class Label(Tokens):
         return [np.array(self._ids(label, index)) for index, label in enumerate(labels)]
 
     def _ids(self, label: str, index: int) -> list[int]:
-        vocabulary, words = self.vocabulary, label.split()
+        vocabulary, special, words = self.vocabulary, self.vocabulary.special, label.split()
         if not label:
             raise ExampleError("there is no label", index, hint=f"write {IGNORED} to ignore it")
-        if label in SPECIAL_TOKENS[:UNKNOWN]:
+        if label in [vocabulary.words[id_] for id_ in (special.pad, special.start, special.end)]:
             raise ExampleError(f"'{label}' is reserved, and cannot be a label", index)
         if label == IGNORED:
-            return [PAD]
+            return [special.pad]
         if label not in vocabulary and len(words) > 1:
             if isinstance(vocabulary, FirstTokenLabels):
-                return [*vocabulary.encode(words[:1]), PAD]
+                return [*vocabulary.encode(words[:1]), special.pad]
             if not vocabulary.closed and words[0] in vocabulary:
                 raise ExampleError(
                     f"the label is {excerpt(label)}, which the vocabulary has split at its spaces",
@@ -74,7 +63,7 @@ class Label(Tokens):
 
 @dataclass(frozen=True)
 class Tags(Tokens):
-    """Labels laid over the positions of an input, with PAD wherever nothing is to be learnt.
+    """A field with a label for each position of an input, and padding where nothing is learnt.
 
     Attributes:
         text: The input, if it is plain text. The labels make room for its start and end symbols,
@@ -90,7 +79,8 @@ class Tags(Tokens):
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         if self.closed:
             tags = (text_tokens(each, index) for index, each in enumerate(examples))
-            examples = [["<pad>" if tag == IGNORED else tag for tag in each] for each in tags]
+            pad = self.vocabulary.words[self.vocabulary.special.pad]
+            examples = [[pad if tag == IGNORED else tag for tag in each] for each in tags]
         rows = Tokens(self.series, self.vocabulary).encode(examples)
         for index, row in enumerate(rows):
             if len(row) % self.per_token:
@@ -117,21 +107,22 @@ class Tags(Tokens):
         if not self.is_cut(row):
             return row
         kept = row[: self._end]
-        # Labels stay as long as an input whose length is known, so that a check can compare them.
-        follows_input = self.text is not None or self.input_limit is not None
-        return np.pad(kept, (0, len(row) - len(kept))) if follows_input else kept
+        if self.text is None and self.input_limit is None:
+            return kept
+        # Keep the labels as long as their input, so that a check can compare the two lengths.
+        return np.pad(kept, (0, len(row) - len(kept)), constant_values=self.vocabulary.special.pad)
 
     def _lay_out(self, row: np.ndarray) -> np.ndarray:
-        text = self.text
-        row = np.concatenate([row, self._symbol(END, self.add_end, bool(text and text.add_end))])
-        row = row[: self.input_limit and self.input_limit * self.per_token]
-        return np.concatenate(
-            [self._symbol(START, self.add_start, bool(text and text.add_start)), row]
-        )
+        """Add a label for the input's start and end symbols, and cut where the input is cut."""
+        text, special = self.text, self.vocabulary.special
+        start = self._symbol(special.start, self.add_start, bool(text and text.add_start))
+        end = self._symbol(special.end, self.add_end, bool(text and text.add_end))
+        row = np.concatenate([row, end])[: self.input_limit and self.input_limit * self.per_token]
+        return np.concatenate([start, row])
 
     def _symbol(self, symbol: int, learnt: bool, in_input: bool) -> np.ndarray:
         count = self.per_token if learnt or in_input else 0
-        return np.full(count, symbol if learnt else PAD, np.int64)
+        return np.full(count, symbol if learnt else self.vocabulary.special.pad, np.int64)
 
 
 def require_whole_labels(vocabulary: Vocabulary, argument: str = "vocabulary") -> None:
@@ -143,10 +134,15 @@ def require_whole_labels(vocabulary: Vocabulary, argument: str = "vocabulary") -
         )
 
 
-def without_symbols(logits: Tensor) -> Tensor:
+def is_symbol(ids: Tensor, special: SpecialIds) -> Tensor:
+    """Which of the ids are `<pad>`, `<s>` or `</s>`."""
+    return (ids == special.pad) | (ids == special.start) | (ids == special.end)
+
+
+def without_symbols(logits: Tensor, special: SpecialIds) -> Tensor:
     """Logits [..., vocabulary] that give `<pad>`, `<s>` and `</s>` no chance."""
-    symbols = torch.arange(logits.shape[-1], device=logits.device) < UNKNOWN
-    return logits.masked_fill(symbols, IMPOSSIBLE)
+    ids = torch.arange(logits.shape[-1], device=logits.device)
+    return logits.masked_fill(is_symbol(ids, special), IMPOSSIBLE)
 
 
 def only_labels(logits: Tensor, field: Tokens) -> Tensor:
@@ -155,7 +151,9 @@ def only_labels(logits: Tensor, field: Tokens) -> Tensor:
     Losses use the logits as they were, so that an unknown label in a reference has a finite cost.
     """
     vocabulary, ids = field.vocabulary, torch.arange(logits.shape[-1], device=logits.device)
-    banned = ids <= UNKNOWN if vocabulary.closed else ids < UNKNOWN
+    banned = is_symbol(ids, vocabulary.special)
+    if vocabulary.closed:
+        banned = banned | (ids == vocabulary.special.unknown)
     if field.closed and IGNORED in vocabulary:
         banned = banned | (ids == vocabulary.encode([IGNORED])[0])
     return logits.masked_fill(banned, IMPOSSIBLE)
@@ -216,11 +214,13 @@ class Classifier(TextDecoder):
 
     def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
         vectors = torch.cat([vector_of(each) for each in encoded], dim=1)
-        return without_symbols(self.output(self.hidden(vectors)).float())
+        return without_symbols(self.output(self.hidden(vectors)).float(), self.vocabulary.special)
 
     def _cost(self, logits: Tensor, targets: Tensor) -> Loss:
-        total = nn.functional.cross_entropy(logits, targets, ignore_index=PAD, reduction="sum")
-        return Loss(total, (targets != PAD).sum())
+        total = nn.functional.cross_entropy(
+            logits, targets, ignore_index=self.pad_id, reduction="sum"
+        )
+        return Loss(total, (targets != self.pad_id).sum())
 
     def _possible(self, logits: Tensor) -> Tensor:
         return only_labels(logits, self.targets)

@@ -6,12 +6,18 @@ from torch import Tensor, nn
 
 from runner.arguments import PositiveInt
 from runner.decoders._base import TextDecoder
-from runner.decoders._classifier import IMPOSSIBLE, ensemble_logits, only_labels, without_symbols
+from runner.decoders._classifier import (
+    IMPOSSIBLE,
+    ensemble_logits,
+    is_symbol,
+    only_labels,
+    without_symbols,
+)
 from runner.errors import Setting
 from runner.feeding import Tokens
 from runner.graph import Fetch, Loss, SequencePart, States
 from runner.nn import dense, lengths_of, shift_right
-from runner.vocabulary import PAD, UNKNOWN, Vocabulary
+from runner.vocabulary import Vocabulary
 
 
 def prefix_beam_search(
@@ -23,7 +29,8 @@ def prefix_beam_search(
     in_blank, in_token = np.zeros(1), np.full(1, -np.inf)
     for frame in log_probs:
         count = len(prefixes)
-        last = np.array([prefix[-1] if prefix else PAD for prefix in prefixes])
+        # The empty prefix has no path that ends in a token, so any id serves as its last.
+        last = np.array([prefix[-1] if prefix else 0 for prefix in prefixes])
         total = np.logaddexp(in_blank, in_token)
         grown = total[:, None] + frame[:-1]
         repeated = np.full(count, -np.inf)
@@ -100,14 +107,15 @@ class CTCDecoder(TextDecoder):
         self.decoded = Fetch.across_models(self._decoded, frames=self.frames)
 
     def forward(self, sequence: States) -> States:
-        log_probs = without_symbols(self.output(sequence.values).float()).log_softmax(dim=2)
+        logits = without_symbols(self.output(sequence.values).float(), self.vocabulary.special)
+        log_probs = logits.log_softmax(dim=2)
         return States(log_probs * sequence.mask[..., None], sequence.mask)
 
     def _cost(self, frames: States, targets: Tensor) -> Loss:
-        targets = _left_aligned(targets, targets >= UNKNOWN)
+        targets = self._left_aligned(targets, ~is_symbol(targets, self.vocabulary.special))
         if self.merge_repeated_targets:
-            targets = _left_aligned(targets, targets != shift_right(targets, PAD))
-        lengths = lengths_of(frames.mask), lengths_of(targets != PAD)
+            targets = self._left_aligned(targets, targets != shift_right(targets, self.pad_id))
+        lengths = lengths_of(frames.mask), lengths_of(targets != self.pad_id)
         if self.merge_repeated_outputs:
             by_time = frames.values.transpose(0, 1)
             total = nn.functional.ctc_loss(
@@ -123,24 +131,26 @@ class CTCDecoder(TextDecoder):
         if self.beam_width == 1:
             best = log_probs.argmax(dim=2)
             kept = mask & (best != self.blank)
-            return _left_aligned(best, kept & (best != shift_right(best, PAD)) if merge else kept)
+            if merge:
+                kept &= best != shift_right(best, self.pad_id)
+            return self._left_aligned(best, kept)
         examples = zip(log_probs.numpy(force=True), mask.numpy(force=True), strict=True)
         found = (
             prefix_beam_search(rows[real], self.beam_width, merge, self.allows_empty)
             for rows, real in examples
         )
-        padded = [[*ids, *[PAD] * (mask.shape[1] - len(ids))] for ids in found]
+        padded = [[*ids, *[self.pad_id] * (mask.shape[1] - len(ids))] for ids in found]
         return torch.tensor(padded, device=mask.device)
+
+    def _left_aligned(self, ids: Tensor, kept: Tensor) -> Tensor:
+        """Move the kept ids to the front of each row, and pad the rest."""
+        order = kept.byte().argsort(dim=1, descending=True, stable=True)
+        return ids.masked_fill(~kept, self.pad_id).gather(1, order)
 
 
 def _ensemble(frames: list[States]) -> States:
     mask = frames[0].mask
     return States(ensemble_logits([each.values for each in frames]) * mask[..., None], mask)
-
-
-def _left_aligned(ids: Tensor, kept: Tensor) -> Tensor:
-    order = kept.byte().argsort(dim=1, descending=True, stable=True)
-    return ids.masked_fill(~kept, PAD).gather(1, order)
 
 
 def _unmerged_loss(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:

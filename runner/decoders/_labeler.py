@@ -20,7 +20,7 @@ from runner.errors import Setting, SettingError
 from runner.feeding import Field, Tokens
 from runner.graph import Fetch, Loss, Part, SequencePart, States, fields_of
 from runner.nn import Activation, Packing, Perceptron, dense, lengths_of, projected_cross_entropy
-from runner.vocabulary import PAD, UNKNOWN, Vocabulary
+from runner.vocabulary import Vocabulary
 
 
 class _Labeler(TextDecoder):
@@ -76,34 +76,35 @@ class _Labeler(TextDecoder):
         return nn.functional.linear(states.values, *self._output_layer()).float()
 
     def _cost(self, states: States, targets: Tensor, cut: tuple[Tensor, ...] | None) -> Loss:
-        targets = _laid_over(states, targets)
+        targets = _laid_over(states, targets, self.pad_id)
         if cut is not None:
             unread = self._padded_input.unread(cut).repeat_interleave(self.targets.per_token, 1)
-            targets = targets.masked_fill(unread, PAD)
-        mask = targets != PAD
+            targets = targets.masked_fill(unread, self.pad_id)
+        mask = targets != self.pad_id
         rows, targets, scales = map(Packing(mask).pack, (states.values, targets, mask))
         total = projected_cross_entropy(rows, *self._output_layer(), targets, scales)
         return Loss(total, mask.sum())
 
     def _xents(self, states: States, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        targets = _laid_over(states, targets)
+        targets = _laid_over(states, targets, self.pad_id)
         xents = nn.functional.cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="none"
+            logits.flatten(0, 1), targets.flatten(), ignore_index=self.pad_id, reduction="none"
         )
-        return xents.view_as(targets), targets != PAD
+        return xents.view_as(targets), targets != self.pad_id
 
     def _decoded(self, states: States, logits: Tensor, tokens: Tensor | None) -> Tensor:
         labels = only_labels(logits, self.targets).argmax(dim=2)
         text, per_token = self.targets.text, self.targets.per_token
         if text is None or tokens is None:
-            return labels.masked_fill(~states.mask, PAD)
+            return labels.masked_fill(~states.mask, self.pad_id)
         labels = labels[:, text.add_start * per_token :]
         # Tokens that were cut off get a placeholder. Inference then tags the example in pieces.
         width = tokens.shape[1] * per_token
-        labels = nn.functional.pad(labels, (0, width), value=UNKNOWN)[:, :width]
-        lengths = lengths_of(tokens != PAD) * per_token
+        unknown = self.vocabulary.special.unknown
+        labels = nn.functional.pad(labels, (0, width), value=unknown)[:, :width]
+        lengths = lengths_of(tokens != text.vocabulary.special.pad) * per_token
         return labels.masked_fill(
-            torch.arange(width, device=labels.device) >= lengths[:, None], PAD
+            torch.arange(width, device=labels.device) >= lengths[:, None], self.pad_id
         )
 
 
@@ -253,12 +254,12 @@ def _main_input(part: Part) -> Part | None:
     return first if isinstance(first, Part) else None
 
 
-def _laid_over(states: States, targets: Tensor) -> Tensor:
+def _laid_over(states: States, targets: Tensor, pad: int) -> Tensor:
     """The targets, as wide as the states. Only padding may differ."""
     time = states.mask.shape[1]
     if targets.shape[1] != time:
         positions = int(lengths_of(states.mask).max())
-        if targets.shape[1] < positions or bool((targets[:, time:] != PAD).any()):
+        if targets.shape[1] < positions or bool((targets[:, time:] != pad).any()):
             raise ValueError(f"it has {targets.shape[1]} labels for {positions} states")
-        targets = nn.functional.pad(targets, (0, time), value=PAD)[:, :time]
-    return targets.masked_fill(~states.mask, PAD)
+        targets = nn.functional.pad(targets, (0, time), value=pad)[:, :time]
+    return targets.masked_fill(~states.mask, pad)

@@ -31,7 +31,7 @@ from runner.nn import (
     shift_right,
 )
 from runner.search import Decoding
-from runner.vocabulary import END, PAD, START, Vocabulary
+from runner.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ class _Chunk(NamedTuple):
     attended: list[Attended]
 
 
-class Decoder(AutoregressiveDecoder):
+class Decoder(AutoregressiveDecoder, short_rehearsal=True):
     """A GRU or LSTM that reads the previous token, and then queries its attentions.
 
     It exposes each attention's weights under the attention's name, and all that a step returns.
@@ -316,8 +316,7 @@ class Decoder(AutoregressiveDecoder):
         return hidden, state
 
     def trace(self, decoding: Decoding, tokens: Tensor) -> Trace:
-        inputs = shift_right(tokens.masked_fill(tokens == END, PAD), START)
-        hidden, _, chunks = self._read(decoding.memory, decoding.state, inputs)
+        hidden, _, chunks = self._read(decoding.memory, decoding.state, decoding.inputs_for(tokens))
         exposed = {name: partial(_stepped, chunks, name) for name in chunks[0].stepped}
         names, positions = self.weight_names(), {}
         for attention, path in _nested(self.attentions):
@@ -327,7 +326,7 @@ class Decoder(AutoregressiveDecoder):
                 memory = memory[index]
             if (mask := attention.positions(memory)) is not None:
                 positions[names[attention]] = mask
-        return Trace(tokens, hidden, LazyTensors(exposed), positions)
+        return Trace(tokens, self.pad_id, hidden, LazyTensors(exposed), positions)
 
     def weight_names(self) -> dict[BaseAttention, str]:
         """Each attention, combined ones too, with the name under which its weights are exposed."""

@@ -30,7 +30,7 @@ from runner.nn import (
     compute_dtype,
     sinusoids,
 )
-from runner.vocabulary import PAD, Vocabulary
+from runner.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ class _State(NamedTuple):
     caches: list[Remembered | None]
 
 
-class TransformerDecoder(AutoregressiveDecoder):
+class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
     """Pre-norm Transformer layers, as wide as the embeddings, with a cache of keys and values.
 
     Args:
@@ -220,7 +220,7 @@ class TransformerDecoder(AutoregressiveDecoder):
     ) -> tuple[Tensor, _State]:
         time = tokens.shape[1]
         values = self.embed(tokens) + sinusoids(state.position, time, self.size, tokens.device)
-        packing = Packing(tokens != PAD, full=time == 1)
+        packing = Packing(tokens != self.pad_id, full=time == 1)
         rows = self.dropout(packing.pack(values.to(compute_dtype(values))))
         caches: list[Remembered | None] = []
         for layer, sources, cache in zip(self.layers, memory, state.caches, strict=True):

@@ -11,15 +11,16 @@ from runner.graph._graph import (
     readers_of,
 )
 from runner.graph._part import (
-    BATCH,
     Encoded,
     Exposing,
     Fetch,
+    Given,
     Grid,
     Initializer,
     Loss,
     Node,
     Part,
+    PassOptions,
     SequencePart,
     SpatialPart,
     States,

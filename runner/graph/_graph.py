@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from runner.compat.names import OLD_PARAMETERS
 from runner.errors import Problem, Setting, SettingError, did_you_mean
 from runner.feeding import Batch, Field
-from runner.graph._part import BATCH, Fetch, Loss, Node, Part
+from runner.graph._part import Fetch, Given, Loss, Node, Part, PassOptions
 from runner.monitoring import begin_pass, debug, debug_enabled
 from runner.nn import map_tensors
 
@@ -219,6 +219,7 @@ class Graph(nn.Module):
         fetches: Sequence[Node],
         replicas: Sequence["Graph"] = (),
         observer: Observer | None = None,
+        options: PassOptions | None = None,
     ) -> list[Any]:
         """The value of each fetch. Whatever they share is computed once.
 
@@ -228,6 +229,7 @@ class Graph(nn.Module):
             replicas: The other models of an ensemble. A loss is then the mean of all models',
                 and any other value that is not fetched across models is the first model's.
             observer: Is called with each part and each value, in the order of computing.
+            options: What parts with the edge `Given.OPTIONS` get.
         """
         begin_pass(self.training)
         key = tuple(fetches)
@@ -237,9 +239,12 @@ class Graph(nn.Module):
             order = self._orders[key] = in_order(key)
         models = [{}, *(dict(zip(self.parts, each.parts, strict=True)) for each in replicas)]
         values: list[dict[Node, Any]] = [{} for _ in models]
+        given = {Given.BATCH: batch, Given.OPTIONS: options or PassOptions()}
         for node in order:
-            if node is BATCH or isinstance(node, Field):
-                results = [batch if node is BATCH else batch[node]] * len(models)
+            if isinstance(node, Given):
+                results = [given[node]] * len(models)
+            elif isinstance(node, Field):
+                results = [batch[node]] * len(models)
             else:
                 results = _compute(node, models, values)
                 if isinstance(node, Part) and debug_enabled("shapes"):

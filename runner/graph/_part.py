@@ -6,7 +6,7 @@ from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Final, NamedTuple, TypeAlias, TypeVar, Union
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, Union
 
 from torch import Tensor, nn
 
@@ -71,14 +71,27 @@ class Exposing(Encoded):
     exposed: Mapping[str, Tensor]
 
 
-class _WholeBatch(enum.Enum):
+@dataclass(frozen=True)
+class PassOptions:
+    """What the caller of a graph knows about one pass.
+
+    Attributes:
+        rehearsal: The pass only tries the model out, so a search may stop early.
+        training_is_over: No tensor that the pass makes or caches will meet a backward pass.
+    """
+
+    rehearsal: bool = False
+    training_is_over: bool = False
+
+
+class Given(enum.Enum):
+    """Edges whose values come from the caller of the graph: the `Batch` and the `PassOptions`."""
+
     BATCH = enum.auto()
+    OPTIONS = enum.auto()
 
 
-# As an edge, it gives the `Batch` itself.
-BATCH: Final = _WholeBatch.BATCH
-
-Node: TypeAlias = Union["Part", "Fetch", Field, _WholeBatch]
+Node: TypeAlias = Union["Part", "Fetch", Field, Given]
 Edge: TypeAlias = Node | Sequence[Node] | None
 
 

@@ -14,7 +14,6 @@ from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Grid, Part, States
 from runner.runners._base import Runner
 from runner.search import Decoding
-from runner.vocabulary import PAD
 
 _PASSES = ("train", "runtime")
 _OF_A_PASS = ("logits", "logprobs", "output_states", "mask")
@@ -47,7 +46,7 @@ class Padded(NamedTuple):
 def attribute_of(part: Part, name: str, setting: Setting) -> Fetch:
     """A fetch of `Padded`. A name that the part turns out to lack is blamed on `setting`."""
     if isinstance(part, TextDecoder) and name == "decoded":
-        return Fetch(lambda ids: Padded(ids, (ids != PAD,)), ids=part.decoded)
+        return Fetch(lambda ids: Padded(ids, (ids != part.pad_id,)), ids=part.decoded)
     if not isinstance(part, AutoregressiveDecoder):
         others = ["decoded"] if isinstance(part, TextDecoder) else []
         return Fetch(partial(_of_value, name, setting, others), value=part)

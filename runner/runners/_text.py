@@ -13,11 +13,13 @@ from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Loss
 from runner.runners._base import Postprocess, Runner
 from runner.search import Decoding, Hypotheses, ensemble, sample, token_log_probs
-from runner.vocabulary import PAD, Vocabulary
+from runner.vocabulary import Vocabulary
 
 
 def decode(vocabulary: Vocabulary, ids: Tensor) -> list[list[str]]:
-    return [vocabulary.decode([id_ for id_ in row if id_ != PAD]) for row in ids.tolist()]
+    """The tokens of each row of padded ids [batch, time]."""
+    pad = vocabulary.special.pad
+    return [vocabulary.decode([id_ for id_ in row if id_ != pad]) for row in ids.tolist()]
 
 
 class GreedyRunner(Runner):

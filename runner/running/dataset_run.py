@@ -14,7 +14,7 @@ from runner.dataset import BatchingScheme, Dataset
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, Classifier, SequenceLabeler
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Batch, Corpus, Field, Tokens
-from runner.graph import Node, fields_of
+from runner.graph import Node, PassOptions, fields_of
 from runner.nn import fixed_weights
 from runner.runners import Runner
 from runner.running.limits import (
@@ -25,7 +25,6 @@ from runner.running.limits import (
     tagged_fields,
     unsplittable_problems,
 )
-from runner.search import after_training
 from runner.vocabulary import IGNORED, as_tokens, whole_label
 from runner.workers import Workers
 
@@ -185,10 +184,10 @@ class DatasetRun:
         batches = self.corpus.batches(self._enlarged(scheme) if trained else scheme)
         own = (each for n, each in enumerate(batches) if n % workers.size == workers.rank)
         reading = self.assembly.blaming(self.dataset, f"reading '{self.dataset.name}'")
-        with reading, fixed_weights(int8), after_training(trained):
+        with reading, fixed_weights(int8):
             if problems := self.refusals():
                 raise SettingError.gather(problems)
-            tallies = self._tally(own, progress)
+            tallies = self._tally(own, progress, PassOptions(training_is_over=trained))
         results = self._results(workers.gather(tallies))
         for runner, result in zip(self.runners, results, strict=True):
             cuts = [cut for cut in self.cuts if cut.field in tagged_fields(runner)]
@@ -198,9 +197,10 @@ class DatasetRun:
                     result.outputs[index] = output
         return results
 
-    def run_on(self, indices: Sequence[int]) -> list[RunnerResult]:
+    def rehearse(self, indices: Sequence[int]) -> list[RunnerResult]:
         """Each runner's result for a few examples, which are given in rising order."""
-        return self._results([self._tally([self.corpus.take(indices)], None)])
+        batch = self.corpus.take(indices)
+        return self._results([self._tally([batch], None, PassOptions(rehearsal=True))])
 
     def _tagged_in_pieces(
         self, runner: Runner, indices: list[int], int8: bool, trained: bool
@@ -230,14 +230,14 @@ class DatasetRun:
 
     @torch.no_grad()
     def _tally(
-        self, batches: Iterable[Batch], progress: Callable[[int], None] | None
+        self, batches: Iterable[Batch], progress: Callable[[int], None] | None, options: PassOptions
     ) -> list[_Tally]:
         assembly, done = self.assembly, 0
         tallies = [_Tally() for _ in self.runners]
         for graph in assembly.graph, *assembly.replicas:
             graph.eval()
         for batch in batches:
-            computed = self._compute(batch)
+            computed = self._compute(batch, options)
             values = dict(zip(self._nodes, computed, strict=True))
             for runner, losses, tally in zip(self.runners, self._losses, tallies, strict=True):
                 with assembly.blaming(runner, f"making series '{runner.output_series}'"):
@@ -250,12 +250,15 @@ class DatasetRun:
                 progress(done)
         return tallies
 
-    def _compute(self, batch: Batch) -> list[Any]:
+    def _compute(self, batch: Batch, options: PassOptions) -> list[Any]:
         assembly = self.assembly
         with assembly.hardware.autocast(), assembly.blaming(None, "running the model"):
             try:
                 return assembly.graph(
-                    batch.to(assembly.hardware.device), self._nodes, assembly.replicas
+                    batch.to(assembly.hardware.device),
+                    self._nodes,
+                    assembly.replicas,
+                    options=options,
                 )
             except Exception as error:
                 if not is_out_of_memory(error):

@@ -1,14 +1,7 @@
-"""Greedy search, sampling, beam search and ensembles, over one step protocol."""
+"""Greedy search, sampling, beam search and ensembles, for any model that can take a step."""
 
 from runner.search._beam import beam_search
-from runner.search._decoding import (
-    Decoding,
-    Hypotheses,
-    after_training,
-    ensemble,
-    step_limit,
-    token_log_probs,
-)
+from runner.search._decoding import Decoding, Hypotheses, ensemble, select_rows, token_log_probs
 from runner.search._single import greedy_tokens, sample
 
 # What users may name. The other imports above are for runner's own packages.

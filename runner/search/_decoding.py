@@ -1,59 +1,29 @@
-"""What a search needs to know of a model."""
+"""`Decoding`: all that a search knows of a model. Forced decoding and ensembles use it too."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from runner.nn import map_tensors, shift_right
-from runner.vocabulary import END, PAD, START
-
-_STEP_LIMIT: ContextVar[int | None] = ContextVar("step_limit", default=None)
-_TRAINING_IS_OVER = ContextVar("training_is_over", default=False)
-
-
-@contextmanager
-def step_limit(steps: int | None) -> Iterator[None]:
-    """End every search after this many steps at the latest, as a rehearsal may."""
-    token = _STEP_LIMIT.set(steps)
-    try:
-        yield
-    finally:
-        _STEP_LIMIT.reset(token)
-
-
-def limited(max_steps: int) -> int:
-    return min(max_steps, _STEP_LIMIT.get() or max_steps)
-
-
-@contextmanager
-def after_training(is_over: bool = True) -> Iterator[None]:
-    """Promise that no tensor which a search makes, or a part caches, will meet a backward pass."""
-    token = _TRAINING_IS_OVER.set(is_over)
-    try:
-        yield
-    finally:
-        _TRAINING_IS_OVER.reset(token)
-
-
-def searching() -> AbstractContextManager[Any]:
-    """No gradients. Inference mode saves a fifth of a small step."""
-    return torch.inference_mode() if _TRAINING_IS_OVER.get() else torch.no_grad()
+from runner.nn import shift_right
+from runner.vocabulary import SpecialIds, Vocabulary
 
 
 class Stepper(Protocol):
-    """A model that reads tokens and scores the next ones."""
+    """A model that reads tokens and scores the next ones.
+
+    A search drops and reorders the rows of the state. A stepper whose state is more than nested
+    batch-first tensors does that itself, in a method `select_state(state, rows)`.
+    """
 
     def step(self, memory: Any, state: Any, tokens: Tensor) -> tuple[Any, Any]:
-        """Read tokens [rows, time]; give what `logits` takes, for each position, and the state.
+        """Read tokens [rows, time]. Return the input of `logits` at each position, and the state.
 
-        `memory` and `state` are trees of batch-first tensors. The state may have several
-        consecutive rows for each row of the memory.
+        The state may have several consecutive rows for each row of the memory, as in a beam.
         """
 
     def logits(self, hidden: Any) -> Tensor:
@@ -62,67 +32,134 @@ class Stepper(Protocol):
 
 @dataclass(frozen=True)
 class Decoding:
-    """A stepper at the start of a batch.
+    """A stepper, together with how far it has read in a batch.
 
     Attributes:
         stepper: The model.
-        memory: What is computed once for each example, such as attention keys.
+        memory: Batch-first tensors that are computed once for each example, such as attention keys.
         state: What changes with each token.
-        empty: [batch]; the examples that have no input, and so get no output.
-        banned: Tokens that a search never chooses.
+        empty: [batch]. True for the examples that have no input, and so get no output.
+        special: The vocabulary's special ids. Padding must differ from the end symbol.
+        suppressed: Tokens that a search never chooses, besides padding and the start symbol.
         allows_empty: Whether a beam may end at once for an example that has an input.
+        step_limit: Every search stops after this many steps at the latest.
+        inference_mode: Searches may use `torch.inference_mode`, because no backward pass follows.
     """
 
     stepper: Stepper
     memory: Any
     state: Any
     empty: Tensor
-    banned: tuple[int, ...] = (PAD, START)
+    special: SpecialIds = Vocabulary.special
+    suppressed: tuple[int, ...] = ()
     allows_empty: bool = True
+    step_limit: int | None = None
+    inference_mode: bool = False
+
+    def __post_init__(self) -> None:
+        if self.special.pad == self.special.end:
+            raise ValueError("padding and the end symbol need different ids")
+
+    @property
+    def banned(self) -> set[int]:
+        """The tokens that no search chooses. Some models start and end with the same token."""
+        return {self.special.pad, self.special.start, *self.suppressed} - {self.special.end}
+
+    def steps_allowed(self, max_steps: int) -> int:
+        return min(max_steps, self.step_limit or max_steps)
+
+    def without_gradients(self) -> AbstractContextManager[Any]:
+        """The context in which a search runs. Inference mode saves a fifth of a small step."""
+        return torch.inference_mode() if self.inference_mode else torch.no_grad()
+
+    def inputs_for(self, targets: Tensor) -> Tensor:
+        """What the stepper reads to predict `targets`: the start symbol, then all but the end."""
+        special = self.special
+        return shift_right(targets.masked_fill(targets == special.end, special.pad), special.start)
 
     def force(self, targets: Tensor) -> Any:
-        """The stepper's `hidden` before each of the padded `targets` [rows, time]."""
-        inputs = shift_right(targets, START)
-        return self.stepper.step(self.memory, self.state, inputs.masked_fill(inputs == END, PAD))[0]
+        """The hidden states that predict the padded `targets` [rows, time], in a single step."""
+        return self.stepper.step(self.memory, self.state, self.inputs_for(targets))[0]
 
     def read(self, tokens: Tensor) -> tuple[Tensor, "Decoding"]:
-        """Read one token a row; give the stepper's own logits [rows, vocabulary] of the next."""
+        """Read one token for each row, and return the logits [rows, vocabulary] of the next."""
         hidden, state = self.stepper.step(self.memory, self.state, tokens[:, None])
         return self.stepper.logits(hidden)[:, 0], replace(self, state=state)
 
     def advance(self, tokens: Tensor, first: bool) -> tuple[Tensor, "Decoding"]:
-        """Read one token a row; give log-probabilities [rows, vocabulary] of those allowed next."""
+        """Like `read`, but return log-probabilities, with -inf for tokens that may not follow."""
         logits, following = self.read(tokens)
         log_probs = _log_softmax(logits)
         for token in self.banned:
             log_probs[:, token] = -math.inf
         if first:
             only_end = torch.full_like(log_probs[0], -math.inf)
-            only_end[END] = 0.0
+            only_end[self.special.end] = 0.0
             log_probs = torch.where(self.empty[:, None], only_end, log_probs)
         return log_probs, following
 
     def select(self, rows: Tensor, examples: Tensor | None = None) -> "Decoding":
         """Keep these rows of the state and, if given, these examples of the memory."""
-        state = map_tensors(lambda tensor: tensor.index_select(0, rows), self.state)
+        state = _select_state(self.stepper, self.state, rows)
         if examples is None:
             return replace(self, state=state)
-        kept = self.memory, self.empty
-        memory, empty = map_tensors(lambda tensor: tensor.index_select(0, examples), kept)
+        memory, empty = select_rows((self.memory, self.empty), examples)
         return replace(self, state=state, memory=memory, empty=empty)
 
 
 class Hypotheses(NamedTuple):
-    """Tokens [batch, rank, time], with PAD after END, and scores [batch, rank], best first."""
+    """A search's padded tokens [batch, rank, time] and their scores [batch, rank], best first."""
 
     tokens: Tensor
     scores: Tensor
 
 
+def select_rows(tree: Any, rows: Tensor) -> Any:
+    """These rows of each tensor in nested lists, tuples, dicts and dataclasses.
+
+    Any other object that holds tensors is refused: left as it is, it would silently give each
+    hypothesis the past of another.
+    """
+    if isinstance(tree, Tensor):
+        return tree.index_select(0, rows)
+    if isinstance(tree, list | tuple):
+        items = [select_rows(item, rows) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, dict):
+        return {key: select_rows(value, rows) for key, value in tree.items()}
+    if is_dataclass(tree) and not isinstance(tree, type):
+        values = {field.name: getattr(tree, field.name) for field in fields(tree)}
+        return replace(tree, **select_rows(values, rows))
+    if tree is not None and _holds_tensors(tree, set()):
+        raise TypeError(
+            f"a search cannot select the rows of a {type(tree).__name__}; keep it in the "
+            "decoder's state, and give the decoder a method select_state(state, rows)"
+        )
+    return tree
+
+
+def _holds_tensors(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    # Modules and functions are the same for every row.
+    if callable(value) or isinstance(value, str | bytes) or id(value) in seen:
+        return False
+    seen.add(id(value))
+    if not isinstance(value, Sequence | Mapping):
+        value = getattr(value, "__dict__", ())
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(_holds_tensors(item, seen) for item in items)
+
+
+def _select_state(stepper: Stepper, state: Any, rows: Tensor) -> Any:
+    return getattr(stepper, "select_state", select_rows)(state, rows)
+
+
 def token_log_probs(decoding: Decoding, targets: Tensor) -> Tensor:
     """The log-probability of each of `targets` [batch, time], and 0 at padding."""
     log_probs = _log_softmax(decoding.stepper.logits(decoding.force(targets)))
-    return log_probs.gather(2, targets[..., None])[..., 0].masked_fill(targets == PAD, 0.0)
+    chosen = log_probs.gather(2, targets[..., None])[..., 0]
+    return chosen.masked_fill(targets == decoding.special.pad, 0.0)
 
 
 def ensemble(members: Sequence[Decoding]) -> Decoding:
@@ -139,6 +176,8 @@ def ensemble(members: Sequence[Decoding]) -> Decoding:
 
 
 class _Ensemble:
+    """A stepper over several others. Its memory and state are lists of theirs."""
+
     def __init__(self, steppers: list[Stepper]) -> None:
         self._steppers = steppers
 
@@ -146,6 +185,10 @@ class _Ensemble:
         members = zip(self._steppers, memory, state, strict=True)
         hidden, states = zip(*(each.step(m, s, tokens) for each, m, s in members), strict=True)
         return hidden, list(states)
+
+    def select_state(self, state: Any, rows: Tensor) -> Any:
+        members = zip(self._steppers, state, strict=True)
+        return [_select_state(each, own, rows) for each, own in members]
 
     def logits(self, hidden: Any) -> Tensor:
         members = zip(self._steppers, hidden, strict=True)

@@ -1,4 +1,4 @@
-"""Searches that follow one hypothesis for each example."""
+"""Greedy search and sampling, which follow a single hypothesis for each example."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.nn import sample_logits, top_scores
-from runner.search._decoding import Decoding, Hypotheses, limited, searching
-from runner.vocabulary import END, PAD, START
+from runner.search._decoding import Decoding, Hypotheses
 
 # The next tokens, their log-probabilities if they are wanted, and the decoding after the step.
 _Chosen = tuple[Tensor, Tensor | None, Decoding]
@@ -21,7 +20,7 @@ def greedy_search(decoding: Decoding, max_steps: int) -> Hypotheses:
 
 
 def greedy_tokens(decoding: Decoding, max_steps: int) -> Tensor:
-    """The tokens [batch, time] of `greedy_search`, which without scores need no softmax."""
+    """The tokens [batch, time] of `greedy_search`. Leaving out the scores saves the softmax."""
     return _follow(decoding, max_steps, _unscored_greedy_step).tokens[:, 0]
 
 
@@ -37,7 +36,7 @@ def sample(
 
     Args:
         decoding: The model and its inputs.
-        max_steps: The most tokens to draw, END included.
+        max_steps: The most tokens to draw, counting the end symbol.
         temperature: Divides the logits.
         top_k: Draw only from this many likeliest tokens.
         top_p: Then draw only from the fewest likeliest tokens that have this much probability.
@@ -62,13 +61,16 @@ def _scored(choose: Callable[[Tensor], Tensor]) -> _Step:
 def _unscored_greedy_step(decoding: Decoding, tokens: Tensor, first: bool) -> _Chosen:
     logits, decoding = decoding.read(tokens)
     best = _likeliest(logits) if logits.is_cpu else None
-    # A banned token seldom wins, so a CPU looks before it copies. A GPU would have to wait.
-    if best is None or not set(decoding.banned).isdisjoint(best.tolist()):
+    # A banned token seldom wins, so on a CPU we copy and mask the logits only when one has.
+    # On a GPU that test would wait for the device, so there we always mask.
+    if best is None or not decoding.banned.isdisjoint(best.tolist()):
         logits = logits.clone()
         for token in decoding.banned:
             logits[:, token] = -math.inf
         best = _likeliest(logits)
-    return best.masked_fill(decoding.empty, END) if first else best, None, decoding
+    if first:
+        best = best.masked_fill(decoding.empty, decoding.special.end)
+    return best, None, decoding
 
 
 def _likeliest(scores: Tensor) -> Tensor:
@@ -76,18 +78,19 @@ def _likeliest(scores: Tensor) -> Tensor:
 
 
 def _follow(decoding: Decoding, max_steps: int, take: _Step) -> Hypotheses:
-    batch, device = len(decoding.empty), decoding.empty.device
+    """Take steps until every example has ended. An example that ends leaves the batch."""
+    batch, device, special = len(decoding.empty), decoding.empty.device, decoding.special
     live = torch.arange(batch, device=device)
-    tokens = torch.full_like(live, START)
+    tokens = torch.full_like(live, special.start)
     scores = torch.zeros(batch, device=device)
     columns = []
-    with searching():
-        for step in range(limited(max_steps)):
+    with decoding.without_gradients():
+        for step in range(decoding.steps_allowed(max_steps)):
             tokens, gains, decoding = take(decoding, tokens, step == 0)
             if gains is not None:
                 scores.index_add_(0, live, gains)
-            columns.append(live.new_full((batch,), PAD).index_copy_(0, live, tokens))
-            going = (tokens != END).nonzero()[:, 0]  # The step's only wait for a GPU.
+            columns.append(live.new_full((batch,), special.pad).index_copy_(0, live, tokens))
+            going = (tokens != special.end).nonzero()[:, 0]  # A step waits for a GPU only here.
             if not len(going):
                 break
             if len(going) < len(live):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -16,45 +17,56 @@ from runner.evaluators import Evaluator, GLEUEvaluator
 from runner.graph import Fetch, Loss
 from runner.search import Decoding, sample, token_log_probs
 from runner.trainers._objectives import CostObjective, Objective, Weight
-from runner.vocabulary import END, PAD
+from runner.vocabulary import SpecialIds, Vocabulary
 
 
-def sentence_bleu(references: np.ndarray, hypotheses: np.ndarray) -> np.ndarray:
+def sentence_bleu(
+    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds = Vocabulary.special
+) -> np.ndarray:
     """The BLEU of each column of ids [time, batch], from 0 to 1; orders above 1 add one.
 
     Args:
         references: The ids of the references. Each column is read up to `</s>`.
         hypotheses: The ids of the outputs, likewise.
+        special: The vocabulary's special ids. `SelfCriticalObjective` passes its decoder's.
     """
     from sacrebleu.metrics import BLEU
 
     metric = BLEU(tokenize="none", smooth_method="add-k", smooth_value=1, effective_order=True)
     scores = [
         metric.sentence_score(" ".join(output), [" ".join(reference)]).score / 100
-        for reference, output in _pairs(references, hypotheses)
+        for reference, output in _pairs(references, hypotheses, special)
     ]
     return np.array(scores, np.float32)
 
 
-def sentence_gleu(references: np.ndarray, hypotheses: np.ndarray) -> np.ndarray:
+def sentence_gleu(
+    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds = Vocabulary.special
+) -> np.ndarray:
     """The lesser of 1- to 4-gram precision and recall for each column of ids [time, batch].
 
     Args:
         references: The ids of the references. Each column is read up to `</s>`.
         hypotheses: The ids of the outputs, likewise.
+        special: The vocabulary's special ids. `SelfCriticalObjective` passes its decoder's.
     """
     gleu = GLEUEvaluator()
-    scores = [gleu([output], [reference]) for reference, output in _pairs(references, hypotheses)]
+    scores = [
+        gleu([output], [reference]) for reference, output in _pairs(references, hypotheses, special)
+    ]
     return np.array(scores, np.float32)
 
 
-def _pairs(references: np.ndarray, hypotheses: np.ndarray) -> Iterator[tuple[list[str], list[str]]]:
-    return zip(_sentences(references), _sentences(hypotheses), strict=True)
+def _pairs(
+    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds
+) -> Iterator[tuple[list[str], list[str]]]:
+    """Each reference and its output, with the ids written as words."""
 
+    def words(column: list[int]) -> list[str]:
+        ids = takewhile(lambda id_: id_ != special.end, column)
+        return [str(id_) for id_ in ids if id_ != special.pad]
 
-def _sentences(ids: np.ndarray) -> Iterator[list[str]]:
-    for column in ids.T.tolist():
-        yield [str(id_) for id_ in takewhile(lambda id_: id_ != END, column) if id_ != PAD]
+    return zip(map(words, references.T.tolist()), map(words, hypotheses.T.tolist()), strict=True)
 
 
 class ReinforceObjective(Objective):
@@ -137,7 +149,9 @@ class ReinforceObjective(Objective):
         return -score if getattr(self.reward_function, "higher_is_better", True) is False else score
 
     def _words(self, ids: list[int]) -> list[str]:
-        tokens = self._decoder.vocabulary.decode([id_ for id_ in ids if id_ != PAD])
+        tokens = self._decoder.vocabulary.decode(
+            [id_ for id_ in ids if id_ != self._decoder.pad_id]
+        )
         return " ".join(tokens).replace("@@ ", "").split()
 
     def _record(self, rewards: list[float]) -> None:
@@ -179,6 +193,8 @@ class SelfCriticalObjective(Objective):
             raise SettingError(message, "reward_function", hint=hint)
         loss = Fetch(self._loss, decoding=decoder, targets=decoder.targets, greedy=decoder.decoded)
         super().__init__(decoder, loss, weight)
+        if reward_function in (sentence_bleu, sentence_gleu):
+            reward_function = partial(reward_function, special=decoder.vocabulary.special)  # type: ignore[call-arg]
         self._decoder, self.reward_function, self.sampled = decoder, reward_function, sampled
 
     def _loss(self, decoding: Decoding, targets: Tensor, greedy: Tensor) -> Loss:
@@ -188,13 +204,15 @@ class SelfCriticalObjective(Objective):
             outputs, rivals = greedy, self._forced(decoding, targets)
         advantages = self._rewards(targets, outputs) - self._rewards(targets, rivals)
         total = _weighted_xent(self._decoder, decoding, outputs, advantages * ~decoding.empty)
-        return Loss(total, (outputs != PAD).sum())
+        return Loss(total, (outputs != self._decoder.pad_id).sum())
 
     @torch.no_grad()
     def _forced(self, decoding: Decoding, targets: Tensor) -> Tensor:
         logits = self._decoder.logits(decoding.force(targets))
         logits[..., list(decoding.banned)] = -math.inf
-        return logits.argmax(dim=2).masked_fill(targets == PAD, PAD)
+        return logits.argmax(dim=2).masked_fill(
+            targets == self._decoder.pad_id, self._decoder.pad_id
+        )
 
     def _rewards(self, targets: Tensor, outputs: Tensor) -> Tensor:
         given = self.reward_function(targets.T.numpy(force=True), outputs.T.numpy(force=True))
@@ -208,5 +226,5 @@ class SelfCriticalObjective(Objective):
 def _weighted_xent(
     decoder: AutoregressiveDecoder, decoding: Decoding, outputs: Tensor, weights: Tensor
 ) -> Tensor:
-    scales = weights[:, None] * (outputs != PAD)
+    scales = weights[:, None] * (outputs != decoder.pad_id)
     return decoder.cross_entropy(decoding.force(outputs), outputs, scales)

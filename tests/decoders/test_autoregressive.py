@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from runner import decoders
 from runner.attention import Attention
+from runner.dataset import Dataset
 from runner.decoders import BeamSearchDecoder, Decoder, TransformerDecoder
 from runner.encoders import (
     EmbeddedSequence,
@@ -12,6 +13,8 @@ from runner.encoders import (
     SentenceEncoder,
     TransformerEncoder,
 )
+from runner.feeding import Corpus
+from runner.graph import Graph, PassOptions, fields_of
 from runner.runners import BeamSearchRunner, GreedyRunner
 from runner.search._decoding import token_log_probs
 from runner.trainers import CrossEntropyTrainer
@@ -100,6 +103,24 @@ def test_learns_to_reverse(make):
     runner = BeamSearchRunner("target", BeamSearchDecoder(decoder, 2))
     train, test = reversal(2000, longest=3), reversal(50, seed=1, longest=3)
     assert accuracy_after_training(decoder, runner, train, test, steps=200) >= 0.9
+
+
+class Inheriting(Decoder):
+    pass
+
+
+class Declaring(Decoder, short_rehearsal=True):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "steps"), [(Decoder, 6), (Inheriting, 9), (Declaring, 6)])
+def test_a_rehearsal_is_short_only_for_a_class_that_says_so(kind, steps):
+    decoder = kind([], VOCABULARY, "target", 9, embedding_size=4, rnn_size=4)
+    decoder.output.bias.data[END] = -100
+    nodes = [decoder.decoded, decoder.targets]
+    graph, batch = Graph(nodes), Corpus(Dataset("data", data()), fields_of(nodes)).take([0])
+    assert graph(batch, nodes, options=PassOptions(rehearsal=True))[0].shape[1] == steps
+    assert graph(batch, nodes)[0].shape[1] == 9
 
 
 @pytest.mark.parametrize("make", STRATEGIES.values(), ids=STRATEGIES)

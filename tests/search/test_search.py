@@ -1,6 +1,7 @@
 import itertools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from runner.search import Decoding, ensemble, sample
 from runner.search._beam import beam_search
 from runner.search._decoding import token_log_probs
 from runner.search._single import greedy_search, greedy_tokens
-from runner.vocabulary import END, PAD, START
+from runner.vocabulary import END, PAD, START, SpecialIds
 
 WORDS, STEPS = [3, 4, 5], 4
 
@@ -141,6 +142,69 @@ def test_sampling_follows_its_distribution(options, expected):
     model.scores[:] = torch.tensor([5, 5, 0.1, 0.2, 0.3, 0.4]).log()
     counts = Counter(sample(model.start(), 1, **options).tokens.flatten().tolist())
     assert [counts[token] / 4000 for token in (END, *WORDS)] == pytest.approx(expected, abs=0.025)
+
+
+class Renumbered:
+    """Another model, whose token `i` has the id `ids[i]` here."""
+
+    def __init__(self, model, ids):
+        self.model, self.original = model, ids.argsort()
+
+    def step(self, memory, state, tokens):
+        return self.model.step(memory, state, self.original[tokens])
+
+    def logits(self, hidden):
+        return hidden[..., self.original]
+
+
+@pytest.mark.parametrize("search", [greedy_search, lambda d, n: beam_search(d, 3, n, 0.6)])
+def test_a_search_follows_the_special_ids_of_its_decoding(search):
+    model, ids = Table(12), torch.tensor([5, 3, 0, 4, 1, 2])
+    usual = replace(model.start([False, True, False] * 4), allows_empty=False)
+    other = replace(usual, stepper=Renumbered(model, ids), special=SpecialIds(5, 3, 0, 4))
+    expected, found = search(usual, 7), search(other, 7)
+    assert torch.equal(found.tokens, ids[expected.tokens])
+    torch.testing.assert_close(found.scores, expected.scores)
+    assert torch.equal(greedy_tokens(other, 7), ids[greedy_tokens(usual, 7)])
+    torch.testing.assert_close(
+        token_log_probs(other, found.tokens[:, 0]), token_log_probs(usual, expected.tokens[:, 0])
+    )
+
+
+def test_one_id_may_start_and_end_an_output_but_not_pad_it():
+    decoding = replace(Table(12).start(), special=SpecialIds(PAD, END, END, 3))
+    found = greedy_search(decoding, 20)
+    assert END in found.tokens
+    forced = token_log_probs(decoding, found.tokens[:, 0]).sum(dim=1)
+    torch.testing.assert_close(found.scores[:, 0], forced)
+    with pytest.raises(ValueError, match="different ids"):
+        replace(decoding, special=SpecialIds(END, START, END, 3))
+
+
+class Cache:
+    def __init__(self, past):
+        self.layers = [past]
+
+
+class Caching(Table):
+    def step(self, memory, state, tokens):
+        hidden, past = super().step(memory, state.layers[0], tokens)
+        return hidden, Cache(past)
+
+
+class Selecting(Caching):
+    def select_state(self, state, rows):
+        return Cache(state.layers[0][rows])
+
+
+def test_a_stepper_selects_the_rows_of_a_state_of_its_own_class():
+    plain = Table(12).start()
+    cached = replace(plain, stepper=Selecting(), state=Cache(plain.state))
+    expected = beam_search(plain, 3, 7).tokens
+    assert torch.equal(beam_search(cached, 3, 7).tokens, expected)
+    assert torch.equal(beam_search(ensemble([cached, plain]), 3, 7).tokens, expected)
+    with pytest.raises(TypeError, match=r"rows of a Cache.*select_state"):
+        beam_search(replace(cached, stepper=Caching()), 3, 7)
 
 
 @pytest.mark.gpu
