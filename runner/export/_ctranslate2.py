@@ -21,7 +21,7 @@ from runner.inference import decoder_of
 from runner.nn import sinusoids
 from runner.runners import BeamSearchRunner, Runner, SamplingRunner
 from runner.search import Decoding
-from runner.vocabulary import END, PAD, Subwords
+from runner.vocabulary import Subwords
 
 # CTranslate2 has another formula for the position signal, so it gets ours as a table.
 POSITIONS = 1024
@@ -103,12 +103,14 @@ class CTranslate2Exporter:
     def _options(self) -> dict[str, Any]:
         """The arguments of `translate_batch` that come closest to the runner's own search."""
         words, field, beam = self._decoder.vocabulary.words, self._field, self._beam
+        special = self._decoder.vocabulary.special
+        banned = special.pad, special.start, *self._decoder.suppressed
         greedy = {
             "beam_size": 1,
             "max_input_length": min(field.max_length or POSITIONS, POSITIONS - 1) + field.add_start,
             "min_decoding_length": 0,
             "max_decoding_length": min(self._decoder.max_output_len, POSITIONS),
-            "suppress_sequences": [[words[id_]] for id_ in self._decoder._banned],
+            "suppress_sequences": [[words[id_]] for id_ in banned],
         }
         if beam is None:
             return greedy
@@ -127,7 +129,7 @@ class CTranslate2Exporter:
     def _ours(self, corpus: Corpus) -> list[_Example]:
         """The model's own outputs and scores, for the examples that fit both sides' limits."""
         decoder, field = self._decoder, self._field
-        best = decoder.decoded
+        best, end = decoder.decoded, decoder.vocabulary.special.end
         if self._beam is not None:
             best = Fetch(lambda found: found.tokens[:, 0], found=self._beam.hypotheses)
         fetch = Fetch(self._log_probabilities, decoding=decoder, tokens=best)
@@ -136,13 +138,13 @@ class CTranslate2Exporter:
             with torch.no_grad():
                 values = self._model.graph(batch, [field, best, fetch])
             for source, output, each in zip(*(value.tolist() for value in values), strict=True):
-                source = [id_ for id_ in source if id_ != PAD]
+                source = [id_ for id_ in source if id_ != field.vocabulary.special.pad]
                 is_cut = len(source) >= min(field.max_length or POSITIONS, POSITIONS - 1)
                 source = source[field.add_start : len(source) - field.add_end]
-                output = [id_ for id_ in output if id_ != PAD]
+                output = [id_ for id_ in output if id_ != decoder.pad_id]
                 if source and not is_cut and len(output) < POSITIONS:
                     read = [field.vocabulary.words[id_] for id_ in source]
-                    written = [decoder.vocabulary.words[id_] for id_ in output if id_ != END]
+                    written = [decoder.vocabulary.words[id_] for id_ in output if id_ != end]
                     examples.append(_Example(read, written, each[: len(output)]))
         return examples
 

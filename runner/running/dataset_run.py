@@ -198,7 +198,7 @@ class DatasetRun:
         return results
 
     def rehearse(self, indices: Sequence[int]) -> list[RunnerResult]:
-        """Each runner's result for a few examples, which are given in rising order."""
+        """Try the runners on a few examples, given in rising order. Searches may stop early."""
         batch = self.corpus.take(indices)
         return self._results([self._tally([batch], None, PassOptions(rehearsal=True))])
 
