@@ -118,7 +118,7 @@ def select_rows(tree: Any, rows: Tensor) -> Any:
     """These rows of each tensor in nested lists, tuples, dicts and dataclasses.
 
     Any other object that holds tensors is refused: left as it is, it would silently give each
-    hypothesis the past of another.
+    hypothesis the past of another. A class whose tensors serve all rows sets `shared_by_rows`.
     """
     if isinstance(tree, Tensor):
         return tree.index_select(0, rows)
@@ -130,7 +130,7 @@ def select_rows(tree: Any, rows: Tensor) -> Any:
     if is_dataclass(tree) and not isinstance(tree, type):
         values = {field.name: getattr(tree, field.name) for field in fields(tree)}
         return replace(tree, **select_rows(values, rows))
-    if tree is not None and _holds_tensors(tree, set()):
+    if tree is not None and _holds_rows(tree, set()):
         raise TypeError(
             f"a search cannot select the rows of a {type(tree).__name__}; keep it in the "
             "decoder's state, and give the decoder a method select_state(state, rows)"
@@ -138,17 +138,18 @@ def select_rows(tree: Any, rows: Tensor) -> Any:
     return tree
 
 
-def _holds_tensors(value: Any, seen: set[int]) -> bool:
+def _holds_rows(value: Any, seen: set[int]) -> bool:
+    """Whether an object has a tensor inside. Modules and functions are the same for every row."""
     if isinstance(value, Tensor):
         return True
-    # Modules and functions are the same for every row.
-    if callable(value) or isinstance(value, str | bytes) or id(value) in seen:
+    is_shared = callable(value) or getattr(value, "shared_by_rows", False)
+    if is_shared or isinstance(value, int | str | bytes) or id(value) in seen:
         return False
     seen.add(id(value))
     if not isinstance(value, Sequence | Mapping):
         value = getattr(value, "__dict__", ())
     items = value.values() if isinstance(value, Mapping) else value
-    return any(_holds_tensors(item, seen) for item in items)
+    return any(_holds_rows(item, seen) for item in items)
 
 
 def _select_state(stepper: Stepper, state: Any, rows: Tensor) -> Any:

@@ -16,7 +16,6 @@ from runner.runners import GreedyRunner, WordAlignmentRunner
 from runner.running.dataset_run import Outputs, as_trained_on, can_evaluate
 from runner.settings import Main
 from runner.storage import write_text
-from runner.vocabulary import END
 from runner.writers import as_line
 
 _WIDTH = 300  # Longer examples are cut when they are shown.
@@ -141,7 +140,7 @@ def _maps(
         tokens = [each[index] for each in texts if isinstance(each[index], list)]
         words = decoder.vocabulary.words
         targets = [[words[id_] for id_ in decoder.vocabulary.encode(each)] for each in tokens]
-        targets += [[*each, words[END]] for each in targets]
+        targets += [[*each, words[decoder.vocabulary.special.end]] for each in targets]
         if weights.ndim == 2:
             maps.append(
                 {
