@@ -77,6 +77,7 @@ class AutoregressiveDecoder(TextDecoder):
         self.vocabulary, self.data_id, self.max_output_len = vocabulary, data_id, max_output_len
         self.embeddings_source, self.tie_embeddings = embeddings_source, tie_embeddings
         self.label_smoothing = label_smoothing or 0.0
+        self.pad_id = vocabulary.special.pad
         self.suppressed = (vocabulary.special.unknown,) if suppress_unk or vocabulary.closed else ()
         if embeddings_source is not None:
             self.embedding_size = embeddings_source.size

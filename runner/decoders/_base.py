@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -47,11 +46,6 @@ class TextDecoder(BaseDecoder):
     runtime_loss: Fetch
     xents: Fetch | None = None
     allows_empty: bool = True
-
-    @cached_property
-    def pad_id(self) -> int:
-        """The id that pads targets and outputs."""
-        return self.vocabulary.special.pad
 
 
 @dataclass(frozen=True)

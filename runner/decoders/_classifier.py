@@ -196,7 +196,7 @@ class Classifier(TextDecoder):
         require_whole_labels(vocabulary)
         if isinstance(vocabulary, Labels):
             vocabulary = vocabulary.classes_of(data_id)
-        self.vocabulary, self.data_id = vocabulary, data_id
+        self.vocabulary, self.data_id, self.pad_id = vocabulary, data_id, vocabulary.special.pad
         self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
         width = sum(encoder.output_size for encoder in encoders)
         self.hidden = Perceptron(width, layers or [], activation_fn, dropout)

@@ -92,7 +92,7 @@ class CTCDecoder(TextDecoder):
         beam_width: PositiveInt = 1,
     ) -> None:
         super().__init__(sequence=encoder)
-        self.encoder = encoder
+        self.encoder, self.pad_id = encoder, vocabulary.special.pad
         self.vocabulary, self.data_id, self.max_length = vocabulary, data_id, max_length
         self.merge_repeated_targets = merge_repeated_targets
         self.merge_repeated_outputs = merge_repeated_outputs

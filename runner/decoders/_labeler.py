@@ -38,7 +38,7 @@ class _Labeler(TextDecoder):
     ) -> None:
         super().__init__(sequences=encoders)
         self.vocabulary, self.data_id = labels.vocabulary, labels.series
-        self.max_output_len = labels.max_length
+        self.max_output_len, self.pad_id = labels.max_length, labels.vocabulary.special.pad
         width = sum(encoder.size for encoder in encoders)
         self.hidden = Perceptron(width, [hidden_dim] if hidden_dim else [], activation, dropout)
         self.projection: nn.Module = nn.Identity()

@@ -46,7 +46,9 @@ class Padded(NamedTuple):
 def attribute_of(part: Part, name: str, setting: Setting) -> Fetch:
     """A fetch of `Padded`. A name that the part turns out to lack is blamed on `setting`."""
     if isinstance(part, TextDecoder) and name == "decoded":
-        return Fetch(lambda ids: Padded(ids, (ids != part.pad_id,)), ids=part.decoded)
+        return Fetch(
+            lambda ids: Padded(ids, (ids != part.vocabulary.special.pad,)), ids=part.decoded
+        )
     if not isinstance(part, AutoregressiveDecoder):
         others = ["decoded"] if isinstance(part, TextDecoder) else []
         return Fetch(partial(_of_value, name, setting, others), value=part)
