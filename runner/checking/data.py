@@ -10,7 +10,7 @@ import numpy as np
 from runner.assembly import Assembly
 from runner.checking.series import series_setting
 from runner.dataset import Dataset
-from runner.decoders import Classifier, CTCDecoder, inputs_of
+from runner.decoders import Classifier, CTCDecoder, aligned_inputs
 from runner.errors import Problem, Setting, SettingError, warning
 from runner.feeding import Arrays, Corpus, Field, Statistics, Tokens, Window
 from runner.graph import Part
@@ -232,7 +232,7 @@ def _cut_labels(part: Classifier, corpus: Corpus) -> Iterator[Problem]:
 
 def _overlong_references(part: CTCDecoder, corpus: Corpus) -> Iterator[Problem]:
     try:
-        inputs, states_per_input = inputs_of([part.encoder])
+        inputs, states_per_input = aligned_inputs([part.encoder])
     except SettingError:
         return  # The number of states does not follow from the input's length.
     # Merged targets are shorter than the data says.

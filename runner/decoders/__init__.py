@@ -8,7 +8,7 @@ from runner.decoders._ctc import CTCDecoder
 from runner.decoders._labeler import (
     EmbeddingsLabeler,
     SequenceLabeler,
-    inputs_of,
+    aligned_inputs,
     positions_read_by,
 )
 from runner.decoders._module import ModuleDecoder

@@ -104,7 +104,7 @@ class AutoregressiveDecoder(TextDecoder):
         self.runtime_loss = Fetch(
             self._runtime_loss, decoding=self, targets=self.targets, decoded=self.decoded
         )
-        # A score must cover the whole reference, however long.
+        # Training cuts long references, but a score must cover the whole of one.
         whole = Tokens(data_id, vocabulary, add_end=True)
         self.xents = Fetch.across_models(self._xents, decodings=self, targets=whole)
 
@@ -182,6 +182,7 @@ class AutoregressiveDecoder(TextDecoder):
         return self.output.weight, self.output.bias
 
     def _without_input(self, batch: Batch) -> Tensor:
+        """Which examples have nothing but start and end symbols in all their inputs."""
         empty = np.full(len(batch), bool(self._inputs))
         for field in self._inputs:
             framing = field.add_start + field.add_end if isinstance(field, Tokens) else 0
@@ -199,6 +200,7 @@ class AutoregressiveDecoder(TextDecoder):
         return self._loss(trace.hidden, trace.tokens)
 
     def _runtime_loss(self, decoding: Decoding, targets: Tensor, decoded: Tensor) -> Loss:
+        """The loss of the reference while the decoder reads its own output, until either ends."""
         time = min(targets.shape[1], decoded.shape[1])
         targets, decoded = targets[:, :time], decoded[:, :time]
         return self._loss(
@@ -240,7 +242,7 @@ class BeamSearchDecoder(Part):
         self.hypotheses = Fetch.across_models(self._search, decodings=parent_decoder)
 
     def forward(self) -> None:
-        """Nothing: a search spans the models of an ensemble, so it is the fetch `hypotheses`."""
+        """The part has no value. Its result is the fetch `hypotheses`, which spans an ensemble."""
 
     def _search(self, decodings: list[Decoding]) -> Hypotheses:
         decoding = ensemble(decodings)

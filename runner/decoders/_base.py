@@ -19,7 +19,7 @@ class BaseDecoder(Part):
         edges: Its inputs, whose values `forward` gets under the same keywords.
 
     Attributes:
-        cost: Gives the `Loss` that training minimises.
+        cost: A fetch of the `Loss` that training minimises.
     """
 
     kind_description = "a decoder"
@@ -72,7 +72,10 @@ class Trace:
 
 
 class Exposed(NamedTuple):
-    """Values [batch, time, ...], the mask of time, and perhaps a mask of their last axis."""
+    """A value [batch, time, ...] that a part exposes by name, with its masks.
+
+    `mask` covers the time axis. `positions` covers the last axis, if that is an encoder's time.
+    """
 
     values: Tensor
     mask: Tensor
@@ -82,7 +85,7 @@ class Exposed(NamedTuple):
     def find(cls, value: Any, name: str, setting: Setting, others: Sequence[str] = ()) -> "Exposed":
         """What a part's value or a `Trace` exposes as `name`.
 
-        If there is none, `setting` is blamed, and `others` are offered beside the exposed names.
+        An unknown name is an error at `setting`. Its hint lists the exposed names and `others`.
         """
         exposed = getattr(value, "exposed", {})
         if name not in exposed:
@@ -101,5 +104,5 @@ class Exposed(NamedTuple):
         return real if self.positions is None else real & self.positions[:, None]
 
     def or_zero(self, values: Tensor) -> Tensor:
-        """`values` with zeros at the padding, from where no gradient flows, not even a NaN."""
+        """`values` with zeros at the padding. Unlike a product with the mask, this stops NaNs."""
         return torch.where(self.real(), values, 0)

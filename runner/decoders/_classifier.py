@@ -1,4 +1,4 @@
-"""One label for each example, and the fields that all decoders of labels share."""
+"""`Classifier`, and the fields and masks of logits that it shares with the labelers and CTC."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +17,72 @@ from runner.nn import Activation, Perceptron, dense
 from runner.readers import excerpt
 from runner.vocabulary import IGNORED, FirstTokenLabels, Labels, SpecialIds, Vocabulary, whole_label
 
-# Finite, so that it can be written and read as a number.
+# The logit of what must not be predicted. It is finite so that outputs can hold it as a number.
 IMPOSSIBLE = -1e9
+
+
+class Classifier(TextDecoder):
+    """Predicts one label with a perceptron on the encoders' joined vectors, by cross-entropy.
+
+    Args:
+        encoders: What it reads.
+        vocabulary: The labels. With `vocabulary.labels`, it predicts nothing else.
+        data_id: The series of labels; each whole example is one, and -100 is ignored.
+        layers: The sizes of the hidden layers, if any.
+        activation_fn: Follows each hidden layer.
+        dropout: Follows each hidden layer.
+
+    Attributes:
+        logits: Gives [batch, vocabulary]; for an ensemble, the log of the mean probabilities.
+    """
+
+    kind_description = "a classifier"
+
+    def __init__(
+        self,
+        encoders: Annotated[list[VectorPart], NonEmpty()],
+        vocabulary: Vocabulary,
+        data_id: str,
+        layers: list[PositiveInt] | None = None,
+        activation_fn: Activation = torch.relu,
+        dropout: Fraction = 0.5,
+    ) -> None:
+        super().__init__(encoded=encoders)
+        require_whole_labels(vocabulary)
+        if isinstance(vocabulary, Labels):
+            vocabulary = vocabulary.classes_of(data_id)
+        self.vocabulary, self.data_id, self.pad_id = vocabulary, data_id, vocabulary.special.pad
+        self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
+        width = sum(encoder.output_size for encoder in encoders)
+        self.hidden = Perceptron(width, layers or [], activation_fn, dropout)
+        if not layers and (dropout not in (0, 0.5) or activation_fn is not torch.relu):
+            idle = "dropout" if activation_fn is torch.relu else "activation_fn"
+            self.warn("this has no effect without layers", idle)
+        self.output = dense(self.hidden.size, self.size)
+
+        self.targets = Label(data_id, vocabulary)
+        self.cost = Fetch(self._cost, logits=self, targets=self.targets)
+        self.train_loss = self.runtime_loss = self.cost
+        possible = Fetch(self._possible, logits=self)
+        self.logits = Fetch.across_models(ensemble_logits, logits=possible)
+        self.decoded = Fetch(_likeliest, logits=self.logits)
+
+    def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
+        vectors = torch.cat([vector_of(each) for each in encoded], dim=1)
+        return without_symbols(self.output(self.hidden(vectors)).float(), self.vocabulary.special)
+
+    def _cost(self, logits: Tensor, targets: Tensor) -> Loss:
+        total = nn.functional.cross_entropy(
+            logits, targets, ignore_index=self.pad_id, reduction="sum"
+        )
+        return Loss(total, (targets != self.pad_id).sum())
+
+    def _possible(self, logits: Tensor) -> Tensor:
+        return only_labels(logits, self.targets)
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(dim=1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -99,7 +163,7 @@ class Tags(Tokens):
 
     @property
     def _end(self) -> int | None:
-        """The place at which `max_length` ends the labels, after those of a start symbol."""
+        """How many labels are trained on: `max_length`, plus those of a start symbol."""
         starts = self.add_start or bool(self.text and self.text.add_start)
         return self.max_length and self.max_length + starts * self.per_token
 
@@ -148,7 +212,7 @@ def without_symbols(logits: Tensor, special: SpecialIds) -> Tensor:
 def only_labels(logits: Tensor, field: Tokens) -> Tensor:
     """Logits that give no chance to what the model must not predict.
 
-    Losses use the logits as they were, so that an unknown label in a reference has a finite cost.
+    Losses do not use this mask, so that an unknown label in a reference has a moderate cost.
     """
     vocabulary, ids = field.vocabulary, torch.arange(logits.shape[-1], device=logits.device)
     banned = is_symbol(ids, vocabulary.special)
@@ -164,67 +228,3 @@ def ensemble_logits(logits: list[Tensor]) -> Tensor:
     if len(logits) == 1:
         return logits[0]
     return torch.stack(logits).log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))
-
-
-class Classifier(TextDecoder):
-    """A perceptron on the encoders' vectors, side by side. Its cost is cross-entropy an example.
-
-    Args:
-        encoders: What it reads.
-        vocabulary: The labels. With `vocabulary.labels`, it predicts nothing else.
-        data_id: The series of labels; each whole example is one, and -100 is ignored.
-        layers: The sizes of the hidden layers, if any.
-        activation_fn: Follows each hidden layer.
-        dropout: Follows each hidden layer.
-
-    Attributes:
-        logits: Gives [batch, vocabulary]; for an ensemble, the log of the mean probabilities.
-    """
-
-    kind_description = "a classifier"
-
-    def __init__(
-        self,
-        encoders: Annotated[list[VectorPart], NonEmpty()],
-        vocabulary: Vocabulary,
-        data_id: str,
-        layers: list[PositiveInt] | None = None,
-        activation_fn: Activation = torch.relu,
-        dropout: Fraction = 0.5,
-    ) -> None:
-        super().__init__(encoded=encoders)
-        require_whole_labels(vocabulary)
-        if isinstance(vocabulary, Labels):
-            vocabulary = vocabulary.classes_of(data_id)
-        self.vocabulary, self.data_id, self.pad_id = vocabulary, data_id, vocabulary.special.pad
-        self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
-        width = sum(encoder.output_size for encoder in encoders)
-        self.hidden = Perceptron(width, layers or [], activation_fn, dropout)
-        if not layers and (dropout not in (0, 0.5) or activation_fn is not torch.relu):
-            idle = "dropout" if activation_fn is torch.relu else "activation_fn"
-            self.warn("this has no effect without layers", idle)
-        self.output = dense(self.hidden.size, self.size)
-
-        self.targets = Label(data_id, vocabulary)
-        self.cost = Fetch(self._cost, logits=self, targets=self.targets)
-        self.train_loss = self.runtime_loss = self.cost
-        possible = Fetch(self._possible, logits=self)
-        self.logits = Fetch.across_models(ensemble_logits, logits=possible)
-        self.decoded = Fetch(_likeliest, logits=self.logits)
-
-    def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
-        vectors = torch.cat([vector_of(each) for each in encoded], dim=1)
-        return without_symbols(self.output(self.hidden(vectors)).float(), self.vocabulary.special)
-
-    def _cost(self, logits: Tensor, targets: Tensor) -> Loss:
-        total = nn.functional.cross_entropy(
-            logits, targets, ignore_index=self.pad_id, reduction="sum"
-        )
-        return Loss(total, (targets != self.pad_id).sum())
-
-    def _possible(self, logits: Tensor) -> Tensor:
-        return only_labels(logits, self.targets)
-
-
-def _likeliest(logits: Tensor) -> Tensor:
-    return logits.argmax(dim=1, keepdim=True)

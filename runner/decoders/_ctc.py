@@ -20,46 +20,6 @@ from runner.nn import dense, lengths_of, shift_right
 from runner.vocabulary import Vocabulary
 
 
-def prefix_beam_search(
-    log_probs: np.ndarray, width: int, merge: bool, allows_empty: bool = True
-) -> tuple[int, ...]:
-    """The best ids for `log_probs` [time, classes], whose last class is the blank."""
-    prefixes: list[tuple[int, ...]] = [()]
-    # Each prefix's log-probability by paths that end in a blank, and in its last token.
-    in_blank, in_token = np.zeros(1), np.full(1, -np.inf)
-    for frame in log_probs:
-        count = len(prefixes)
-        # The empty prefix has no path that ends in a token, so any id serves as its last.
-        last = np.array([prefix[-1] if prefix else 0 for prefix in prefixes])
-        total = np.logaddexp(in_blank, in_token)
-        grown = total[:, None] + frame[:-1]
-        repeated = np.full(count, -np.inf)
-        if merge:
-            grown[np.arange(count), last] = in_blank + frame[last]
-            repeated = in_token + frame[last]
-        rows = {prefix: row for row, prefix in enumerate(prefixes)}
-        for prefix, row in rows.items():
-            if prefix and (parent := rows.get(prefix[:-1])) is not None:
-                repeated[row] = np.logaddexp(repeated[row], grown[parent, last[row]])
-                grown[parent, last[row]] = -np.inf
-
-        in_blank = np.concatenate([total + frame[-1], np.full(grown.size, -np.inf)])
-        in_token = np.concatenate([repeated, grown.ravel()])
-        scores = np.logaddexp(in_blank, in_token)
-        best = np.argpartition(-scores, min(width, len(scores)) - 1)[:width]
-        best = best[scores[best] != -np.inf]
-        in_blank, in_token = in_blank[best], in_token[best]
-        parents, tokens = np.divmod(best - count, grown.shape[1])
-        prefixes = [
-            prefixes[index] if index < count else (*prefixes[parent], int(token))
-            for index, parent, token in zip(best, parents, tokens, strict=True)
-        ]
-    scores = np.logaddexp(in_blank, in_token)
-    if not allows_empty and () in prefixes:
-        scores[prefixes.index(())] = -np.inf
-    return prefixes[scores.argmax()]
-
-
 class CTCDecoder(TextDecoder):
     """Gives each of the encoder's states a token or a blank.
 
@@ -154,7 +114,7 @@ def _ensemble(frames: list[States]) -> States:
 
 
 def _unmerged_loss(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
-    """The loss if each frame that is not blank writes a token, which torch does not offer."""
+    """The CTC loss when repeated tokens are not merged, which torch does not offer."""
     writes = log_probs.gather(2, targets[:, None].expand(-1, log_probs.shape[1], -1))
     # The log-probability of having written each number of the reference's tokens.
     written = nn.functional.pad(torch.full_like(writes[:, 0], IMPOSSIBLE), (1, 0))
@@ -164,3 +124,45 @@ def _unmerged_loss(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: 
         following = torch.logaddexp(written + blank, advanced)
         written = torch.where((time < frames)[:, None], following, written)
     return -(written.gather(1, lengths[:, None])[:, 0] * (lengths <= frames)).sum()
+
+
+def prefix_beam_search(
+    log_probs: np.ndarray, width: int, merge: bool, allows_empty: bool = True
+) -> tuple[int, ...]:
+    """The best ids for `log_probs` [time, classes], whose last class is the blank."""
+    prefixes: list[tuple[int, ...]] = [()]
+    # For each prefix, the log-probability of its paths that end in a blank, and in a token.
+    in_blank, in_token = np.zeros(1), np.full(1, -np.inf)
+    for frame in log_probs:
+        count = len(prefixes)
+        # The empty prefix has no path that ends in a token, so any id serves as its last.
+        last = np.array([prefix[-1] if prefix else 0 for prefix in prefixes])
+        total = np.logaddexp(in_blank, in_token)
+        grown = total[:, None] + frame[:-1]
+        repeated = np.full(count, -np.inf)
+        if merge:
+            grown[np.arange(count), last] = in_blank + frame[last]
+            repeated = in_token + frame[last]
+        # A prefix that grows into another one in the beam adds its probability to that one.
+        rows = {prefix: row for row, prefix in enumerate(prefixes)}
+        for prefix, row in rows.items():
+            if prefix and (parent := rows.get(prefix[:-1])) is not None:
+                repeated[row] = np.logaddexp(repeated[row], grown[parent, last[row]])
+                grown[parent, last[row]] = -np.inf
+
+        # The candidates are the prefixes as they were, followed by all grown ones.
+        in_blank = np.concatenate([total + frame[-1], np.full(grown.size, -np.inf)])
+        in_token = np.concatenate([repeated, grown.ravel()])
+        scores = np.logaddexp(in_blank, in_token)
+        best = np.argpartition(-scores, min(width, len(scores)) - 1)[:width]
+        best = best[scores[best] != -np.inf]
+        in_blank, in_token = in_blank[best], in_token[best]
+        parents, tokens = np.divmod(best - count, grown.shape[1])
+        prefixes = [
+            prefixes[index] if index < count else (*prefixes[parent], int(token))
+            for index, parent, token in zip(best, parents, tokens, strict=True)
+        ]
+    scores = np.logaddexp(in_blank, in_token)
+    if not allows_empty and () in prefixes:
+        scores[prefixes.index(())] = -np.inf
+    return prefixes[scores.argmax()]

@@ -1,4 +1,4 @@
-"""One label for each token of the input."""
+"""Labelers, which predict a label for each token, and how they match states to input tokens."""
 
 import math
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ from runner.vocabulary import Vocabulary
 
 
 class _Labeler(TextDecoder):
-    """All but the output layer. The value of the part is the states that this layer reads."""
+    """A labeler without its output layer. The part's value is the states that the layer reads."""
 
     kind_description = "a labeler"
 
@@ -48,7 +48,7 @@ class _Labeler(TextDecoder):
         elif dropout:
             self.warn("this has no effect without hidden_dim", "dropout")
 
-        inputs, per_token = inputs_of(encoders)
+        inputs, per_token = aligned_inputs(encoders)
         text = inputs[0] if inputs and type(inputs[0]) is Tokens else None
         limit = getattr(inputs[0], "max_length", None) if inputs else None
         self.targets = Tags(**vars(labels), text=text, per_token=per_token, input_limit=limit)
@@ -76,7 +76,7 @@ class _Labeler(TextDecoder):
         return nn.functional.linear(states.values, *self._output_layer()).float()
 
     def _cost(self, states: States, targets: Tensor, cut: tuple[Tensor, ...] | None) -> Loss:
-        targets = _laid_over(states, targets, self.pad_id)
+        targets = _fit_to_states(states, targets, self.pad_id)
         if cut is not None:
             unread = self._padded_input.unread(cut).repeat_interleave(self.targets.per_token, 1)
             targets = targets.masked_fill(unread, self.pad_id)
@@ -86,7 +86,7 @@ class _Labeler(TextDecoder):
         return Loss(total, mask.sum())
 
     def _xents(self, states: States, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        targets = _laid_over(states, targets, self.pad_id)
+        targets = _fit_to_states(states, targets, self.pad_id)
         xents = nn.functional.cross_entropy(
             logits.flatten(0, 1), targets.flatten(), ignore_index=self.pad_id, reduction="none"
         )
@@ -98,7 +98,7 @@ class _Labeler(TextDecoder):
         if text is None or tokens is None:
             return labels.masked_fill(~states.mask, self.pad_id)
         labels = labels[:, text.add_start * per_token :]
-        # Tokens that were cut off get a placeholder. Inference then tags the example in pieces.
+        # Tokens that were cut off get a placeholder. The example is later tagged in pieces.
         width = tokens.shape[1] * per_token
         unknown = self.vocabulary.special.unknown
         labels = nn.functional.pad(labels, (0, width), value=unknown)[:, :width]
@@ -207,8 +207,8 @@ class EmbeddingsLabeler(_Labeler):
         return table if self.train_embeddings else table.detach(), None
 
 
-def inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
-    """The fields whose positions the encoders' states follow, and the states for each position."""
+def aligned_inputs(encoders: list[SequencePart]) -> tuple[list[Field], int]:
+    """The input fields that the encoders' states line up with, and the states per position."""
     fields: list[Field] = []
     ratios = set()
     for encoder in encoders:
@@ -225,17 +225,17 @@ def inputs_of(encoders: list[SequencePart]) -> tuple[list[Field], int]:
 
 
 def positions_read_by(part: Part) -> tuple[list[Field], int]:
-    """As `inputs_of`, for the part's first input. No fields, if its length follows from none."""
+    """`aligned_inputs` of the part's first input, or no fields if none decides its length."""
     if (source := _main_input(part)) is None:
         return fields_of([part]), 1
     try:
-        return inputs_of([source]) if isinstance(source, SequencePart) else ([], 1)
+        return aligned_inputs([source]) if isinstance(source, SequencePart) else ([], 1)
     except SettingError:
         return [], 1
 
 
 def _states_per_input(part: Part) -> int:
-    """0 if a user's part says that there is no such number."""
+    """How many states the part gives for each that it reads, or 0 if that is not fixed."""
     pools = isinstance(part, SentenceCNNEncoder) and part.segment_size > 1
     if pools or isinstance(part, AttentiveEncoder | CNNTemporalView):
         raise SettingError(
@@ -248,14 +248,14 @@ def _states_per_input(part: Part) -> int:
 
 
 def _main_input(part: Part) -> Part | None:
-    """The first input, if it is a part. Others, as for cross-attention, have their own lengths."""
+    """The first input, if it is a part. Only that one decides the length of the output."""
     edge = next((each for each in part.edges.values() if each is not None), None)
     first = edge[0] if isinstance(edge, list | tuple) and edge else edge
     return first if isinstance(first, Part) else None
 
 
-def _laid_over(states: States, targets: Tensor, pad: int) -> Tensor:
-    """The targets, as wide as the states. Only padding may differ."""
+def _fit_to_states(states: States, targets: Tensor, pad: int) -> Tensor:
+    """The targets, cut or padded to the length of the states. No real label may be lost."""
     time = states.mask.shape[1]
     if targets.shape[1] != time:
         positions = int(lengths_of(states.mask).max())

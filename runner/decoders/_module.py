@@ -14,30 +14,15 @@ from runner.errors import SettingError
 from runner.feeding import Array, Field
 from runner.graph import Fetch, Loss
 
-# These take class numbers even in the shape of the output.
+# These losses take class numbers even when the targets have the shape of the output.
 _CLASS_LOSSES = (nn.MultiLabelMarginLoss,)
-# The targets of these are classes or their probabilities, and never quantities.
+# The targets of these losses are classes or their probabilities, and never quantities.
 _CLASSIFYING_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss)
 _CLASSIFYING_FUNCTIONS = (
     nn.functional.cross_entropy,
     nn.functional.nll_loss,
     nn.functional.binary_cross_entropy_with_logits,
 )
-
-
-@dataclass(frozen=True)
-class _Targets(Array):
-    """Quantities or class numbers. Which they are shows only beside the module's output."""
-
-    def collate(self, encoded: list[np.ndarray]) -> Tensor:
-        """Whole numbers become integers, so the loss can tell them without waiting for a GPU."""
-        values = super().collate(encoded)
-        integers = values.long()
-        return integers if torch.equal(integers.float(), values) else values
-
-    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
-        fraction = np.abs(encoded - encoded.round())
-        return encoded.max(initial=0), -encoded.min(initial=0), fraction.max(initial=0)
 
 
 class ModuleDecoder(BaseDecoder):
@@ -66,7 +51,7 @@ class ModuleDecoder(BaseDecoder):
         super().__init__(inputs=nodes)
         self.module, self.loss = module, loss() if isinstance(loss, type) else loss
         rehearse(module, nodes)
-        self._targets = _Targets(data_id) if isinstance(data_id, str) else data_id
+        self._targets = _ModuleTargets(data_id) if isinstance(data_id, str) else data_id
         self.cost = Fetch(self._cost, output=self, targets=self._targets)
 
     def tolerates_rounding(self, field: Field) -> bool:
@@ -80,12 +65,12 @@ class ModuleDecoder(BaseDecoder):
     def _cost(self, output: Any, targets: Any) -> Loss:
         if isinstance(output, Tensor):
             output = output.float() if output.is_floating_point() else output
-            if isinstance(self._targets, _Targets):
+            if isinstance(self._targets, _ModuleTargets):
                 targets = self._shaped(targets, output)
-        count = len(targets[0] if isinstance(targets, tuple) else targets)
+        first = targets[0] if isinstance(targets, tuple) else targets
+        count = len(first)
         # Some losses, such as BCELoss, refuse to run in reduced precision.
-        device = (targets[0] if isinstance(targets, tuple) else targets).device
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(first.device.type, enabled=False):
             value = self.loss(output, targets)
         is_sum = getattr(self.loss, "reduction", None) == "sum"
         return Loss(value if is_sum else value.mean() * count, count)
@@ -97,3 +82,18 @@ class ModuleDecoder(BaseDecoder):
             shapes = f"{list(output.shape[1:])}, and targets of shape {list(targets.shape[1:])}"
             raise SettingError(f"outputs have shape {shapes} are not class numbers", "data_id")
         return targets[:, 0] if targets.shape[1:] == (1,) else targets
+
+
+@dataclass(frozen=True)
+class _ModuleTargets(Array):
+    """Targets that are quantities or class numbers. The shape of the output decides which."""
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        """Give whole numbers an integer type here, since a test on a GPU would have to wait."""
+        values = super().collate(encoded)
+        integers = values.long()
+        return integers if torch.equal(integers.float(), values) else values
+
+    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
+        fraction = np.abs(encoded - encoded.round())
+        return encoded.max(initial=0), -encoded.min(initial=0), fraction.max(initial=0)

@@ -1,4 +1,4 @@
-"""The recurrent decoder, with its choices of initial state and output projection."""
+"""The recurrent decoder, preceded by its choices of first state and output projection."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,8 +39,8 @@ class EncoderProjection:
     """A way to make the recurrent decoder's first state from its encoders.
 
     Args:
-        build: Makes, from the encoders and `rnn_size`, a module of the list of their values. If it
-            makes None, the first state is zeros.
+        build: Gets the encoders and `rnn_size`. Returns a module that maps the list of the
+            encoders' values to the first state, or None for a state of zeros.
     """
 
     kind_description = "an encoder projection"
@@ -157,7 +157,7 @@ def nonlinear_output(
     return mlp_output([output_size], activation_fn, dropout)
 
 
-# A sum of dense maps of the three inputs is one dense map of them joined.
+# Nematus sums a dense map of each of three inputs, which equals one dense map of them joined.
 nematus_output = nonlinear_output
 
 
@@ -180,16 +180,18 @@ class _Maxout(nn.Module):
         return self.dropout(torch.maximum(*self.dense(inputs).chunk(2, dim=-1)))
 
 
-class _State(NamedTuple):
+class _RecurrentState(NamedTuple):
+    """What the recurrent decoder carries from one token to the next."""
+
     hidden: Tensor
-    # An LSTM's second state, or all those of a user's step.
+    # An LSTM's cell state, or the states of a user's step function by name.
     cell: Any
     contexts: Tensor | None
     attentions: list[Any]
 
 
 class _Chunk(NamedTuple):
-    """What was computed for some consecutive positions."""
+    """What one call of the cell and the attentions computed, for one or more positions."""
 
     features: Tensor
     stepped: Mapping[str, Tensor]
@@ -294,7 +296,7 @@ class Decoder(AutoregressiveDecoder, short_rehearsal=True):
         self.projection = projection.build(rnn_size + self.embedding_size + self._context_size)
         self.build_output(projection.size, "output_projection")
 
-    def start(self, batch_size: int, **inputs: Any) -> tuple[list[Any], _State]:
+    def start(self, batch_size: int, **inputs: Any) -> tuple[list[Any], _RecurrentState]:
         zeros = self.table.weight.new_zeros
         if self.initial_state is None:
             hidden = zeros(batch_size, self.rnn_size)
@@ -304,14 +306,16 @@ class Decoder(AutoregressiveDecoder, short_rehearsal=True):
         cell: Any = hidden if isinstance(self.cell, nn.LSTM) else None
         if isinstance(self.cell, StepLayer):
             cell = dict.fromkeys(self.cell.state_names, hidden)
-        return memory, _State(
+        return memory, _RecurrentState(
             hidden,
             cell,
             None if self.input_projection is None else zeros(batch_size, 1, self._context_size),
             [each.initial_state(own) for each, own in zip(self.attentions, memory, strict=True)],
         )
 
-    def step(self, memory: list[Any], state: _State, tokens: Tensor) -> tuple[Tensor, _State]:
+    def step(
+        self, memory: list[Any], state: _RecurrentState, tokens: Tensor
+    ) -> tuple[Tensor, _RecurrentState]:
         hidden, state, _ = self._read(memory, state, tokens)
         return hidden, state
 
@@ -329,7 +333,7 @@ class Decoder(AutoregressiveDecoder, short_rehearsal=True):
         return Trace(tokens, self.pad_id, hidden, LazyTensors(exposed), positions)
 
     def weight_names(self) -> dict[BaseAttention, str]:
-        """Each attention, combined ones too, with the name under which its weights are exposed."""
+        """The name under which each attention, nested ones included, exposes its weights."""
         names: dict[BaseAttention, str] = {}
         seen: Counter[str] = Counter()
         for attention in dict(_nested(self.attentions)):
@@ -339,8 +343,8 @@ class Decoder(AutoregressiveDecoder, short_rehearsal=True):
         return names
 
     def _read(
-        self, memory: list[Any], state: _State, tokens: Tensor
-    ) -> tuple[Tensor, _State, list[_Chunk]]:
+        self, memory: list[Any], state: _RecurrentState, tokens: Tensor
+    ) -> tuple[Tensor, _RecurrentState, list[_Chunk]]:
         embedded = self.dropout(self.embed(tokens))
         # Unless the contexts feed back into the cell, one call covers all positions.
         feeds_back = self.input_projection is not None or self.second_cell is not None
@@ -353,9 +357,10 @@ class Decoder(AutoregressiveDecoder, short_rehearsal=True):
         return self.projection(torch.cat([each.features for each in chunks], dim=1)), state, chunks
 
     def _advance(
-        self, runs: list[Recurrence], memory: list[Any], state: _State, embedded: Tensor
-    ) -> tuple[_Chunk, _State]:
-        # Joining tensors of two types would widen them, only for the next layer to narrow them.
+        self, runs: list[Recurrence], memory: list[Any], state: _RecurrentState, embedded: Tensor
+    ) -> tuple[_Chunk, _RecurrentState]:
+        # Cast the embeddings first. Under autocast, `cat` would otherwise convert everything to
+        # float32, and the next layer would convert it back.
         inputs, narrow = embedded, embedded.to(compute_dtype(embedded))
         if self.input_projection is not None and state.contexts is not None:
             inputs = self.input_projection(torch.cat([narrow, state.contexts], dim=2))
@@ -376,7 +381,7 @@ class Decoder(AutoregressiveDecoder, short_rehearsal=True):
             outputs, hidden, _ = runs[1](torch.cat(contexts, dim=2), hidden, None)
         fed_back = None if state.contexts is None else torch.cat(contexts, dim=2)
         features = torch.cat([self.dropout(outputs.to(narrow.dtype)), narrow, *contexts], dim=2)
-        following = _State(hidden, cell, fed_back, [each.state for each in attended])
+        following = _RecurrentState(hidden, cell, fed_back, [each.state for each in attended])
         return _Chunk(features, stepped, attended), following
 
 

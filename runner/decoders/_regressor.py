@@ -1,4 +1,4 @@
-"""Numbers for each example."""
+"""`SequenceRegressor`, which predicts numbers for each example."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -51,13 +51,13 @@ class SequenceRegressor(BaseDecoder):
             self.warn("this has no effect without layers", idle)
         self.output = dense(self.hidden.size, dimension)
 
-        self.targets = _Targets(data_id, (dimension,))
+        self.targets = _RegressionTargets(data_id, (dimension,))
         self.cost = Fetch(self._cost, predictions=self, targets=self.targets)
         self.predictions = Fetch.across_models(_mean, predictions=self)
 
     def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
         vectors = [vector_of(each).to(self.output.weight.dtype) for each in encoded]
-        # In bfloat16 every number on the way to a prediction would have under three digits.
+        # Autocast is off because bfloat16 keeps fewer than three digits of a prediction.
         with torch.autocast(vectors[0].device.type, enabled=False):
             return self.output(self.hidden(torch.cat(vectors, dim=1)))
 
@@ -66,7 +66,9 @@ class SequenceRegressor(BaseDecoder):
 
 
 @dataclass(frozen=True)
-class _Targets(Array):
+class _RegressionTargets(Array):
+    """An `Array` that explains what to do when an example has too many numbers."""
+
     def _shaped(self, array: np.ndarray, index: int) -> np.ndarray:
         (dimension,) = self.shape or ()
         if array.size > dimension:

@@ -35,70 +35,9 @@ from runner.vocabulary import Vocabulary
 T = TypeVar("T")
 
 
-class EncoderAttention(nn.Module):
-    """The residual sublayers that read the encoders: one each if `serial`, else one for all."""
+class _TransformerState(NamedTuple):
+    """How many tokens have been read, and each layer's keys and values for them."""
 
-    def __init__(
-        self,
-        size: int,
-        attentions: list[TransformerAttention],
-        serial: bool,
-        over_contexts: TransformerAttention | None,
-        dropout: float,
-    ) -> None:
-        super().__init__()
-        self.serial = serial
-        sublayers = attentions if serial else attentions[:1]
-        self.norms = nn.ModuleList(LayerNorm(size) for _ in sublayers)
-        self.attentions = nn.ModuleList(attentions)
-        self.over_contexts = over_contexts
-        self.dropout = Dropout(dropout)
-
-    def remember(self, sources: list[tuple[Tensor, Packing]]) -> list[Remembered]:
-        pairs = zip(self.attentions, sources, strict=True)
-        return [attention.remember(*source) for attention, source in pairs]  # type: ignore[operator]
-
-    def forward(self, rows: Tensor, packing: Packing, sources: list[Remembered]) -> Tensor:
-        if self.serial or not sources:
-            for norm, attention, source in zip(self.norms, self.attentions, sources, strict=True):
-                rows = rows + self.dropout(attention(norm(rows), packing, source))
-            return rows
-        normed = self.norms[0](rows)
-        pairs = zip(self.attentions, sources, strict=True)
-        contexts = torch.stack([self.dropout(each(normed, packing, s)) for each, s in pairs], 1)
-        second = self.over_contexts
-        if second is None:
-            return rows + contexts.sum(dim=1)
-        # Each row is a batch of its own, in which the encoders are the positions.
-        projected = second.query(normed[:, None]), second.key(contexts), second.value(contexts)
-        queries, keys, values = map(second.split, projected)
-        return rows + self.dropout(second.output(attend(queries, keys, values)[:, 0]))
-
-
-class DecoderLayer(Block):
-    def __init__(
-        self,
-        size: int,
-        self_attention: TransformerAttention,
-        encoder_attention: EncoderAttention,
-        feed_forward: FeedForward,
-        dropout: float,
-    ) -> None:
-        super().__init__()
-        self.self_norm, self.self_attention = LayerNorm(size), self_attention
-        self.encoder_attention = encoder_attention
-        self.feed_forward_norm, self.feed_forward = LayerNorm(size), feed_forward
-        self.dropout = Dropout(dropout)
-
-    def forward(
-        self, rows: Tensor, packing: Packing, sources: list[Remembered], cache: Remembered | None
-    ) -> tuple[Tensor, Remembered]:
-        contexts, cache = self.self_attention.causal(self.self_norm(rows), packing, cache)
-        rows = self.encoder_attention(rows + self.dropout(contexts), packing, sources)
-        return rows + self.dropout(self.feed_forward(self.feed_forward_norm(rows))), cache
-
-
-class _State(NamedTuple):
     position: int
     caches: list[Remembered | None]
 
@@ -204,7 +143,9 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         self.final_norm = LayerNorm(size)
         self.build_output(size, "embedding_size")
 
-    def start(self, batch_size: int, **inputs: Any) -> tuple[list[list[Remembered]], _State]:
+    def start(
+        self, batch_size: int, **inputs: Any
+    ) -> tuple[list[list[Remembered]], _TransformerState]:
         encoders: list[States | Grid] = inputs["encoders"]
         sources = list(map(states_of, encoders))
         if self._strategy == "flat" and sources:
@@ -213,11 +154,11 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         packings = [Packing(source.mask) for source in sources]
         packed = [(p.pack(source.values), p) for source, p in zip(sources, packings, strict=True)]
         memory = [layer.encoder_attention.remember(packed) for layer in self._layers()]
-        return memory, _State(0, [None] * len(self.layers))
+        return memory, _TransformerState(0, [None] * len(self.layers))
 
     def step(
-        self, memory: list[list[Remembered]], state: _State, tokens: Tensor
-    ) -> tuple[Tensor, _State]:
+        self, memory: list[list[Remembered]], state: _TransformerState, tokens: Tensor
+    ) -> tuple[Tensor, _TransformerState]:
         time = tokens.shape[1]
         values = self.embed(tokens) + sinusoids(state.position, time, self.size, tokens.device)
         packing = Packing(tokens != self.pad_id, full=time == 1)
@@ -226,7 +167,9 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         for layer, sources, cache in zip(self.layers, memory, state.caches, strict=True):
             rows, cache = layer(rows, packing, sources, cache)
             caches.append(cache)
-        return packing.unpack(self.final_norm(rows)), _State(state.position + time, caches)
+        return packing.unpack(self.final_norm(rows)), _TransformerState(
+            state.position + time, caches
+        )
 
     def _layers(self) -> list[DecoderLayer]:
         return [layer for layer in self.layers if isinstance(layer, DecoderLayer)]
@@ -245,3 +188,68 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         if len(set(values)) > 1:
             raise SettingError("the flat strategy has one attention, so one value", argument)
         return values[:1]
+
+
+class EncoderAttention(nn.Module):
+    """The residual sublayers that read the encoders: one each if `serial`, else one for all."""
+
+    def __init__(
+        self,
+        size: int,
+        attentions: list[TransformerAttention],
+        serial: bool,
+        over_contexts: TransformerAttention | None,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.serial = serial
+        sublayers = attentions if serial else attentions[:1]
+        self.norms = nn.ModuleList(LayerNorm(size) for _ in sublayers)
+        self.attentions = nn.ModuleList(attentions)
+        self.over_contexts = over_contexts
+        self.dropout = Dropout(dropout)
+
+    def remember(self, sources: list[tuple[Tensor, Packing]]) -> list[Remembered]:
+        pairs = zip(self.attentions, sources, strict=True)
+        return [attention.remember(*source) for attention, source in pairs]  # type: ignore[operator]
+
+    def forward(self, rows: Tensor, packing: Packing, sources: list[Remembered]) -> Tensor:
+        if self.serial or not sources:
+            for norm, attention, source in zip(self.norms, self.attentions, sources, strict=True):
+                rows = rows + self.dropout(attention(norm(rows), packing, source))
+            return rows
+        normed = self.norms[0](rows)
+        pairs = zip(self.attentions, sources, strict=True)
+        contexts = torch.stack([self.dropout(each(normed, packing, s)) for each, s in pairs], 1)
+        second = self.over_contexts
+        if second is None:
+            return rows + contexts.sum(dim=1)
+        # Each token attends over its own contexts, treating the encoders as positions.
+        projected = second.query(normed[:, None]), second.key(contexts), second.value(contexts)
+        queries, keys, values = map(second.split, projected)
+        return rows + self.dropout(second.output(attend(queries, keys, values)[:, 0]))
+
+
+class DecoderLayer(Block):
+    """Self-attention, attention to the encoders and a feed-forward network, each residual."""
+
+    def __init__(
+        self,
+        size: int,
+        self_attention: TransformerAttention,
+        encoder_attention: EncoderAttention,
+        feed_forward: FeedForward,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.self_norm, self.self_attention = LayerNorm(size), self_attention
+        self.encoder_attention = encoder_attention
+        self.feed_forward_norm, self.feed_forward = LayerNorm(size), feed_forward
+        self.dropout = Dropout(dropout)
+
+    def forward(
+        self, rows: Tensor, packing: Packing, sources: list[Remembered], cache: Remembered | None
+    ) -> tuple[Tensor, Remembered]:
+        contexts, cache = self.self_attention.causal(self.self_norm(rows), packing, cache)
+        rows = self.encoder_attention(rows + self.dropout(contexts), packing, sources)
+        return rows + self.dropout(self.feed_forward(self.feed_forward_norm(rows))), cache

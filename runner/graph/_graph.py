@@ -1,4 +1,8 @@
-"""A whole model: it owns each part once, names the parameters, and computes what is asked."""
+"""`Graph`: a whole model, which owns its parts, names their parameters and runs them.
+
+After the class come its helpers for a pass, the walks over nodes that other packages use too, and
+the setting up of parameters.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,182 +21,27 @@ from runner.monitoring import begin_pass, debug, debug_enabled
 from runner.nn import map_tensors
 
 Observer = Callable[[Part | None, Any], None]
-# Fetches that are made for one request, such as an n-best search, must not pile up.
+# The cache of orders is bounded, because a server may make new fetches for each request.
 _KEPT_ORDERS = 256
 
 
-def inputs_of(node: Node) -> Iterator[Node]:
-    for edge in node.edges.values() if isinstance(node, Part | Fetch) else ():
-        if isinstance(edge, list | tuple):
-            yield from edge
-        elif edge is not None:
-            yield edge  # type: ignore[misc]
-
-
-def in_order(
-    nodes: Iterable[Node], before: Callable[[Node], Iterator[Node]] = inputs_of
-) -> list[Node]:
-    """The nodes and all that they depend on, each once and after its inputs."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(nodes))]
-    while stack:
-        following = next(stack[-1][1], None)
-        if following is None:
-            if (node := stack.pop()[0]) is not None:
-                order.append(node)
-        elif following not in seen:
-            seen.add(following)
-            stack.append((following, before(following)))
-    return order
-
-
-def fields_of(nodes: Iterable[Node]) -> list[Field]:
-    """The data that computing these nodes reads."""
-    return [node for node in in_order(nodes) if isinstance(node, Field)]
-
-
-def readers_of(nodes: Iterable[Node], targets: bool = True) -> dict[Field, Part | None]:
-    """Each field that these nodes need, with the first part that reads it.
-
-    A field that is an edge of a part is an input. One that only fetches read is a target.
-    """
-    readers: dict[Field, Part | None] = {}
-    for node in in_order(nodes):
-        for source in inputs_of(node) if targets or isinstance(node, Part) else ():
-            if isinstance(source, Field) and readers.get(source) is None:
-                readers[source] = owner_of(node)
-    return readers
-
-
-def parts_of(nodes: Iterable[Node]) -> list[Part]:
-    """The parts whose parameters these nodes may use, linked ones included."""
-    return [node for node in in_order(nodes, _inputs_and_links) if isinstance(node, Part)]
-
-
-def owner_of(node: Node) -> Part | None:
-    return node.owner if isinstance(node, Fetch) else node if isinstance(node, Part) else None
-
-
-def _inputs_and_links(node: Node) -> Iterator[Node]:
-    yield from inputs_of(node)
-    if isinstance(node, Fetch) and node.owner is not None:
-        yield node.owner
-    if isinstance(node, Part):
-        links = (value for key, value in vars(node).items() if key != "built_by")
-        yield from (link for link in links if isinstance(link, Part))
-
-
-def fits(path: str, pattern: str) -> bool:
-    """The one rule for patterns: a shell's wildcards, and a module's path covers all below it."""
-    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
-
-
-def addressed(parts: Sequence[Part], pattern: str) -> set[int]:
-    """The `id` of each parameter that a pattern names as `part.path`.
-
-    A shared parameter answers to all its names, and a part covers those that it built for itself.
-    """
-    found = set()
-    for part in parts:
-        owner: Part | None = part
-        while owner is not None:
-            paths = part.named_parameters(owner.name, remove_duplicate=False)
-            found |= {id(parameter) for path, parameter in paths if fits(path, pattern)}
-            owner = owner.built_by
-    return found
-
-
-def name_apart(parts: Sequence[Part]) -> Iterator[Problem]:
-    """Number the parts that have no name, and refuse two with parameters that have the same."""
-    named: dict[str, Part] = {}
-    for part in parts:
-        if part._name is None and part.name in named:
-            part.name = f"{part.name}_{len(named)}"
-        other = named.setdefault(part.name, part)
-        if other is not part and part.reuse is None and part.state_dict() and other.state_dict():
-            yield Problem(
-                f"two parts are named '{part.name}', so a checkpoint could not tell them apart",
-                Setting(part, "name"),
-                "give one of them another name; to share their parameters, use reuse",
-                (Setting(other, "name", remark="the other one is here"),),
-            )
-
-
-def initialise(part: Part) -> Iterator[Problem]:
-    parameters = dict(part.named_parameters(remove_duplicate=False))
-    for index, (written, initializer) in enumerate(part.initializers):
-        pattern = OLD_PARAMETERS.get(written, written)
-        matches = dict.fromkeys(value for path, value in parameters.items() if fits(path, pattern))
-        if not matches:
-            yield Problem(
-                f"'{part.name}' has no parameter '{written}'",
-                Setting(part, "initializers", (index, 0)),
-                did_you_mean(written, parameters) or f"it has: {', '.join(parameters) or 'none'}",
-            )
-        for parameter in matches:
-            try:
-                with torch.no_grad():
-                    initializer(parameter)
-            except (ValueError, RuntimeError, TypeError) as error:
-                yield Problem(
-                    f"cannot initialise '{written}' of shape {list(parameter.shape)}: {error}",
-                    Setting(part, "initializers", (index, 1)),
-                )
-                break
-
-
-def share(part: Part) -> Iterator[Problem]:
-    if part.reuse is None:
-        return
-    own, theirs = part.state_dict(keep_vars=True), part.reuse.state_dict(keep_vars=True)
-    for path, tensor in own.items():
-        if path not in theirs or theirs[path].shape != tensor.shape:
-            found = f"shape {list(theirs[path].shape)}" if path in theirs else "no such parameter"
-            yield Problem(
-                f"'{part.name}' cannot reuse '{part.reuse.name}': it needs '{path}' of shape "
-                f"{list(tensor.shape)}, and '{part.reuse.name}' has {found}",
-                Setting(part, "reuse"),
-                related=(Setting(part.reuse, remark="the reused part is here"),),
-            )
-            return
-    for path in own:
-        module, _, attribute = path.rpartition(".")
-        setattr(part.get_submodule(module), attribute, theirs[path])
-
-
-class PartError(Exception):
-    """A part raised `__cause__` while the graph ran."""
-
-    def __init__(self, part: Part) -> None:
-        super().__init__(f"in part '{part.name}'")
-        self.part = part
-
-    def describe_inputs(self) -> str:
-        """The parts that it reads, with their widths, since sizes are the usual cause."""
-        parts = [node for node in inputs_of(self.part) if isinstance(node, Part)]
-        return ", ".join(
-            f"'{each.name}' (width {each.size})" for each in parts if hasattr(each, "size")
-        )
-
-
 class Graph(nn.Module):
-    """The parts that `nodes` need. Making it applies their `initializers` and `reuse`."""
+    """Owns all parts that `nodes` need. Building it applies their `initializers` and `reuse`."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         super().__init__()
         self.parts = parts_of(nodes)
-        # A list, since a section may be called `train` or `type`.
+        # Not a ModuleDict: it refuses keys such as `train` and `type`, which are valid part names.
         self._owned = nn.ModuleList(self.parts)
         self._orders: dict[tuple[Node, ...], list[Node]] = {}
-        problems = list(name_apart(self.parts))
+        problems = list(_make_names_unique(self.parts))
         for part in self.parts:
-            problems += [*initialise(part), *share(part)]
+            problems += [*_initialise(part), *_share_parameters(part)]
         if problems:
             raise SettingError.gather(problems)
 
     def weights(self, parts: Iterable[Part] | None = None) -> dict[str, Tensor]:
-        """Parameters and buffers as `part.path`. A shared one has only its first name."""
+        """Parameters and buffers by name, `part.path`. A shared one is under its first name."""
         named: dict[int, tuple[str, Tensor]] = {}
         for part in self.parts if parts is None else parts:
             for path, tensor in part.state_dict(keep_vars=True).items():
@@ -201,16 +50,16 @@ class Graph(nn.Module):
 
     def parameters_matching(self, pattern: str) -> dict[str, nn.Parameter]:
         """The parameters that a pattern such as "encoder" or "encoder.layers.*.weight" names."""
-        found = addressed(self.parts, pattern)
+        found = _ids_matching(self.parts, pattern)
         weights = self.weights().items()
         return {k: v for k, v in weights if isinstance(v, nn.Parameter) and id(v) in found}
 
     def family(self, part: Part) -> list[Part]:
-        """A part, and those that it built for itself."""
+        """A part and the parts that it built for itself, such as an encoder's embeddings."""
         return [each for each in self.parts if part in (each, each.built_by)]
 
     def replica(self) -> "Graph":
-        """The same model with weights of its own, to be another member of an ensemble."""
+        """A copy of the model with its own weights, to serve as another member of an ensemble."""
         return copy.deepcopy(self, {id(self._orders): {}})
 
     def forward(
@@ -237,6 +86,7 @@ class Graph(nn.Module):
             if len(self._orders) >= _KEPT_ORDERS:
                 self._orders.clear()
             order = self._orders[key] = in_order(key)
+        # Each model of an ensemble is a map from this graph's parts to its own.
         models = [{}, *(dict(zip(self.parts, each.parts, strict=True)) for each in replicas)]
         values: list[dict[Node, Any]] = [{} for _ in models]
         given = {Given.BATCH: batch, Given.OPTIONS: options or PassOptions()}
@@ -256,12 +106,28 @@ class Graph(nn.Module):
         return [_merge([known[node] for known in values]) for node in key]
 
 
+class PartError(Exception):
+    """A part failed while the graph ran. The original exception is the `__cause__`."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(f"in part '{part.name}'")
+        self.part = part
+
+    def describe_inputs(self) -> str:
+        """The failed part's inputs with their widths, since a wrong size is the usual cause."""
+        parts = [node for node in inputs_of(self.part) if isinstance(node, Part)]
+        return ", ".join(
+            f"'{each.name}' (width {each.size})" for each in parts if hasattr(each, "size")
+        )
+
+
 def _compute(
     node: Part | Fetch, models: list[dict[Part, Part]], values: list[dict[Node, Any]]
 ) -> list[Any]:
+    """The node's value for each model, given the `values` that each has computed so far."""
     arguments = [_arguments(node, known) for known in values]
     try:
-        if isinstance(node, Fetch) and node.joint:
+        if isinstance(node, Fetch) and node.spans_models:
             lists = {name: [each[name] for each in arguments] for name in node.edges}
             return [node.function(**lists)] * len(models)
         return [_bound(node, model)(**each) for model, each in zip(models, arguments, strict=True)]
@@ -281,7 +147,7 @@ def _arguments(node: Part | Fetch, known: dict[Node, Any]) -> dict[str, Any]:
 
 
 def _bound(node: Part | Fetch, model: dict[Part, Part]) -> Callable[..., Any]:
-    """The node's function, on the weights of one model."""
+    """The node's function, bound to one model's copy of the part that owns it."""
     if isinstance(node, Part):
         return model.get(node, node)
     if isinstance(node.function, MethodType) and node.owner is not None and node.owner in model:
@@ -301,7 +167,163 @@ def _shapes(value: Any) -> str:
 
 
 def _merge(values: list[Any]) -> Any:
+    """An ensemble's value: the mean if it is a loss, and otherwise the first model's."""
     first = values[0]
     if isinstance(first, Loss) and len(values) > 1:
         return Loss(sum((each.total for each in values[1:]), first.total) / len(values), first.size)
     return first
+
+
+def inputs_of(node: Node) -> Iterator[Node]:
+    """The nodes that a node's edges name."""
+    if not isinstance(node, Part | Fetch):
+        return
+    for edge in node.edges.values():
+        if isinstance(edge, list | tuple):
+            yield from edge
+        elif edge is not None:
+            yield edge  # type: ignore[misc]
+
+
+def in_order(
+    nodes: Iterable[Node], before: Callable[[Node], Iterator[Node]] = inputs_of
+) -> list[Node]:
+    """The nodes and all that they depend on, each once and after its inputs.
+
+    The walk is depth-first. Its order decides the names of shared parameters and the order of
+    random draws, so `graphlib`, which sorts level by level, cannot replace it.
+    """
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(nodes))]
+    while stack:
+        following = next(stack[-1][1], None)
+        if following is None:
+            if (node := stack.pop()[0]) is not None:
+                order.append(node)
+        elif following not in seen:
+            seen.add(following)
+            stack.append((following, before(following)))
+    return order
+
+
+def fields_of(nodes: Iterable[Node]) -> list[Field]:
+    """The data that computing these nodes reads."""
+    return [node for node in in_order(nodes) if isinstance(node, Field)]
+
+
+def readers_of(nodes: Iterable[Node], targets: bool = True) -> dict[Field, Part | None]:
+    """Each field that these nodes need, with the first part that reads it.
+
+    A field that is an edge of a part is an input. One that only fetches read is a target, and is
+    left out unless `targets` is true.
+    """
+    readers: dict[Field, Part | None] = {}
+    for node in in_order(nodes):
+        if not targets and not isinstance(node, Part):
+            continue
+        for source in inputs_of(node):
+            if isinstance(source, Field) and readers.get(source) is None:
+                readers[source] = owner_of(node)
+    return readers
+
+
+def parts_of(nodes: Iterable[Node]) -> list[Part]:
+    """The parts whose parameters these nodes may use, through an edge or as an attribute."""
+    return [node for node in in_order(nodes, _inputs_and_links) if isinstance(node, Part)]
+
+
+def owner_of(node: Node) -> Part | None:
+    """The part itself, or the part whose method a fetch is."""
+    return node.owner if isinstance(node, Fetch) else node if isinstance(node, Part) else None
+
+
+def _inputs_and_links(node: Node) -> Iterator[Node]:
+    yield from inputs_of(node)
+    if isinstance(node, Fetch) and node.owner is not None:
+        yield node.owner
+    if isinstance(node, Part):
+        links = (value for key, value in vars(node).items() if key != "built_by")
+        yield from (link for link in links if isinstance(link, Part))
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Whether a pattern with shell wildcards names this path, or a module that contains it."""
+    return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
+
+
+def _ids_matching(parts: Sequence[Part], pattern: str) -> set[int]:
+    """The `id` of each parameter that a pattern names as `part.path`.
+
+    A shared parameter answers to all its names, and a part covers those that it built for itself.
+    """
+    found = set()
+    for part in parts:
+        owner: Part | None = part
+        while owner is not None:
+            paths = part.named_parameters(owner.name, remove_duplicate=False)
+            found |= {id(parameter) for path, parameter in paths if _matches(path, pattern)}
+            owner = owner.built_by
+    return found
+
+
+def _make_names_unique(parts: Sequence[Part]) -> Iterator[Problem]:
+    """Number unnamed parts of one class, and report parts with parameters that share a name."""
+    named: dict[str, Part] = {}
+    for part in parts:
+        if not part.is_named and part.name in named:
+            part.name = f"{part.name}_{len(named)}"
+        other = named.setdefault(part.name, part)
+        if other is not part and part.reuse is None and part.state_dict() and other.state_dict():
+            yield Problem(
+                f"two parts are named '{part.name}', so a checkpoint could not tell them apart",
+                Setting(part, "name"),
+                "give one of them another name; to share their parameters, use reuse",
+                (Setting(other, "name", remark="the other one is here"),),
+            )
+
+
+def _initialise(part: Part) -> Iterator[Problem]:
+    """Apply the part's `initializers`, and report those that cannot be applied."""
+    parameters = dict(part.named_parameters(remove_duplicate=False))
+    for index, (written, initializer) in enumerate(part.initializers):
+        pattern = OLD_PARAMETERS.get(written, written)
+        matches = dict.fromkeys(
+            value for path, value in parameters.items() if _matches(path, pattern)
+        )
+        if not matches:
+            yield Problem(
+                f"'{part.name}' has no parameter '{written}'",
+                Setting(part, "initializers", (index, 0)),
+                did_you_mean(written, parameters) or f"it has: {', '.join(parameters) or 'none'}",
+            )
+        for parameter in matches:
+            try:
+                with torch.no_grad():
+                    initializer(parameter)
+            except (ValueError, RuntimeError, TypeError) as error:
+                yield Problem(
+                    f"cannot initialise '{written}' of shape {list(parameter.shape)}: {error}",
+                    Setting(part, "initializers", (index, 1)),
+                )
+                break
+
+
+def _share_parameters(part: Part) -> Iterator[Problem]:
+    """Replace the part's parameters by those of the part that it reuses, if their shapes agree."""
+    if part.reuse is None:
+        return
+    own, theirs = part.state_dict(keep_vars=True), part.reuse.state_dict(keep_vars=True)
+    for path, tensor in own.items():
+        if path not in theirs or theirs[path].shape != tensor.shape:
+            found = f"shape {list(theirs[path].shape)}" if path in theirs else "no such parameter"
+            yield Problem(
+                f"'{part.name}' cannot reuse '{part.reuse.name}': it needs '{path}' of shape "
+                f"{list(tensor.shape)}, and '{part.reuse.name}' has {found}",
+                Setting(part, "reuse"),
+                related=(Setting(part.reuse, remark="the reused part is here"),),
+            )
+            return
+    for path in own:
+        module, _, attribute = path.rpartition(".")
+        setattr(part.get_submodule(module), attribute, theirs[path])

@@ -1,4 +1,4 @@
-"""The nodes of a model's graph, their kinds, and the values that they give one another."""
+"""What a model is made of: the values that pass between nodes, `Part`, `Fetch`, and part kinds."""
 
 import enum
 import typing
@@ -28,9 +28,16 @@ class States:
 
 @dataclass(frozen=True)
 class Encoded(States):
-    """A sequence, and one vector `output` [batch, output_size] that sums it up."""
+    """A sequence, with one vector `output` [batch, output_size] that summarises it."""
 
     output: Tensor
+
+
+@dataclass(frozen=True)
+class Exposing(Encoded):
+    """An `Encoded` with `exposed` values [batch, time, ...], for runners and objectives to name."""
+
+    exposed: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,8 @@ class Grid:
 class Loss(NamedTuple):
     """A sum, and the number of tokens or examples that it covers.
 
-    Apart, they let any split into batches or workers give the same mean.
+    The two are kept apart so that the mean is the same however the data is split into batches or
+    among workers.
     """
 
     total: Tensor
@@ -62,13 +70,6 @@ def states_of(value: States | Grid) -> States:
     if isinstance(value, Grid):
         return States(value.values.flatten(1, 2), value.mask.flatten(1, 2))
     return value
-
-
-@dataclass(frozen=True)
-class Exposing(Encoded):
-    """An `Encoded` with `exposed` values [batch, time, ...], for runners and objectives to name."""
-
-    exposed: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,11 @@ Edge: TypeAlias = Node | Sequence[Node] | None
 
 
 class Part(nn.Module):
-    """A module that names its inputs and never calls them.
+    """A module of the model. It declares its inputs, and the graph computes them for it.
 
     Each keyword of the constructor is an edge: a part, a field of the data, a fetch, a list of
-    them or None. `forward` gets their values under the same keywords. Another part that is
-    kept as an attribute is linked, and does not become a submodule.
+    them or None. `forward` gets their values under the same keywords. A part that is stored
+    as an attribute of another joins the graph too, but does not become a submodule.
 
     Attributes:
         size: The width of the states or the vector that the part gives.
@@ -108,7 +109,8 @@ class Part(nn.Module):
         aligned_fields: Fields whose examples must have equal lengths; a check verifies it.
         max_positions: The longest sequence that it can take as its first input. An example that
             is longer is refused before the model runs.
-        needs_weights: It was built from `save_assets`, so only a checkpoint can complete it.
+        needs_weights: It was built from what `save_assets` wrote, so its weights are still missing
+            and must come from a checkpoint.
         name: The prefix of its parameters' names; by default, the section's name.
     """
 
@@ -172,6 +174,10 @@ class Part(nn.Module):
         self._name = name
 
     @property
+    def is_named(self) -> bool:
+        return self._name is not None
+
+    @property
     def output_size(self) -> int:
         """The width of the part's vector, which is `size` unless it is set."""
         return self.size if self._output_size is None else self._output_size
@@ -183,14 +189,15 @@ class Part(nn.Module):
     def save_assets(self, folder: Path) -> str | None:
         """Save what building this part again needs, such as a tokenizer, into a new `folder`.
 
-        Returns the argument that is to be that folder's path when a run is loaded, or None.
+        Returns the name of the argument that gets the folder's path when the run is loaded, or
+        None if nothing was saved.
         """
         return None
 
     def tolerates_rounding(self, field: Field) -> bool:
         """Whether three digits are enough for the numbers of a field that this part reads.
 
-        `precision="auto"` is float32 unless that holds for each field other than `Tokens`.
+        `precision="auto"` chooses float32 unless this is true of every field that is not `Tokens`.
         """
         return False
 
@@ -199,11 +206,12 @@ class Part(nn.Module):
         self.warnings.append(Problem(message, Setting(self, argument), severity="warning"))
 
     def adopt(self, part: SomePart, suffix: str) -> SomePart:
-        """Answer for a part that has no section of its own. Its name is ours with `_suffix`."""
+        """Register a part that this one built. It is named after this part, plus `_suffix`."""
         part.built_by, part.name = self, suffix
         return part
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # The graph owns each part once, so no part may become a submodule of another.
         if isinstance(value, Part):
             object.__setattr__(self, name, value)
         else:
@@ -215,10 +223,10 @@ class Fetch:
 
     Args:
         function: Gets the edges' values. If it uses parameters, it is a method of their part.
-        **edges: As a part's.
+        **edges: Its inputs, declared as for a `Part`.
     """
 
-    joint = False
+    spans_models = False
 
     def __init__(self, function: Callable[..., Any], /, **edges: Edge) -> None:
         self.function = function
@@ -226,9 +234,9 @@ class Fetch:
 
     @classmethod
     def across_models(cls, function: Callable[..., Any], /, **edges: Edge) -> "Fetch":
-        """A fetch that an ensemble computes once: each edge gives a list, one value a model."""
+        """A fetch that runs once for a whole ensemble. Each edge gives a list of all values."""
         fetch = cls(function, **edges)
-        fetch.joint = True
+        fetch.spans_models = True
         return fetch
 
     @property
@@ -239,19 +247,21 @@ class Fetch:
 
 
 class _Kind(Part, ABC):
+    """A kind of part. A part is of this kind if its `forward` is annotated to return `_returns`."""
+
     _returns: ClassVar[tuple[type, ...]]
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:
         if "_returns" not in vars(cls) or Part not in other.__mro__ or cls in other.__mro__:
             return NotImplemented
-        if _Kind in other.__mro__:  # It has named its kinds itself.
+        if _Kind in other.__mro__:  # It inherits from its kinds, so it has no others.
             return False
         try:
             returned = typing.get_type_hints(other.forward).get("return")  # type: ignore[attr-defined]
         except NameError:
             returned = None
-        # Without a usable annotation only blessing can tell.
+        # Without a usable annotation we accept the part, and leave it to the rehearsal.
         return not isinstance(returned, type) or issubclass(returned, cls._returns)
 
 
@@ -263,7 +273,7 @@ class SequencePart(_Kind):
 
 
 class VectorPart(_Kind):
-    """A part that gives one vector an example: a tensor, or a value with an `output`."""
+    """A part that gives one vector for each example: a tensor, or a value with an `output`."""
 
     kind_description = "a part that gives one vector for each example"
     _returns: ClassVar[tuple[type, ...]] = (Tensor, Encoded, Grid)

@@ -1,4 +1,4 @@
-"""What is fetched from a model to make an output series."""
+"""Runners, which turn the values of a model into output series."""
 
 from runner.runners._base import Runner
 from runner.runners._predictions import (

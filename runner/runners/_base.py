@@ -1,4 +1,4 @@
-"""What every runner has."""
+"""`Runner`, the base class of all runners."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ class Runner:
 
     Args:
         output_series: The name of the series.
-        decoder: The part that it serves.
+        decoder: The part whose output it gives.
         fetch: The node whose value `outputs` gets.
         losses: Nodes that give a `Loss`. Each is logged as `output_series/name` on the datasets
             that have the series it needs.

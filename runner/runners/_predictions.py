@@ -20,7 +20,7 @@ _BINARY_LOSSES = (
 
 
 class LabelRunner(GreedyRunner):
-    """A labeler's label for each token of the input. Logs the cross-entropy a label as `loss`.
+    """A labeler's label for each token of the input. Logs the mean cross-entropy as `loss`.
 
     Args:
         output_series: The name of the series that it makes.
@@ -153,6 +153,7 @@ class ModuleRunner(Runner):
         return value.argmax(dim=1).tolist() if self.argmax else list(value.cpu().numpy())
 
     def _threshold(self) -> float:
+        """The score above which a single output means class 1."""
         for kind, function, threshold in _BINARY_LOSSES:
             if isinstance(self._loss, kind) or self._loss is function:
                 return threshold

@@ -23,7 +23,7 @@ def decode(vocabulary: Vocabulary, ids: Tensor) -> list[list[str]]:
 
 
 class GreedyRunner(Runner):
-    """The decoder's likeliest tokens. Logs `train_xent` and `runtime_xent`, in nats a token.
+    """The decoder's likeliest tokens. Logs `train_xent` and `runtime_xent`, in nats per token.
 
     Args:
         output_series: The name of the series that it makes.
@@ -217,12 +217,13 @@ def _with_log_probabilities(
         columns.append(token_log_probs(decoding, targets.to(tokens.device)).sum(dim=1))
     scores = torch.stack(columns, dim=1).masked_fill(scores == -math.inf, -math.inf)
     if search.length_normalization:
-        return Hypotheses(tokens, scores)  # The first stays the one that the search would output.
+        return Hypotheses(tokens, scores)  # Keep the search's order, so that its best is first.
     scores, order = scores.sort(dim=1, descending=True, stable=True)
     return Hypotheses(tokens.take_along_dim(order[..., None], dim=1), scores)
 
 
 def _score(index: int, hypotheses: Hypotheses) -> Loss:
+    """The mean score at one rank, over the examples that have a hypothesis there."""
     scores = hypotheses.scores[:, index]
     found = scores != -math.inf
     return Loss(scores.masked_fill(~found, 0.0).sum(), found.sum())

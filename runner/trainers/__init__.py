@@ -1,4 +1,4 @@
-"""What is minimised, and how."""
+"""Objectives say what training minimises, and trainers say how."""
 
 from runner.trainers._objectives import CostObjective, ExposedValueObjective, Objective
 from runner.trainers._reinforcement import (

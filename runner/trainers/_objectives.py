@@ -17,7 +17,7 @@ class Objective:
     """The mean of a `Loss`, times a weight.
 
     Args:
-        decoder: The part that it trains, after which it is logged.
+        decoder: The part that it trains. The objective is logged under that part's name.
         loss: The node that gives the `Loss`.
         weight: None means 1.
 
@@ -46,7 +46,7 @@ class CostObjective(Objective):
 
 
 class ExposedValueObjective(Objective):
-    """An exposed value, summed at each position and averaged over those that are not padding.
+    """Minimises an exposed value: its sum at each position, averaged over the real positions.
 
     Args:
         part: An encoder, or a decoder, which then reads the reference.

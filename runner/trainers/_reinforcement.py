@@ -20,55 +20,6 @@ from runner.trainers._objectives import CostObjective, Objective, Weight
 from runner.vocabulary import SpecialIds, Vocabulary
 
 
-def sentence_bleu(
-    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds = Vocabulary.special
-) -> np.ndarray:
-    """The BLEU of each column of ids [time, batch], from 0 to 1; orders above 1 add one.
-
-    Args:
-        references: The ids of the references. Each column is read up to `</s>`.
-        hypotheses: The ids of the outputs, likewise.
-        special: The vocabulary's special ids. `SelfCriticalObjective` passes its decoder's.
-    """
-    from sacrebleu.metrics import BLEU
-
-    metric = BLEU(tokenize="none", smooth_method="add-k", smooth_value=1, effective_order=True)
-    scores = [
-        metric.sentence_score(" ".join(output), [" ".join(reference)]).score / 100
-        for reference, output in _pairs(references, hypotheses, special)
-    ]
-    return np.array(scores, np.float32)
-
-
-def sentence_gleu(
-    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds = Vocabulary.special
-) -> np.ndarray:
-    """The lesser of 1- to 4-gram precision and recall for each column of ids [time, batch].
-
-    Args:
-        references: The ids of the references. Each column is read up to `</s>`.
-        hypotheses: The ids of the outputs, likewise.
-        special: The vocabulary's special ids. `SelfCriticalObjective` passes its decoder's.
-    """
-    gleu = GLEUEvaluator()
-    scores = [
-        gleu([output], [reference]) for reference, output in _pairs(references, hypotheses, special)
-    ]
-    return np.array(scores, np.float32)
-
-
-def _pairs(
-    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds
-) -> Iterator[tuple[list[str], list[str]]]:
-    """Each reference and its output, with the ids written as words."""
-
-    def words(column: list[int]) -> list[str]:
-        ids = takewhile(lambda id_: id_ != special.end, column)
-        return [str(id_) for id_ in ids if id_ != special.pad]
-
-    return zip(map(words, references.T.tolist()), map(words, hypotheses.T.tolist()), strict=True)
-
-
 class ReinforceObjective(Objective):
     """REINFORCE: for each example, the sum over samples of -(reward - baseline) * log p.
 
@@ -113,7 +64,7 @@ class ReinforceObjective(Objective):
         self.temperature, self.alpha, self.sample_size = temperature, alpha, sample_size
         self._reward_sum, self._reward_count = 0.0, 0
         if ce_smoothing:
-            # A mean over tokens cannot share a count with a mean over examples.
+            # The cost is a mean over tokens and ours one over examples, so it is a separate term.
             self.companions = [CostObjective(decoder, ce_smoothing * self.weight)]
 
     @property
@@ -135,7 +86,7 @@ class ReinforceObjective(Objective):
         rewards = list(map(self._reward, samples.tolist(), targets[rows].tolist()))
         if self.subtract_baseline and self._decoder.training:
             self._record(rewards)
-        # The output for an empty input is not the model's choice.
+        # An empty input always gets an empty output, so there is nothing to learn from it.
         advantages = (torch.tensor(rewards, device=rows.device) - self.baseline) * ~decoding.empty
         if self.normalize:
             log_probs = token_log_probs(decoding, samples).sum(dim=1).view(len(targets), -1)
@@ -155,6 +106,7 @@ class ReinforceObjective(Objective):
         return " ".join(tokens).replace("@@ ", "").split()
 
     def _record(self, rewards: list[float]) -> None:
+        """Add the rewards of all workers to the baseline."""
         sums = torch.tensor([sum(rewards), len(rewards)], dtype=torch.float64)
         if distributed.is_available() and distributed.is_initialized():
             distributed.all_reduce(sums)
@@ -163,7 +115,7 @@ class ReinforceObjective(Objective):
 
 
 class SelfCriticalObjective(Objective):
-    """The cross-entropy a token of the decoder's own output, weighted by that output's advantage.
+    """The mean cross-entropy of the decoder's own output, weighted by that output's advantage.
 
     By default the output is the greedy one, and its advantage is its reward less that of the
     likeliest tokens under teacher forcing. That never explores, so it needs a `CostObjective`
@@ -208,6 +160,7 @@ class SelfCriticalObjective(Objective):
 
     @torch.no_grad()
     def _forced(self, decoding: Decoding, targets: Tensor) -> Tensor:
+        """The likeliest token at each position while the decoder reads the reference."""
         logits = self._decoder.logits(decoding.force(targets))
         logits[..., list(decoding.banned)] = -math.inf
         return logits.argmax(dim=2).masked_fill(
@@ -228,3 +181,52 @@ def _weighted_xent(
 ) -> Tensor:
     scales = weights[:, None] * (outputs != decoder.pad_id)
     return decoder.cross_entropy(decoding.force(outputs), outputs, scales)
+
+
+def sentence_bleu(
+    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds = Vocabulary.special
+) -> np.ndarray:
+    """The BLEU of each column of ids [time, batch], from 0 to 1, with add-one smoothing.
+
+    Args:
+        references: The ids of the references. Each column is read up to `</s>`.
+        hypotheses: The ids of the outputs, likewise.
+        special: The vocabulary's special ids. `SelfCriticalObjective` passes its decoder's.
+    """
+    from sacrebleu.metrics import BLEU
+
+    metric = BLEU(tokenize="none", smooth_method="add-k", smooth_value=1, effective_order=True)
+    scores = [
+        metric.sentence_score(" ".join(output), [" ".join(reference)]).score / 100
+        for reference, output in _pairs(references, hypotheses, special)
+    ]
+    return np.array(scores, np.float32)
+
+
+def sentence_gleu(
+    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds = Vocabulary.special
+) -> np.ndarray:
+    """The lesser of 1- to 4-gram precision and recall for each column of ids [time, batch].
+
+    Args:
+        references: The ids of the references. Each column is read up to `</s>`.
+        hypotheses: The ids of the outputs, likewise.
+        special: The vocabulary's special ids. `SelfCriticalObjective` passes its decoder's.
+    """
+    gleu = GLEUEvaluator()
+    scores = [
+        gleu([output], [reference]) for reference, output in _pairs(references, hypotheses, special)
+    ]
+    return np.array(scores, np.float32)
+
+
+def _pairs(
+    references: np.ndarray, hypotheses: np.ndarray, special: SpecialIds
+) -> Iterator[tuple[list[str], list[str]]]:
+    """Each reference and its output, with the ids written as words."""
+
+    def words(column: list[int]) -> list[str]:
+        ids = takewhile(lambda id_: id_ != special.end, column)
+        return [str(id_) for id_ in ids if id_ != special.pad]
+
+    return zip(map(words, references.T.tolist()), map(words, hypotheses.T.tolist()), strict=True)

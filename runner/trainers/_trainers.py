@@ -1,4 +1,4 @@
-"""Trainers: descriptions of how to update. `Updater` holds what changes while one works."""
+"""Trainers, which only describe the updates. `runner.training` carries them out."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ from runner.trainers._objectives import CostObjective, Objective, Weight
 
 
 class Trainer:
-    """Something that decides which objectives each step minimises."""
+    """The base of trainers, which decide which objectives each step minimises."""
 
     kind_description = "a trainer"
 
@@ -90,7 +90,7 @@ class GenericTrainer(Trainer):
             except re.error as error:
                 message = f"this is not a regular expression: {error}"
                 raise SettingError(message, Setting(None, "var_scopes", (index,))) from None
-        # An optimizer in Neural Monkey's spelling carries its schedule.
+        # Neural Monkey's files give the schedule as the optimizer's learning_rate.
         carried = getattr(optimizer, "schedule", None)
         if carried is not None and schedule is not None:
             raise SettingError(
@@ -159,6 +159,7 @@ class MultitaskTrainer(Trainer):
     def turn(self, step: int) -> GenericTrainer:
         rounds, place = divmod(step, len(self.trainers))
         chosen = self.trainers[place]
+        # The chosen trainer may take turns itself, so it is told how many steps it has had.
         earlier = rounds * self.trainers.count(chosen) + self.trainers[:place].count(chosen)
         return chosen.turn(earlier)
 
