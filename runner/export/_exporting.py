@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ from runner.feeding import Corpus, Field, Tokens
 from runner.inference import Predictor, decoder_of
 from runner.runners import Runner
 from runner.storage import why_unwritable, write_text
-from runner.vocabulary import UNKNOWN
 
 # An export is verified on at most this many examples.
 _EXAMPLES = 200
@@ -175,7 +174,8 @@ def _made_up(fields: Sequence[Field]) -> Dataset:
             message = "the run has no validation set that can be read, to verify the export on"
             raise RunnerError(message, f"name other examples with --input {field.series}=PATH")
         vocabulary = field.vocabulary
-        draws = (random.integers(UNKNOWN + 1, len(vocabulary), length) for length in lengths)
+        words = np.setdiff1d(np.arange(len(vocabulary)), astuple(vocabulary.special))
+        draws = (random.choice(words, length) for length in lengths)
         series[field.series] = list(map(vocabulary.decode, draws))
     return Dataset("made up", series)
 

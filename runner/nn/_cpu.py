@@ -311,6 +311,8 @@ _SHORTEST_SOFTMAX, _FEWEST_PADDED = 16, 128
 class _Pool:
     """Keys and values, [2, heads, slots, size / heads]. A slot is never overwritten."""
 
+    shared_by_rows = True  # A search moves the slots, and leaves the pool as it is.
+
     def __init__(self, joined: Tensor, heads: int) -> None:
         dtype = torch.promote_types(joined.dtype, torch.float32)
         self.entries = joined.new_empty(2, heads, 0, joined.shape[2] // (2 * heads), dtype=dtype)

@@ -21,6 +21,29 @@ _PASS_VALUES = ("logits", "logprobs", "output_states", "mask")
 TIME_MAJOR = ("decoded", *(f"{each}_{name}" for each in _PASSES for name in _PASS_VALUES))
 
 
+class Padded(NamedTuple):
+    """Padded values [batch, ...], with a mask [batch, length] for each padded axis after that."""
+
+    values: Tensor
+    masks: tuple[Tensor, ...] = ()
+
+    @classmethod
+    def of(cls, exposed: Exposed) -> "Padded":
+        values, mask, positions = exposed
+        return cls(values, (mask,) if positions is None else (mask, positions))
+
+    def examples(self) -> list[np.ndarray]:
+        """An array for each example, without its padding."""
+        values = self.values.detach().cpu()
+        if values.dtype in (torch.bfloat16, torch.float16):
+            values = values.float()
+        masks = [mask.cpu().numpy() for mask in self.masks]
+        return [
+            row[np.ix_(*(mask[index] for mask in masks))] if masks else np.array(row)
+            for index, row in enumerate(values.numpy())
+        ]
+
+
 class TensorRunner(Runner):
     """For each example a dict of arrays without padding, with keys like `encoder.output`.
 
@@ -143,29 +166,6 @@ class WordAlignmentRunner(Runner):
         found = [Exposed.find(each, name, Setting(self, "attention")) for each in traces]
         mean = sum(each.values.float() for each in found) / len(found)
         return Padded.of(found[0]._replace(values=mean))  # type: ignore[arg-type]
-
-
-class Padded(NamedTuple):
-    """Padded values [batch, ...], with a mask [batch, length] for each padded axis after that."""
-
-    values: Tensor
-    masks: tuple[Tensor, ...] = ()
-
-    @classmethod
-    def of(cls, exposed: Exposed) -> "Padded":
-        values, mask, positions = exposed
-        return cls(values, (mask,) if positions is None else (mask, positions))
-
-    def examples(self) -> list[np.ndarray]:
-        """An array for each example, without its padding."""
-        values = self.values.detach().cpu()
-        if values.dtype in (torch.bfloat16, torch.float16):
-            values = values.float()
-        masks = [mask.cpu().numpy() for mask in self.masks]
-        return [
-            row[np.ix_(*(mask[index] for mask in masks))] if masks else np.array(row)
-            for index, row in enumerate(values.numpy())
-        ]
 
 
 def attribute_of(part: Part, name: str, setting: Setting) -> Fetch:
