@@ -38,7 +38,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def device(request, monkeypatch):
-    """Only tests marked `gpu` see one. The others compare bits, or hold tensors on the CPU."""
+    """Hide the GPU from tests not marked `gpu`, which expect the CPU's exact results."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,4 +1,4 @@
-"""These skip without a GPU."""
+"""Tests that need a GPU, and are skipped without one."""
 
 import subprocess
 import sys

@@ -104,7 +104,7 @@ def test_a_run_keeps_no_secret_and_asks_for_those_that_it_needs(project, monkeyp
     assert leaks(project.folder / "out", SECRET, "commented", '"abc', '\\"abc') == []
 
     monkeypatch.setenv("MINE", "a-new-token")
-    project.experiment(change, "max_steps=2").train(resume=True)  # A new token is no change.
+    project.experiment(change, "max_steps=2").train(resume=True)  # Only the token differs.
     monkeypatch.delenv("MINE")
     monkeypatch.delenv("TRAIN_SECRET")
     with pytest.raises(RunnerError, match=r"(?s)secret MINE.*secret CLIENT_PASSWORD_SECRET"):

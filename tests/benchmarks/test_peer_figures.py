@@ -1,4 +1,4 @@
-"""From a process's log to speeds, times and ratios."""
+"""How the benchmark computes speeds, times and ratios from the log of a process."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Reading each toolkit's log, and giving all the same batches."""
+"""The benchmark reads each toolkit's log, and gives every toolkit the same batches."""
 
 import gzip
 import json
@@ -47,7 +47,7 @@ def test_eole_batch_size_pays_for_padding_and_the_start_symbol():
 
 @pytest.fixture
 def task(tmp_path):
-    """The quality recipe, made tiny, on made-up text."""
+    """A tiny version of the benchmark's recipe for quality, with made-up text."""
     generator = random.Random(0)
     for name in "train.en", "train.de", "val.en", "val.de":
         lines = [
@@ -70,7 +70,7 @@ def test_our_log_is_read_with_the_tokens_that_training_saw(task, capsys, monkeyp
     add = Meter.add
 
     def counting(meter, objectives, measured):
-        seen.append(int(measured[0][1]))  # What the loss is divided by.
+        seen.append(int(measured[0][1]))  # This is the number that divides the loss.
         add(meter, objectives, measured)
 
     monkeypatch.setattr(Meter, "add", counting)

@@ -1,4 +1,4 @@
-"""Targets that a decoder would silently cut or skip."""
+"""The check reports targets that a decoder would otherwise cut or skip in silence."""
 
 import pytest
 

@@ -38,7 +38,7 @@ class CountingStream(torch_data.IterableDataset):
 
 
 class Augmented(torch_data.Dataset):
-    """Each item is its index and a draw from each generator. The target repeats one draw."""
+    """An input is its index and a draw from each generator. Its target is the first draw."""
 
     def __init__(self, length=40, padding=0):
         self.length, self.padding = length, padding
@@ -73,7 +73,8 @@ def test_each_epoch_fetches_each_item_once_for_all_series(kind, buffer_size):
     source = kind()
     data = dataset.from_torch("d", source, ["x", "y"], buffer_size=buffer_size)
     hashes = data.content_hash()
-    list(data.get_series("y"))  # As a vocabulary does. It must not put the series out of step.
+    # A vocabulary reads one series alone, and the series must still match afterwards.
+    list(data.get_series("y"))
     x, y = Tokens("x", NUMBERS), Tokens("y", NUMBERS)
     corpus = Corpus(data, [x, y])
     for _ in range(2):

@@ -31,7 +31,7 @@ def collapsed(path, merge):
 
 
 def all_texts(decoder, source):
-    """The probability of each output, from every path."""
+    """The probability of each output, summed over all the paths that give it."""
     (frames,) = compute([decoder.frames], {"source": [source]})
     rows = frames.values[0, : len(source), 3:].exp().tolist()
     classes, texts = ["<unk>", "a", "b", "<BLANK>"], Counter()

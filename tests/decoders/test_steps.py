@@ -1,4 +1,4 @@
-"""Steps as parts, exposed values, and what is trained on them."""
+"""Users' own recurrent steps, the values that parts expose, and losses on those values."""
 
 import re
 from pathlib import Path
@@ -128,7 +128,7 @@ def test_the_cost_and_the_objectives_share_one_pass_and_leave_nothing_behind():
 def test_alignment_is_learnt():
     decoder = decoder_of(encoder := SentenceEncoder(VOCABULARY, "source", 12, 12))
     trainer = CrossEntropyTrainer([decoder, WordAlignmentDecoder(encoder, decoder, "links")])
-    # The opposite of what reversing needs, so that only the alignment can have taught it.
+    # Reversing needs the opposite alignment, so only the alignment's loss can teach this one.
     train = reversal(500, shortest=2, longest=2) | {"links": [np.eye(2)] * 500}
     runner = WordAlignmentRunner("aligned", decoder.attentions[0], decoder)
     test = reversal(9, seed=1, shortest=2, longest=2)

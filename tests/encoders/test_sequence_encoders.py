@@ -52,7 +52,7 @@ def test_it_learns_to_spot_a_letter(kind):
 @pytest.mark.parametrize("make", [*ENCODERS.values(), splitter])
 def test_padding_changes_nothing(make):
     graph = Graph([part := make()])
-    for parameter in graph.parameters():  # Biases of zero would hide a leak.
+    for parameter in graph.parameters():  # With biases of zero, padding could leak unseen.
         torch.nn.init.normal_(parameter, std=0.3)
     (together,) = compute([part], RAGGED, graph=graph)
     for row in range(4):

@@ -29,7 +29,7 @@ def score(evaluator, pairs):
 
 
 def counts(output, reference, order):
-    """Shared, produced and wanted n-grams, by crossing each match off a list."""
+    """Count the n-grams in both texts, in the output, and in the reference, in a naive way."""
     ours = [output[i : i + order] for i in range(len(output) - order + 1)]
     theirs = [reference[i : i + order] for i in range(len(reference) - order + 1)]
     left = list(theirs)

@@ -23,7 +23,7 @@ def test_corpora_are_drawn_by_weight(parallel, weights, share, buffer_size, epoc
     drawn = Counter(order(batches))
     assert drawn.total() == 2000
     assert sum(drawn[index] for index in range(20)) / 2000 == pytest.approx(share, abs=0.04)
-    for part in (range(20), range(20, 100)):  # Each is gone through before any example repeats.
+    for part in (range(20), range(20, 100)):  # A dataset ends before its examples repeat.
         assert max(drawn[i] for i in part) - min(drawn[i] for i in part) <= 1
     pairs = small.pairs + large.pairs
     assert all(parallel.read(batch) == [pairs[i] for i in batch.indices] for batch in batches)

@@ -32,7 +32,7 @@ output_series="target"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A barely trained Transformer that reads 4 tokens, whose data was a table."""
+    """A Transformer that was briefly trained on a table, and reads at most 4 tokens."""
     home = tmp_path_factory.mktemp("table")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)

@@ -52,7 +52,7 @@ def test_channels_are_averaged_into_the_log(watched, batches):
     lengths = [len(line.split()) + 1 for line in watched.lines("train.src")]
     lines = watched.metrics(kind="train")
     assert [each["step"] for each in lines] == [10, 20]
-    for line in lines:  # Each covers an epoch, and neither blessing nor validation.
+    for line in lines:  # Each covers one epoch, without the rehearsal and the validations.
         assert line["length"] == pytest.approx(sum(lengths) / len(lengths))
         assert (line["length[1]"], line["loss[1]"], line["step[1]"]) == (7, -1, 1)
         assert line["loss"] > 0 and line["gradient_norm"] > 0 and "length[2]" not in line

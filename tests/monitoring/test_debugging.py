@@ -74,7 +74,7 @@ def test_nothing_tears_the_progress_bar():
     command, written = [sys.executable, "-c", NOISY], b""
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
-        with suppress(OSError):  # How Linux says that the other side has closed.
+        with suppress(OSError):  # Linux raises this when the process closes the terminal.
             while chunk := os.read(ours, 4096):
                 written += chunk
     os.close(ours)

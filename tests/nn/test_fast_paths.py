@@ -1,4 +1,4 @@
-"""Each fast path against plain torch, in values and gradients."""
+"""Each fast path gives the same values and gradients as plain torch."""
 
 import pytest
 import torch

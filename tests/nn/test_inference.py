@@ -1,4 +1,4 @@
-"""The fast paths that record no gradient, against plain torch."""
+"""The fast paths for inference give the same values as plain torch."""
 
 import copy
 import os
@@ -122,7 +122,7 @@ def test_the_first_of_equal_top_scores_wins():
 
 
 def search_like(attention, sources, mask, steps):
-    """The contexts of steps between which rows are repeated, reordered and dropped."""
+    """Attend step by step, while rows are repeated, reordered and dropped as in a search."""
     generator, found = torch.Generator().manual_seed(0), []
     packing = Packing(mask)
     memory, past = attention.remember(packing.pack(sources), packing), None

@@ -137,7 +137,7 @@ def test_a_whole_model_has_the_same_loss_and_gradients(monkeypatch, options):
         return with_gradients([graph(batch, [cost])[0].total], list(graph.parameters()))
 
     with monkeypatch.context() as plain:
-        plain.setattr(torch.compiler, "is_compiling", lambda: True)  # As on a GPU.
+        plain.setattr(torch.compiler, "is_compiling", lambda: True)  # No CPU fast path is used.
         expected = results()
     use_fast_paths(monkeypatch)
     assert_close(results(), expected, atol=1e-4, rtol=1e-4)

@@ -1,4 +1,4 @@
-"""An INI file that stands for its run folder runs the model as it was trained."""
+"""Given an INI file in place of its run folder, a command runs the model as it was trained."""
 
 import pytest
 

@@ -44,7 +44,7 @@ def test_it_resumes_with_two_rates_a_waiting_batch_and_a_redefined_score(expecte
     weights = load_file("run/variables.data.final.safetensors")
     norms = {name: float(tensor.norm()) for name, tensor in weights.items()}
     assert norms == pytest.approx(expected["final_norms"], abs=1e-3)
-    # The release gave these perfect outputs 0.33, and the weights of step 10 0.125.
+    # The release that saved this run scored these perfect outputs 0.33, and step 10 0.125.
     assert scores["validation"]["target/F1 measure"] == 1
     assert dict(Run(Path("run")).validations)[10] > 0.2
 

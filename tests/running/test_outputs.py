@@ -48,7 +48,7 @@ def test_an_experiment_replaces_what_its_own_runs_wrote(project):
     project.write("result", ["corrected by hand"])
     assert errors(project, outputs("result"), 'output="second"') != []
 
-    shutil.rmtree(cache_folder("written"))  # As on another machine.
+    shutil.rmtree(cache_folder("written"))  # Another machine would lack this cache.
     project.experiment(*SHORT, outputs("result"), "max_steps=2").train(resume=True)
     assert len(project.lines("result")) == 10
 

@@ -114,7 +114,7 @@ def test_a_beam_over_a_large_vocabulary_does_not_depend_on_its_batch():
     model.scores[:, ::4, END] += 6
     together = beam_search(model.start(), 3, 6, 0.6)
     for example, scores in enumerate(model.scores):
-        model.scores = scores[None]  # So few scores are ranked plainly.
+        model.scores = scores[None]  # So few scores are ranked without the fast path.
         alone = beam_search(model.start(), 3, 6, 0.6)
         assert list(map(unpadded, alone.tokens[0])) == list(map(unpadded, together.tokens[example]))
 

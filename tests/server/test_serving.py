@@ -73,7 +73,7 @@ def batches(monkeypatch):
 
 @contextmanager
 def serving(run, monkeypatch):
-    """Gives the port of `serve`. Leaving tells it to stop, as a signal would."""
+    """Run `serve` and yield its port. At the end of the block it stops, as on a signal."""
     servers, make = [], uvicorn.Server
     monkeypatch.setattr(uvicorn, "Server", lambda x: servers.append(make(x)) or servers[0])
     monkeypatch.setattr(_serving, "_GRACE_SECONDS", 0.2)

@@ -9,7 +9,7 @@ from runner.sweep import _launchers
 
 
 class Forked:
-    """A trial's process without the seconds of importing torch."""
+    """Stands in for a trial's process. It is a fork, so it need not import torch again."""
 
     name = error = None
     is_preempted = False

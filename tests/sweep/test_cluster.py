@@ -60,7 +60,7 @@ def slurm(project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_job_that_gets_sigterm_goes_on_in_another_and_leaves_no_secret(project):
-    """One test has both, since each job imports torch twice."""
+    """Two subjects share this test because it is slow: each job imports torch twice."""
     project.write("own.py", [PREEMPTING])
     project.append("[client]\nclass=own.client")
     changes = ["adam.class=own.Adam", "greedy.postprocess=<client>", f"client.token={SECRET}"]

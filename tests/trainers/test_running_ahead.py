@@ -1,4 +1,7 @@
-"""What keeps a GPU busy, tried on the CPU: late checks, list operators and blocks."""
+"""The ways in which training keeps a GPU busy, tested on the CPU.
+
+Losses are read a few steps late, gradients are clipped together, and blocks are compiled.
+"""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""One update, against the same written out in plain torch."""
+"""A trainer's update equals the same update written out in plain torch."""
 
 import copy
 import math

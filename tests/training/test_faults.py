@@ -1,4 +1,4 @@
-"""Kills and failed writes."""
+"""A run that is killed, or whose disk fills, resumes to the same result."""
 
 import errno
 import io
@@ -57,11 +57,13 @@ def test_each_write_of_a_checkpoint_may_fail(tmp_path, monkeypatch):
     assert allowed > 20 and checkpoints.latest(pytest.fail)["step"] == 2
 
 
-def test_the_disk_may_fill_at_any_file_of_a_run(project, monkeypatch):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_disk_may_fill_at_any_file_of_a_run(project, monkeypatch, stride):
+    """Each run gets `stride` writes further than the one before, until one reaches its end."""
     changes = "max_steps=4", "validation_period=3", "checkpoint_period=2", "logging_period=1"
     project.experiment(*changes, 'output="whole"', "test.outputs=[]").train()
     fsync = os.fsync
-    for number in itertools.count():
+    for number in itertools.count(step=stride):
         calls, run = itertools.count(), [*changes, f'output="{number}"', "test.outputs=[]"]
 
         def failing(descriptor, calls=calls, number=number):

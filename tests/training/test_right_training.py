@@ -1,4 +1,4 @@
-"""Training does what the INI says, and keeps the right weights, also over a changed resume."""
+"""Training does what the INI says and keeps the right weights, even if a resume changes the INI."""
 
 import copy
 import json
