@@ -10,7 +10,7 @@ from runner.graph import Part
 
 
 class Query(NamedTuple):
-    """The decoder at one or more positions. Each is [rows, time, width]."""
+    """What the decoder knows at one or more positions. Each tensor is [rows, time, width]."""
 
     state: Tensor
     previous_state: Tensor
@@ -18,9 +18,13 @@ class Query(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """`context` [rows, time, size], `weights` [rows, time, positions], and the next `state`.
+    """An attention's answer to a `Query`.
 
-    `inner` has the results of the attention's own `attentions`.
+    Attributes:
+        context: [rows, time, size].
+        weights: [rows, time, positions].
+        state: What the attention needs at the next position, if anything.
+        inner: The answers of the attentions that it combines.
     """
 
     context: Tensor
@@ -30,7 +34,7 @@ class Attended(NamedTuple):
 
 
 class BaseAttention(Part):
-    """An attention. `size` is the width of its context.
+    """The base class of attentions. `size` is the width of the context that one gives.
 
     `forward` gives its memory: a tree of batch-first tensors with whatever can be computed
     before decoding. A query may have several consecutive rows for each row of the memory.
@@ -40,7 +44,7 @@ class BaseAttention(Part):
 
     Attributes:
         attends_to: The part whose positions its weights are over, if there is exactly one.
-        attentions: Those that it combines. Its memory is then the list of theirs.
+        attentions: The attentions that it combines. Its memory is then a list of their memories.
     """
 
     kind_description = "an attention"
@@ -49,7 +53,7 @@ class BaseAttention(Part):
     _bound: tuple[int, Part] | None = None
 
     def bind(self, query_size: int, input_size: int, decoder: Part) -> None:
-        """Learn the widths of a `Query` from a decoder. Several may share one attention."""
+        """Called by each decoder that uses this attention. The first call runs `build`."""
         if self._bound is None:
             self.build(query_size, input_size)
             self._bound = query_size, decoder
@@ -75,5 +79,5 @@ class BaseAttention(Part):
         return getattr(memory, "mask", None)
 
     def attend(self, memory: Any, state: Any, query: Query) -> Attended:
-        """The contexts of all the query's positions, in their order."""
+        """Compute the context for each position of the query, from first to last."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from runner.graph import Grid, Part, SequencePart, SpatialPart, States, states_o
 from runner.nn import additive_energies, dense, masked_softmax, tanh
 
 
-class _Source(nn.Module):
+class _SourceProjection(nn.Module):
     """Projects one source's vectors to keys and values. `bias` is added to their energies."""
 
     def __init__(self, input_size: int, size: int, shared: bool) -> None:
@@ -29,7 +29,11 @@ class _Source(nn.Module):
 
 
 class _Combination(BaseAttention):
-    """Additive attention over candidates from several sources, and perhaps a sentinel."""
+    """Additive attention over several sources.
+
+    A sentinel is one more candidate, made from the decoder's own state. Giving it weight lets the
+    decoder ignore the sources.
+    """
 
     def __init__(
         self, sources: Sequence[Part], size: int, shared: bool, sentinel: bool, **edges: Any
@@ -38,7 +42,7 @@ class _Combination(BaseAttention):
         self.size = self.attention_state_size = size
         self.size_source = Setting(self, "attention_state_size")
         self.share_attn_projections, self.use_sentinels = shared, sentinel
-        self.sources = nn.ModuleList(_Source(each.size, size, shared) for each in sources)
+        self.sources = nn.ModuleList(_SourceProjection(each.size, size, shared) for each in sources)
         self.energy = dense(size, 1, bias=False)
 
     def bind(self, query_size: int, input_size: int, decoder: Part) -> None:
@@ -55,10 +59,10 @@ class _Combination(BaseAttention):
         self.query = dense(query_size, self.size, bias=False)
         if self.use_sentinels:
             self.sentinel_gate = dense(query_size + input_size, query_size)
-            self.sentinel = _Source(query_size, self.size, self.share_attn_projections)
+            self.sentinel = _SourceProjection(query_size, self.size, self.share_attn_projections)
 
     def _candidate(self, source: Any, vectors: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """The energies [rows, time, 1] and the values of one vector for each query."""
+        """Score one vector for each query. Returns the energies [rows, time, 1] and the values."""
         keys, values = source(vectors)
         return self.energy(tanh(keys + queries)) + source.bias, values
 
@@ -73,8 +77,8 @@ class FlatMultiAttention(_Combination):
     Args:
         encoders: What it attends to.
         attention_state_size: The width to which each is projected, and so that of the context.
-        share_attn_projections: Sum the projections that give the energies, not a second set.
-        use_sentinels: Add a candidate made from the decoder's state, so that it can read nothing.
+        share_attn_projections: Use one projection for both keys and values, not one for each.
+        use_sentinels: Add a candidate made from the decoder's state, so it can ignore the sources.
     """
 
     def __init__(
@@ -125,8 +129,8 @@ class HierarchicalMultiAttention(_Combination):
     Args:
         attentions: Each gets the decoder's query.
         attention_state_size: The width to which each context is projected, and that of its own.
-        use_sentinels: Add a candidate made from the decoder's state, so that it can read nothing.
-        share_attn_projections: Sum the projections that give the energies, not a second set.
+        use_sentinels: Add a candidate made from the decoder's state, so it can ignore the sources.
+        share_attn_projections: Use one projection for both keys and values, not one for each.
     """
 
     def __init__(

@@ -20,11 +20,10 @@ from runner.graph import (
 )
 from runner.nn import Dropout, additive_energies, compute_dtype, dense, masked_softmax, scan, tanh
 
-# A sigmoid can round to zero, and coverage is divided by it.
-_LEAST_SHARE = 1e-4
-
 
 class Memory(NamedTuple):
+    """What an attention computes once for a batch, before decoding starts."""
+
     keys: Tensor
     values: Tensor
     mask: Tensor
@@ -58,13 +57,13 @@ class Attention(BaseAttention):
 
     def forward(self, encoder: States | Grid) -> Memory:
         states = states_of(encoder)
-        # Cast here, or each step would.
+        # Cast once here, so that autocast does not do it again at every step.
         values = self.dropout(states.values.to(compute_dtype(states.values)))
         return Memory(self.key(values), values, states.mask)
 
     def attend(self, memory: Memory, state: Any, query: Query) -> Attended:
         rows, time, _ = query.state.shape
-        # [batch, queries of the example, state_size]
+        # Group the rows of a beam by example: [batch, queries per example, state_size].
         queries = self.query(query.state).reshape(len(memory.keys), -1, self.state_size)
         energies = additive_energies(memory.keys, queries, self.energy.weight)
         weights = masked_softmax(energies, memory.mask[:, None])
@@ -118,7 +117,7 @@ class MultiHeadAttention(BaseAttention):
 
     def attend(self, memory: Memory, state: Any, query: Query) -> Attended:
         rows, time, _ = query.state.shape
-        # [batch, heads, queries of the example, width]
+        # Group the rows of a beam by example: [batch, heads, queries per example, width].
         queries = self._split(
             self.query(query.state).reshape(len(memory.keys), -1, self.keys_encoder.size)
         )
@@ -146,7 +145,13 @@ class ScaledDotProdAttention(MultiHeadAttention):
         super().__init__(1, keys_encoder, values_encoder, dropout)
 
 
-class _Memory(NamedTuple):
+# Coverage is divided by a sigmoid's value, which must therefore not round to zero.
+_LEAST_SHARE = 1e-4
+
+
+class _CoverageMemory(NamedTuple):
+    """A `Memory` with the fertility [batch, positions] of each position."""
+
     keys: Tensor
     values: Tensor
     mask: Tensor
@@ -177,12 +182,12 @@ class CoverageAttention(Attention):
         self.fertility = dense(self.size, 1, bias=False)
         self.coverage = dense(1, self.state_size, bias=False)
 
-    def forward(self, encoder: States | Grid) -> _Memory:  # type: ignore[override]
+    def forward(self, encoder: States | Grid) -> _CoverageMemory:  # type: ignore[override]
         keys, values, mask = super().forward(encoder)
         share = self.fertility(values)[..., 0].float().sigmoid().clamp(min=_LEAST_SHARE)
-        return _Memory(keys, values, mask, self.max_fertility * share)
+        return _CoverageMemory(keys, values, mask, self.max_fertility * share)
 
-    def initial_state(self, memory: _Memory) -> Tensor:
+    def initial_state(self, memory: _CoverageMemory) -> Tensor:
         return memory.fertility.new_zeros(memory.mask.shape)
 
     def attend(self, memory: Any, state: Tensor, query: Query) -> Attended:
@@ -193,9 +198,9 @@ class CoverageAttention(Attention):
         context = weights.reshape(len(memory.keys), -1, weights.shape[2]) @ memory.values
         return Attended(context.reshape(rows, time, -1), weights, scanned.final["covered"])
 
-    def _step(self, query: Tensor, covered: Tensor, memory: _Memory) -> dict[str, Tensor]:
+    def _step(self, query: Tensor, covered: Tensor, memory: _CoverageMemory) -> dict[str, Tensor]:
         batch, positions = memory.mask.shape
-        # [batch, rows of the example, positions, state_size]
+        # The sum inside the tanh is [batch, rows per example, positions, state_size].
         used = covered.reshape(batch, -1, positions) / memory.fertility[:, None]
         hidden = memory.keys[:, None] + query.reshape(batch, -1, 1, self.state_size)
         energies = self.energy(tanh(hidden + self.coverage(used[..., None])))[..., 0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.decoders._base import BaseDecoder
-from runner.encoders import ModuleInputs, call, input_nodes, rehearse
+from runner.encoders import ModuleInputs, call_module, input_nodes, try_module
 from runner.errors import SettingError
 from runner.feeding import Array, Field
 from runner.graph import Fetch, Loss
@@ -50,7 +50,7 @@ class ModuleDecoder(BaseDecoder):
         nodes = input_nodes(inputs)
         super().__init__(inputs=nodes)
         self.module, self.loss = module, loss() if isinstance(loss, type) else loss
-        rehearse(module, nodes)
+        try_module(module, nodes)
         self._targets = _ModuleTargets(data_id) if isinstance(data_id, str) else data_id
         self.cost = Fetch(self._cost, output=self, targets=self._targets)
 
@@ -60,7 +60,7 @@ class ModuleDecoder(BaseDecoder):
         return classifies and field is self._targets
 
     def forward(self, inputs: list[Any]) -> Any:
-        return call(self.module, inputs)
+        return call_module(self.module, inputs)
 
     def _cost(self, output: Any, targets: Any) -> Loss:
         if isinstance(output, Tensor):

@@ -5,7 +5,6 @@ from runner.encoders._convolutional import (
     SentenceCNNEncoder,
     SequenceCNNEncoder,
 )
-from runner.encoders._embedded import EmbeddedFactorSequence, EmbeddedSequence
 from runner.encoders._gradient_views import (
     BlockedGradientMap,
     BlockedGradientSequence,
@@ -16,15 +15,21 @@ from runner.encoders._gradient_views import (
 )
 from runner.encoders._image import CNNEncoder, CNNTemporalView
 from runner.encoders._imagenet import ImageNet
+from runner.encoders._inputs import (
+    EmbeddedFactorSequence,
+    EmbeddedSequence,
+    SpatialFiller,
+    StatefulFiller,
+    TemporalFiller,
+)
 from runner.encoders._modules import (
     ModuleInputs,
     SequenceModule,
     VectorModule,
-    call,
+    call_module,
     input_nodes,
-    rehearse,
+    try_module,
 )
-from runner.encoders._numbers import SpatialFiller, StatefulFiller, TemporalFiller
 from runner.encoders._pooling import (
     AttentiveEncoder,
     SequenceAveragePooling,

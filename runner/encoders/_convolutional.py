@@ -1,4 +1,4 @@
-"""Convolutions over time."""
+"""Encoders that apply convolutions over time."""
 
 import math
 from typing import Annotated
@@ -8,88 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import glu, pad
 
 from runner.arguments import Count, Fraction, NonEmpty, PositiveInt
-from runner.encoders._embedded import EmbeddedFactorSequence, EmbeddedSequence
+from runner.encoders._inputs import EmbeddedFactorSequence, EmbeddedSequence
 from runner.encoders._pooling import max_over_time
 from runner.errors import Setting, SettingError
 from runner.graph import Encoded, SequencePart, States, VectorPart
 from runner.nn import Dropout, RecurrentLayer, dense, embedding_table, lengths_of
 from runner.vocabulary import Vocabulary
 
-# The paper's alpha and c.
-_HARD_SHARE, _NOISE_SCALE = 1.1, 0.5
-
+# A (width, count) for each convolution.
 Filters = Annotated[list[tuple[PositiveInt, PositiveInt]], NonEmpty()]
-
-
-class NoisyActivation(nn.Module):
-    """A hard sigmoid or tanh, with half-normal noise that grows as the unit saturates."""
-
-    def __init__(self, slope: float, low: float, high: float) -> None:
-        super().__init__()
-        self.slope, self.low, self.high = slope, low, high
-        self.sharpness = nn.Parameter(torch.ones(1))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        linear = self.slope * inputs + (self.low + self.high) / 2
-        hard = linear.clamp(self.low, self.high)
-        deviation = _NOISE_SCALE * ((self.sharpness * (hard - linear)).sigmoid() - 0.5) ** 2
-        noise = torch.randn_like(inputs).abs() if self.training else math.sqrt(2 / math.pi)
-        return _HARD_SHARE * hard + (1 - _HARD_SHARE) * linear + inputs.sign() * deviation * noise
-
-
-class NoisyGRU(nn.Module):
-    """One direction, called as a batch-first `torch.nn.GRU` is."""
-
-    def __init__(self, input_size: int, size: int) -> None:
-        super().__init__()
-        self.size = size
-        self.input = dense(input_size, 3 * size)
-        self.gates = dense(size, 2 * size, bias=False)
-        self.candidate = dense(size, size, bias=False)
-        self.sigmoid, self.tanh = NoisyActivation(0.25, 0, 1), NoisyActivation(1, -1, 1)
-
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        state, states = inputs.new_zeros(len(inputs), self.size), []
-        for step in self.input(inputs).unbind(dim=1):
-            gates, candidate = step.split([2 * self.size, self.size], dim=1)
-            reset, keep = self.sigmoid(gates + self.gates(state)).chunk(2, dim=1)
-            candidate = self.tanh(candidate + self.candidate(reset * state))
-            states.append(state := keep * state + (1 - keep) * candidate)
-        return torch.stack(states, dim=1), state
-
-
-def bidirectional_noisy_gru(input_size: int, size: int) -> RecurrentLayer:
-    layer = RecurrentLayer(input_size, size)
-    for direction in "ahead", "back":
-        layer.add_module(direction, NoisyGRU(input_size, size))
-    return layer
-
-
-class _Convolution(nn.Conv1d):
-    """Over [batch, time, size]. `same` keeps the length; otherwise one window is the fewest."""
-
-    def __init__(self, input_size: int, size: int, width: int, same: bool = True) -> None:
-        super().__init__(input_size, size, width)
-        self.width, self.same = width, same
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.same:
-            margins = (self.width - 1) // 2, self.width // 2
-        else:
-            margins = 0, torch.sym_max(self.width - input.shape[1], 0)
-        return super().forward(pad(input.transpose(1, 2), margins)).transpose(1, 2)
-
-
-class _Highway(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.gate, self.transform = dense(size, size), dense(size, size)
-        for layer in self.gate, self.transform:
-            nn.init.constant_(layer.bias, -1.0)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        gate = self.gate(inputs).sigmoid()
-        return gate * self.transform(inputs).relu() + (1 - gate) * inputs
 
 
 class ConvolutionalEncoder(SequencePart, VectorPart):
@@ -126,7 +53,7 @@ class ConvolutionalEncoder(SequencePart, VectorPart):
         self.positions = embedding_table(positions, input_sequence.size)
         self.projection = dense(input_sequence.size, conv_features)
         self.layers = nn.ModuleList(
-            _Convolution(conv_features, 2 * conv_features, kernel_width)
+            _TimeConvolution(conv_features, 2 * conv_features, kernel_width)
             for _ in range(encoder_layers)
         )
         self.shortcut = dense(input_sequence.size, conv_features)
@@ -172,7 +99,7 @@ class SentenceCNNEncoder(SequencePart, VectorPart):
         self.states_per_input = 1 if segment_size == 1 else None
         self.dropout = Dropout(dropout)
         self.convolutions = nn.ModuleList(
-            _Convolution(input_sequence.size, count, width) for width, count in filters
+            _TimeConvolution(input_sequence.size, count, width) for width, count in filters
         )
         features = sum(count for _, count in filters)
         self.highways = nn.Sequential(*(_Highway(features) for _ in range(highway_depth)))
@@ -188,7 +115,7 @@ class SentenceCNNEncoder(SequencePart, VectorPart):
         return Encoded(values, mask, final)
 
     def _segments(self, values: Tensor) -> Tensor:
-        """[batch, time, size] as [batch, segment, position, size], filled up with zeros."""
+        """Reshape [batch, time, size] to [batch, segment, position, size], padding with zeros."""
         size = min(self.segment_size, values.shape[1])
         return pad(values, (0, 0, 0, -values.shape[1] % size)).unflatten(1, (-1, size))
 
@@ -222,7 +149,7 @@ class SequenceCNNEncoder(VectorPart):
         self.vocabulary, self.data_id, self.max_input_len = vocabulary, data_id, max_input_len
         self.dropout = Dropout(dropout)
         self.convolutions = nn.ModuleList(
-            _Convolution(embedding_size, count, width, same=False) for width, count in filters
+            _TimeConvolution(embedding_size, count, width, same=False) for width, count in filters
         )
         self.widths = [width for width, _ in filters]
         self.size, self.size_source = sum(count for _, count in filters), Setting(self, "filters")
@@ -236,3 +163,84 @@ class SequenceCNNEncoder(VectorPart):
             inside = (starts <= (lengths - width).clamp(min=0)) & (lengths > 0)
             pooled.append(max_over_time(windows, inside))
         return torch.cat(pooled, dim=1)
+
+
+class _TimeConvolution(nn.Conv1d):
+    """A convolution over [batch, time, size].
+
+    With `same`, the input is padded so that the length stays. Without it, the input is padded only
+    if it is shorter than one window.
+    """
+
+    def __init__(self, input_size: int, size: int, width: int, same: bool = True) -> None:
+        super().__init__(input_size, size, width)
+        self.width, self.same = width, same
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.same:
+            margins = (self.width - 1) // 2, self.width // 2
+        else:
+            margins = 0, torch.sym_max(self.width - input.shape[1], 0)
+        return super().forward(pad(input.transpose(1, 2), margins)).transpose(1, 2)
+
+
+class _Highway(nn.Module):
+    """A dense ReLU layer with a learned gate that mixes its result with its input."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.gate, self.transform = dense(size, size), dense(size, size)
+        for layer in self.gate, self.transform:
+            nn.init.constant_(layer.bias, -1.0)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        gate = self.gate(inputs).sigmoid()
+        return gate * self.transform(inputs).relu() + (1 - gate) * inputs
+
+
+# The constants alpha and c of Gulcehre et al. (2016), "Noisy Activation Functions".
+_HARD_SHARE, _NOISE_SCALE = 1.1, 0.5
+
+
+class NoisyActivation(nn.Module):
+    """A hard sigmoid or tanh, with half-normal noise that grows as the unit saturates."""
+
+    def __init__(self, slope: float, low: float, high: float) -> None:
+        super().__init__()
+        self.slope, self.low, self.high = slope, low, high
+        self.sharpness = nn.Parameter(torch.ones(1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        linear = self.slope * inputs + (self.low + self.high) / 2
+        hard = linear.clamp(self.low, self.high)
+        deviation = _NOISE_SCALE * ((self.sharpness * (hard - linear)).sigmoid() - 0.5) ** 2
+        noise = torch.randn_like(inputs).abs() if self.training else math.sqrt(2 / math.pi)
+        return _HARD_SHARE * hard + (1 - _HARD_SHARE) * linear + inputs.sign() * deviation * noise
+
+
+class NoisyGRU(nn.Module):
+    """One direction of a GRU with noisy activations, called like a batch-first `nn.GRU`."""
+
+    def __init__(self, input_size: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.input = dense(input_size, 3 * size)
+        self.gates = dense(size, 2 * size, bias=False)
+        self.candidate = dense(size, size, bias=False)
+        self.sigmoid, self.tanh = NoisyActivation(0.25, 0, 1), NoisyActivation(1, -1, 1)
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        state, states = inputs.new_zeros(len(inputs), self.size), []
+        for step in self.input(inputs).unbind(dim=1):
+            gates, candidate = step.split([2 * self.size, self.size], dim=1)
+            reset, keep = self.sigmoid(gates + self.gates(state)).chunk(2, dim=1)
+            candidate = self.tanh(candidate + self.candidate(reset * state))
+            states.append(state := keep * state + (1 - keep) * candidate)
+        return torch.stack(states, dim=1), state
+
+
+def bidirectional_noisy_gru(input_size: int, size: int) -> RecurrentLayer:
+    layer = RecurrentLayer(input_size, size)
+    for direction in "ahead", "back":
+        layer.add_module(direction, NoisyGRU(input_size, size))
+    return layer

@@ -10,6 +10,8 @@ from runner.graph import Grid, Part, SequencePart, SpatialPart, States, VectorPa
 
 
 class _Reversal(torch.autograd.Function):
+    """The identity, with a negated gradient."""
+
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:
         return tensor.view_as(tensor)
@@ -20,6 +22,8 @@ class _Reversal(torch.autograd.Function):
 
 
 class _View(Part):
+    """Passes on another part's value. It negates the gradient, unless `blocks_gradient` is set."""
+
     blocks_gradient = False
 
     def __init__(self, viewed: Part) -> None:
@@ -31,6 +35,8 @@ class _View(Part):
 
 
 class _VectorView(_View, VectorPart):
+    """A view of a part's vector."""
+
     def __init__(self, viewed: VectorPart) -> None:
         super().__init__(viewed)
         self.size = viewed.output_size
@@ -40,11 +46,15 @@ class _VectorView(_View, VectorPart):
 
 
 class _SequenceView(_View, SequencePart):
+    """A view of a part's states."""
+
     def forward(self, value: States) -> States:
         return States(self._through(value.values), value.mask)
 
 
 class _MapView(_View, SpatialPart, VectorPart):
+    """A view of a part's spatial map and its vector."""
+
     def __init__(self, viewed: SpatialPart) -> None:
         super().__init__(viewed)
         self.output_size = viewed.output_size

@@ -23,96 +23,6 @@ ImageLayer = (
 )
 
 
-@dataclass(frozen=True)
-class Windows:
-    """Where a square kernel is laid on a map, and the `shape` of the result."""
-
-    kernel: int
-    stride: int
-    margins: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    @classmethod
-    def over(cls, shape: tuple[int, ...], kernel: int, stride: int, padding: Padding) -> Self:
-        """With "same" padding, a length becomes length / stride, rounded up."""
-        margins: tuple[int, ...] = ()
-        counts = []
-        for length in shape:
-            overhang = max(kernel - (length % stride or stride), 0) if padding == "same" else 0
-            margins = (overhang // 2, overhang - overhang // 2, *margins)
-            counts.append((length + overhang - kernel) // stride + 1)
-        return cls(kernel, stride, margins, tuple(counts))
-
-    def padded(self, maps: Tensor, value: float = 0.0) -> Tensor:
-        return pad(maps, self.margins, value=value) if any(self.margins) else maps
-
-    def maximum(self, maps: Tensor) -> Tensor:
-        return max_pool2d(self.padded(maps, -torch.inf), self.kernel, self.stride)
-
-    def mean(self, maps: Tensor) -> Tensor:
-        """The margins do not count."""
-        means, inside = (
-            avg_pool2d(self.padded(each), self.kernel, self.stride)
-            for each in (maps, torch.ones_like(maps[:1, :1]))
-        )
-        return means / inside
-
-
-class BatchNorm(nn.BatchNorm2d):
-    """Batch normalisation that uses its running statistics for one value, which has no spread."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.numel() > self.num_features:
-            return super().forward(input)
-        assert self.running_mean is not None and self.running_var is not None
-        # Copies, since another batch may update them before this one's backward pass.
-        mean, variance = self.running_mean.clone(), self.running_var.clone()
-        return batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
-
-
-class Convolution(nn.Conv2d):
-    def __init__(self, windows: Windows, input_channels: int, channels: int) -> None:
-        super().__init__(input_channels, channels, windows.kernel, windows.stride)
-        self.windows = windows
-        nn.init.xavier_uniform_(self.weight)
-        assert self.bias is not None
-        nn.init.zeros_(self.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self.windows.padded(input))
-
-
-class Pooling(nn.Module):
-    def __init__(self, windows: Windows, average: bool) -> None:
-        super().__init__()
-        self.windows, self.average = windows, average
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.windows.mean(maps) if self.average else self.windows.maximum(maps)
-
-
-class ResidualBlock(nn.Module):
-    """Two convolutions, each after its activation (He et al., 2016)."""
-
-    def __init__(self, windows: Windows, input_channels: int, channels: int, norm: bool) -> None:
-        super().__init__()
-        self.branch = nn.Sequential(
-            activation(input_channels, norm),
-            Convolution(windows, input_channels, channels),
-            activation(channels, norm),
-            Convolution(windows, channels, channels),
-        )
-        changes = channels != input_channels
-        self.shortcut = nn.Conv2d(input_channels, channels, 1) if changes else nn.Identity()
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.branch(maps) + self.shortcut(maps)
-
-
-def activation(channels: int, norm: bool) -> nn.Module:
-    return nn.Sequential(BatchNorm(channels), nn.ReLU()) if norm else nn.ReLU()
-
-
 class CNNEncoder(SpatialPart, VectorPart):
     """A convolutional network over pixels from 0 to 255.
 
@@ -159,21 +69,25 @@ class CNNEncoder(SpatialPart, VectorPart):
             self.output_size = fully_connected[-1]
 
     def _layer(self, index: int, spec: ImageLayer) -> nn.Module:
+        """Build one entry of `convolutions`, and update `size` and `map_shape` to its output."""
         setting = Setting(self, "convolutions", (index,))
         before, norm = self.size, self.batch_normalize
         if spec[0] == "R":
             self.size, self.size_source = spec[2], setting
-            windows = self._lay(setting, spec[1], 1, "same")
-            self._windows.append(windows)  # The block has two convolutions.
+            windows = self._add_windows(setting, spec[1], 1, "same")
+            self._windows.append(windows)  # Once more, for the block's second convolution.
             return ResidualBlock(windows, before, self.size, norm)
-        windows = self._lay(setting, spec[1], spec[2], spec[3])
+        windows = self._add_windows(setting, spec[1], spec[2], spec[3])
         if spec[0] == "C":
             self.size, self.size_source = spec[4], setting
-            convolution = Convolution(windows, before, self.size)
+            convolution = MapConvolution(windows, before, self.size)
             return nn.Sequential(convolution, activation(self.size, norm))
-        return Pooling(windows, average=spec[0] == "A")
+        return MapPooling(windows, average=spec[0] == "A")
 
-    def _lay(self, setting: Setting, kernel: int, stride: int, padding: Padding) -> Windows:
+    def _add_windows(
+        self, setting: Setting, kernel: int, stride: int, padding: Padding
+    ) -> "Windows":
+        """Slide a kernel over the current map. The windows are kept, to compute the mask."""
         windows = Windows.over(self.map_shape, kernel, stride, padding)
         if min(windows.shape) < 1:
             height, width = self.map_shape
@@ -220,7 +134,101 @@ class CNNTemporalView(SequencePart, VectorPart):
         self.output_size = cnn.output_size
 
     def forward(self, grid: Grid) -> Encoded:
-        # A black gap between two words is a part of the line.
+        # Only trailing black columns are padding. A gap between two words belongs to the line.
         lengths = lengths_of(grid.mask.any(dim=1))[:, None]
         mask = torch.arange(grid.mask.shape[2], device=lengths.device) < lengths
         return Encoded(grid.values.transpose(1, 2).flatten(2), mask, grid.output)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How a square kernel slides over a map: the padding `margins`, and the result's `shape`."""
+
+    kernel: int
+    stride: int
+    margins: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def over(cls, shape: tuple[int, ...], kernel: int, stride: int, padding: Padding) -> Self:
+        """With "same" padding, a length becomes length / stride, rounded up."""
+        margins: tuple[int, ...] = ()
+        counts = []
+        for length in shape:
+            overhang = max(kernel - (length % stride or stride), 0) if padding == "same" else 0
+            margins = (overhang // 2, overhang - overhang // 2, *margins)
+            counts.append((length + overhang - kernel) // stride + 1)
+        return cls(kernel, stride, margins, tuple(counts))
+
+    def padded(self, maps: Tensor, value: float = 0.0) -> Tensor:
+        return pad(maps, self.margins, value=value) if any(self.margins) else maps
+
+    def maximum(self, maps: Tensor) -> Tensor:
+        return max_pool2d(self.padded(maps, -torch.inf), self.kernel, self.stride)
+
+    def mean(self, maps: Tensor) -> Tensor:
+        """The mean of each window, not counting the positions that are padding."""
+        means, inside = (
+            avg_pool2d(self.padded(each), self.kernel, self.stride)
+            for each in (maps, torch.ones_like(maps[:1, :1]))
+        )
+        return means / inside
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """Batch normalisation that falls back on its running statistics for one value per channel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.numel() > self.num_features:
+            return super().forward(input)
+        assert self.running_mean is not None and self.running_var is not None
+        # Copy the statistics, since another batch may update them before the backward pass.
+        mean, variance = self.running_mean.clone(), self.running_var.clone()
+        return batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
+
+
+class MapConvolution(nn.Conv2d):
+    """A convolution that pads its input as `windows` says."""
+
+    def __init__(self, windows: Windows, input_channels: int, channels: int) -> None:
+        super().__init__(input_channels, channels, windows.kernel, windows.stride)
+        self.windows = windows
+        nn.init.xavier_uniform_(self.weight)
+        assert self.bias is not None
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(self.windows.padded(input))
+
+
+class MapPooling(nn.Module):
+    """The maximum or the mean of each window."""
+
+    def __init__(self, windows: Windows, average: bool) -> None:
+        super().__init__()
+        self.windows, self.average = windows, average
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.windows.mean(maps) if self.average else self.windows.maximum(maps)
+
+
+class ResidualBlock(nn.Module):
+    """Two convolutions, each after its activation (He et al., 2016)."""
+
+    def __init__(self, windows: Windows, input_channels: int, channels: int, norm: bool) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            activation(input_channels, norm),
+            MapConvolution(windows, input_channels, channels),
+            activation(channels, norm),
+            MapConvolution(windows, channels, channels),
+        )
+        changes = channels != input_channels
+        self.shortcut = nn.Conv2d(input_channels, channels, 1) if changes else nn.Identity()
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.branch(maps) + self.shortcut(maps)
+
+
+def activation(channels: int, norm: bool) -> nn.Module:
+    return nn.Sequential(BatchNorm(channels), nn.ReLU()) if norm else nn.ReLU()

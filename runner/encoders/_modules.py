@@ -15,8 +15,9 @@ from runner.errors import Setting, SettingError
 from runner.feeding import Array, Field, Tokens
 from runner.graph import Node, Part, SequencePart, States, VectorPart, vector_of
 from runner.nn import lengths_of, run_layer
-from runner.vocabulary import UNKNOWN
+from runner.vocabulary import Vocabulary
 
+# The length of the made-up sequences on which a module is tried.
 _TRIED_LENGTH = 8
 
 # A part's vector, the name of a series of arrays, or a field that says how to read a series.
@@ -38,7 +39,7 @@ class VectorModule(VectorPart):
         nodes = input_nodes(inputs)
         super().__init__(inputs=nodes)
         self.module = module
-        tried = rehearse(module, nodes)
+        tried = try_module(module, nodes)
         if size is None and tried is None:
             hint = "give size, or read the series through a feeding.Array that has a shape"
             raise SettingError("the width of this module's result cannot be known yet", hint=hint)
@@ -46,7 +47,7 @@ class VectorModule(VectorPart):
         self.size_source = Setting(self, "module" if size is None else "size")
 
     def forward(self, inputs: list[Any]) -> Tensor:
-        result = _first(call(self.module, inputs))
+        result = _first_tensor(call_module(self.module, inputs))
         if _width(result, 2) != self.size:
             raise SettingError(f"the module gives width {result.shape[1]}, not {self.size}", "size")
         return result
@@ -83,22 +84,23 @@ class SequenceModule(SequencePart):
 
     def forward(self, sequence: States) -> States:
         values = self._call(sequence)
-        # Not a product: a module may give NaN where an example has no position at all.
+        # Fill rather than multiply by the mask: a module may give NaN for an empty example.
         return States(values.masked_fill(~sequence.mask[..., None], 0), sequence.mask)
 
     def _call(self, sequence: States) -> Tensor:
         name, mask = self._mask_argument, sequence.mask
         options = {} if name is None else {name: ~mask if "padding" in name else mask}
-        # An exported program cannot loop over lengths. Its verification finds any difference.
+        # An exported program cannot loop over lengths. The export compares its results with ours,
+        # so it notices if that changes them.
         if self._sees_padding and not torch.compiler.is_exporting():
             return _call_by_length(self.module, sequence, self.size)
         if not isinstance(self.module, nn.RNNBase):
             with _no_fast_path(self.module):
-                values = _first(self.module(sequence.values.float(), **options))
+                values = _first_tensor(self.module(sequence.values.float(), **options))
         elif self.module.bidirectional:
             return _packed_call(self.module, sequence)
         else:
-            values = _first(run_layer(self.module, sequence.values.float()))
+            values = _first_tensor(run_layer(self.module, sequence.values.float()))
         if values.shape[:2] != mask.shape:
             shapes = f"{list(sequence.values.shape)} into {list(values.shape)}"
             raise SettingError(f"the module must keep batch and time, and turns {shapes}", "module")
@@ -106,10 +108,10 @@ class SequenceModule(SequencePart):
 
 
 def _padding_changes_result(module: nn.Module, width: int) -> bool:
-    # A generator of its own leaves the first weights of later parts as they would be.
+    # Use a separate generator, so that this trial does not change later parts' initial weights.
     values = torch.randn(2, 3, width, generator=torch.Generator().manual_seed(0))
     padded = nn.functional.pad(values, (0, 0, 0, _TRIED_LENGTH - 3))
-    alone, with_padding = (_first(call(module, [each])) for each in (values, padded))
+    alone, with_padding = (_first_tensor(call_module(module, [each])) for each in (values, padded))
     return not torch.allclose(alone, with_padding[:, :3], atol=1e-5, equal_nan=True)
 
 
@@ -120,7 +122,7 @@ def _call_by_length(module: nn.Module, sequence: States, size: int) -> Tensor:
     for length in lengths.unique().tolist():
         rows = lengths == length
         values = sequence.values[rows, :length].float()
-        results[rows, :length] = _first(call(module, [values])).float()
+        results[rows, :length] = _first_tensor(call_module(module, [values])).float()
     return results
 
 
@@ -133,7 +135,7 @@ def _packed_call(layer: nn.RNNBase, sequence: States) -> Tensor:
 
 @contextmanager
 def _no_fast_path(module: nn.Module) -> Iterator[None]:
-    """The shortcut of torch's Transformer layers in evaluation fails under autocast on a CPU."""
+    """Turn off the inference shortcut of torch's Transformer layers; it fails in CPU autocast."""
     if module.training:
         yield
         return
@@ -146,18 +148,19 @@ def _no_fast_path(module: nn.Module) -> Iterator[None]:
 
 
 def input_nodes(inputs: Sequence[Part | Field | str]) -> list[Node]:
+    """The graph nodes for a module's `inputs`. A series' name becomes an `Array` field."""
     return [Array(each) if isinstance(each, str) else each for each in inputs]
 
 
-def call(module: nn.Module, inputs: list[Any]) -> Any:
+def call_module(module: nn.Module, inputs: list[Any]) -> Any:
     """Call a module on the values of `input_nodes`. A field's tuple gives several arguments."""
-    tensors = [
-        t for each in inputs for t in (each if isinstance(each, tuple) else [vector_of(each)])
-    ]
+    tensors: list[Tensor] = []
+    for value in inputs:
+        tensors += value if isinstance(value, tuple) else [vector_of(value)]
     if not module.training or len(tensors[0]) > 1:
         with _no_fast_path(module):
             return module(*tensors)
-    # The last batch of an epoch may be one example, which has no statistics of its own.
+    # The last batch of an epoch may be one example, so batch norm must use running statistics.
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     norms = [each.eval() for each in module.modules() if isinstance(each, kinds) and each.training]
     try:
@@ -167,47 +170,55 @@ def call(module: nn.Module, inputs: list[Any]) -> Any:
             norm.train()
 
 
-def rehearse(module: nn.Module, nodes: list[Node]) -> Tensor | None:
-    """The module's result for zeros, if the inputs' shapes are known. Lazy layers take shape."""
-    examples = list(map(_example, nodes))
+def try_module(module: nn.Module, nodes: list[Node]) -> Tensor | None:
+    """Call the module on zeros and return its result, or None if an input's shape is unknown.
+
+    The call also gives lazy layers their shapes.
+    """
+    examples = list(map(_zeros_for, nodes))
     if all(each is not None for each in examples):
         with _trying(module, nodes):
-            return _first(call(module, examples))
+            return _first_tensor(call_module(module, examples))
     if any(map(nn.parameter.is_lazy, module.parameters())):
         hint = "read the series through a feeding.Array that has a shape"
         raise SettingError("lazy layers need the shapes of the inputs", "module", hint=hint)
     for index, node in enumerate(nodes):
         if isinstance(node, Tokens):
-            _require_every_id(module, nodes, index, len(node.vocabulary))
+            _require_every_id(module, nodes, index, node.vocabulary)
     return None
 
 
-def _require_every_id(module: nn.Module, nodes: list[Node], index: int, count: int) -> None:
-    """A check's few examples seldom hold the vocabulary's last word."""
+def _require_every_id(
+    module: nn.Module, nodes: list[Node], index: int, vocabulary: Vocabulary
+) -> None:
+    """Try the vocabulary's last id, which the few examples of a check would seldom contain."""
 
     def accepts(id_: int) -> bool:
         examples = [
-            torch.full((2, _TRIED_LENGTH), id_ if place == index else UNKNOWN)
+            torch.full(
+                (2, _TRIED_LENGTH), id_ if place == index else node.vocabulary.special.unknown
+            )
             if isinstance(node, Tokens)
-            else _example(node)
+            else _zeros_for(node)
             for place, node in enumerate(nodes)
         ]
         if any(each is None for each in examples):
             return False
         with _trying(module, nodes):
             try:
-                call(module, examples)
-            except Exception:  # Whatever else is wrong shows on real examples.
+                call_module(module, examples)
+            except Exception:  # Any other mistake will show on real examples.
                 return False
         return True
 
-    if accepts(UNKNOWN) and not accepts(count - 1):
+    count = len(vocabulary)
+    if accepts(vocabulary.special.unknown) and not accepts(count - 1):
         message = f"the module cannot read all {count} ids of its input's vocabulary"
         hint = f"its embedding table needs {count} rows, the four special tokens included"
         raise SettingError(message, "module", hint=hint)
 
 
-def _example(node: Node) -> Tensor | None:
+def _zeros_for(node: Node) -> Tensor | None:
     if isinstance(node, Part):
         return torch.zeros(2, node.output_size)
     if isinstance(node, Array) and node.shape is not None:
@@ -217,6 +228,7 @@ def _example(node: Node) -> Tensor | None:
 
 @contextmanager
 def _trying(module: nn.Module, nodes: Sequence[Node]) -> Iterator[None]:
+    """Run a trial in evaluation mode, and report a torch error as a mistake in `module`."""
     module.eval()
     try:
         with torch.no_grad():
@@ -230,7 +242,7 @@ def _trying(module: nn.Module, nodes: Sequence[Node]) -> Iterator[None]:
         module.train()
 
 
-def _first(result: Any) -> Tensor:
+def _first_tensor(result: Any) -> Tensor:
     result = result[0] if isinstance(result, tuple) else result
     if not isinstance(result, Tensor):
         raise SettingError(f"the module must give a tensor, not {type(result).__name__}", "module")

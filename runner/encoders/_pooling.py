@@ -17,14 +17,16 @@ def max_over_time(values: Tensor, mask: Tensor) -> Tensor:
     return greatest.masked_fill(~mask.any(dim=1, keepdim=True), 0)
 
 
-class _Pooling(VectorPart):
+class _SequencePooling(VectorPart):
+    """A vector that is pooled from a sequence, and is as wide as its states."""
+
     def __init__(self, input_sequence: SequencePart) -> None:
         super().__init__(sequence=input_sequence)
         self.input_sequence = input_sequence
         self.size, self.size_source = input_sequence.size, input_sequence.size_source
 
 
-class SequenceMaxPooling(_Pooling):
+class SequenceMaxPooling(_SequencePooling):
     """The maximum of `input_sequence` over time. An empty example gives zeros.
 
     Args:
@@ -35,7 +37,7 @@ class SequenceMaxPooling(_Pooling):
         return max_over_time(sequence.values, sequence.mask)
 
 
-class SequenceAveragePooling(_Pooling):
+class SequenceAveragePooling(_SequencePooling):
     """The mean of `input_sequence` over time. An empty example gives zeros.
 
     Args:

@@ -18,70 +18,15 @@ from runner.storage import write_text
 
 # Marks a run folder's copy, which has the tokenizer and the architecture but no weights.
 _WITHOUT_WEIGHTS = "weights-are-in-the-run"
-# These download compiled code as they are built beside a GPU, whatever `use_kernels` says.
+# On a machine with a GPU, these download compiled code, whatever `use_kernels` says.
 _MODELS_WITH_OWN_KERNELS = ("mra", "rwkv", "yoso")
 _TOKENIZER_HINT = "save the tokenizer into the same folder, with tokenizer.save_pretrained"
 # A tokenizer that knows no limit states a huge one, such as 1e30.
 _NO_LIMIT = 10**9
-# For a model without a limit of its own: the cost of attention grows with the square of this.
+# Our limit for a model that has none, since attention's cost grows with the length squared.
 _MOST_PIECES = 10_000
-# The places of the two numbers that lead an encoded example.
+# An encoded example begins with a header. These are its two entries' indices, and its length.
 _WORD_COUNT, _WAS_CUT, _HEADER = 0, 1, 2
-
-
-@dataclass(frozen=True)
-class _Pieces(Field):
-    """An example is a header, each word's first piece or -1, and the pieces' ids."""
-
-    tokenizer: Any
-    limit: int
-    cuts: bool
-
-    def encode(self, examples: list[Any]) -> list[np.ndarray]:
-        sentences = [each.split() if isinstance(each, str) else each for each in examples]
-        for index, words in enumerate(sentences):
-            if not isinstance(words, list | tuple) or not all(isinstance(w, str) for w in words):
-                raise ExampleError(f"expected text, found {type(words).__name__}", index)
-        found = self._tokenize(sentences)
-        arrays = []
-        for index, (words, ids) in enumerate(zip(sentences, found["input_ids"], strict=True)):
-            is_long = len(ids) > self.limit
-            if is_long and not self.cuts:
-                message = f"it has {len(ids)} pieces, and the model reads at most {self.limit}"
-                raise ExampleError(message, index, hint=f"set max_length={self.limit} to cut it")
-            word_ids = found.word_ids(index)
-            if is_long:
-                cut = self._tokenize([words], truncation=True, max_length=self.limit)
-                ids, word_ids = cut["input_ids"][0], cut.word_ids(0)
-            first = {word: at for at, word in reversed(list(enumerate(word_ids)))}
-            starts = [first.get(word, -1) for word in range(len(words))]
-            arrays.append(np.array([len(words), is_long, *starts, *ids], np.int32))
-        return arrays
-
-    def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, ...]:
-        """The pieces and their mask, and the words' first pieces and their mask."""
-        pieces = [each[_HEADER + each[_WORD_COUNT] :] for each in encoded]
-        starts = [each[_HEADER : _HEADER + each[_WORD_COUNT]] for each in encoded]
-        return (*padded(pieces, self.tokenizer.pad_token_id or 0), *padded(starts, -1))
-
-    def unread(self, collated: tuple[Tensor, ...]) -> Tensor:
-        """Which words come after the last one that has a piece, as those past a cut do."""
-        has_piece = collated[2] >= 0
-        return has_piece.flip(1).cumsum(1).flip(1) == 0
-
-    def length(self, encoded: np.ndarray) -> int:
-        return int(encoded[_WORD_COUNT])
-
-    def is_cut(self, encoded: np.ndarray) -> bool:
-        return bool(encoded[_WAS_CUT])
-
-    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
-        # The example with the most pieces need not be the one with the most words.
-        return (len(encoded) - _HEADER - self.length(encoded),)
-
-    def _tokenize(self, sentences: list[Any], **options: Any) -> Any:
-        texts = [list(words) or [""] for words in sentences]
-        return self.tokenizer(texts, is_split_into_words=True, verbose=False, **options)
 
 
 class PretrainedEncoder(SequencePart, VectorPart):
@@ -106,8 +51,8 @@ class PretrainedEncoder(SequencePart, VectorPart):
         max_length: PositiveInt | None = None,
         dropout: Fraction = 0.0,
     ) -> None:
-        is_copy = Path(model, _WITHOUT_WEIGHTS).exists()
-        tokenizer, network = _load(model, is_copy)
+        from_run = Path(model, _WITHOUT_WEIGHTS).exists()
+        tokenizer, network = _load(model, from_run)
         limit = _position_limit(tokenizer, network) or max(_MOST_PIECES, max_length or 0)
         least = tokenizer.num_special_tokens_to_add() + 1
         if max_length is not None and not least <= max_length <= limit:
@@ -116,7 +61,7 @@ class PretrainedEncoder(SequencePart, VectorPart):
         _remove_pooler(network)
         self.model, self._tokenizer = network.requires_grad_(trainable), tokenizer
         self.data_id, self.trainable, self.pooling = data_id, trainable, pooling
-        self.max_length, self.needs_weights = max_length, is_copy
+        self.max_length, self.needs_weights = max_length, from_run
         self.size, self.size_source = network.config.hidden_size, Setting(self, "model")
         self.dropout = Dropout(dropout)
 
@@ -147,18 +92,77 @@ class PretrainedEncoder(SequencePart, VectorPart):
         return "model"
 
 
-def _load(model: str, is_copy: bool) -> tuple[Any, Any]:
+@dataclass(frozen=True)
+class _Pieces(Field):
+    """A series of words, split into pieces by the model's tokenizer.
+
+    An encoded example is one array: the header, then the position of each word's first piece (-1 if
+    it has none), then the pieces' ids.
+    """
+
+    tokenizer: Any
+    limit: int
+    cuts: bool
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        sentences = [each.split() if isinstance(each, str) else each for each in examples]
+        for index, words in enumerate(sentences):
+            if not isinstance(words, list | tuple) or not all(isinstance(w, str) for w in words):
+                raise ExampleError(f"expected text, found {type(words).__name__}", index)
+        found = self._tokenize(sentences)
+        arrays = []
+        for index, (words, ids) in enumerate(zip(sentences, found["input_ids"], strict=True)):
+            is_long = len(ids) > self.limit
+            if is_long and not self.cuts:
+                message = f"it has {len(ids)} pieces, and the model reads at most {self.limit}"
+                raise ExampleError(message, index, hint=f"set max_length={self.limit} to cut it")
+            word_ids = found.word_ids(index)
+            if is_long:
+                cut = self._tokenize([words], truncation=True, max_length=self.limit)
+                ids, word_ids = cut["input_ids"][0], cut.word_ids(0)
+            first = {word: at for at, word in reversed(list(enumerate(word_ids)))}
+            starts = [first.get(word, -1) for word in range(len(words))]
+            arrays.append(np.array([len(words), is_long, *starts, *ids], np.int32))
+        return arrays
+
+    def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, ...]:
+        """Four tensors: the pieces' ids, their mask, the words' first positions, and their mask."""
+        pieces = [each[_HEADER + each[_WORD_COUNT] :] for each in encoded]
+        starts = [each[_HEADER : _HEADER + each[_WORD_COUNT]] for each in encoded]
+        return (*padded(pieces, self.tokenizer.pad_token_id or 0), *padded(starts, -1))
+
+    def unread(self, collated: tuple[Tensor, ...]) -> Tensor:
+        """A mask of the words that the model never reads, because the example was cut."""
+        has_piece = collated[2] >= 0
+        return has_piece.flip(1).cumsum(1).flip(1) == 0
+
+    def length(self, encoded: np.ndarray) -> int:
+        return int(encoded[_WORD_COUNT])
+
+    def is_cut(self, encoded: np.ndarray) -> bool:
+        return bool(encoded[_WAS_CUT])
+
+    def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
+        # The example with the most pieces need not be the one with the most words.
+        return (len(encoded) - _HEADER - self.length(encoded),)
+
+    def _tokenize(self, sentences: list[Any], **options: Any) -> Any:
+        texts = [list(words) or [""] for words in sentences]
+        return self.tokenizer(texts, is_split_into_words=True, verbose=False, **options)
+
+
+def _load(model: str, from_run: bool) -> tuple[Any, Any]:
     transformers = require("transformers", "transformers")
     options = {"trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(model, **options)
         _require_plain_encoder(model, config)
         tokenizer = _load_tokenizer(transformers, model)
-        if not is_copy:
+        if not from_run:
             _require_usable_tokenizer(model, tokenizer)
         # The model's own files could name kernels on the hub. None means torch's own code.
         config._attn_implementation = config._experts_implementation = None
-        if is_copy:
+        if from_run:
             network = transformers.AutoModel.from_config(config, **options)
         else:
             network = transformers.AutoModel.from_pretrained(
@@ -215,13 +219,13 @@ def _position_limit(tokenizer: Any, network: Any) -> int | None:
     positions = getattr(network.config, "max_position_embeddings", None) or -1
     table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(table, "padding_idx", None)) is not None:
-        positions -= padding + 1  # RoBERTa and its kin count positions from after the padding's.
+        positions -= padding + 1  # RoBERTa's positions begin after the padding index.
     stated = positions, tokenizer.model_max_length
     return min((int(each) for each in stated if 0 < each < _NO_LIMIT), default=None)
 
 
 def _remove_pooler(network: Any) -> None:
-    """Nothing reads the pooler, so its weights would get no gradient."""
+    """Remove the model's own pooling layer. Nothing reads it, so it would get no gradient."""
     if getattr(network, "pooler", None) is None:
         return
     # A class that can be built without a pooler tests for None. Others, such as LayoutLM, call it.

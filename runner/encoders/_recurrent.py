@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
-from runner.encoders._embedded import EmbeddedFactorSequence, EmbeddedSequence
+from runner.encoders._inputs import EmbeddedFactorSequence, EmbeddedSequence
 from runner.errors import Setting
 from runner.graph import Encoded, Exposing, Initializer, SequencePart, States, VectorPart
 from runner.nn import (
@@ -59,13 +59,13 @@ class RecurrentEncoder(SequencePart, VectorPart):
         self.input_sequence, self.add_residual = input_sequence, add_residual
         self.dropout = Dropout(dropout)
         self.norms, self.layers = nn.ModuleList(), nn.ModuleList()
-        self.size, adds = input_sequence.size, False
+        self.size, has_residual = input_sequence.size, False
         for spec in rnn_layers:
             layer = RecurrentLayer(self.size, *((spec,) if isinstance(spec, int) else spec))
             self.norms.append(LayerNorm(self.size) if add_layer_norm else nn.Identity())
             self.layers.append(layer)
-            self.size, adds = layer.size, adds or layer.size == self.size
-        if add_residual and not adds:
+            self.size, has_residual = layer.size, has_residual or layer.size == self.size
+        if add_residual and not has_residual:
             self.warn("this has no effect, since no layer is as wide as its input", "add_residual")
         self.final_norm = LayerNorm(self.size) if include_final_layer_norm else nn.Identity()
         self.size_source = Setting(self, "rnn_layers", (len(rnn_layers) - 1,))
@@ -167,7 +167,7 @@ class FactoredEncoder(RecurrentEncoder):
 class ScanEncoder(SequencePart, VectorPart):
     """Runs a step over a sequence, from states of zeros. Its vector is the last output.
 
-    All that the step returns is exposed; that of a second direction as `backward_NAME`.
+    Each value that the step returns is exposed by name; the second direction's as `backward_NAME`.
 
     Args:
         input_sequence: What it reads.
@@ -203,14 +203,15 @@ class ScanEncoder(SequencePart, VectorPart):
         rows = torch.arange(len(mask), device=mask.device)
         outputs, finals = [], []
         exposed: dict[str, Callable[[], Tensor]] = {}
-        for second, layer in enumerate(self.layers):
-            reverse = bool(second) or self.rnn_direction == "backward"
+        for index, layer in enumerate(self.layers):
+            is_second = index == 1
+            reverse = is_second or self.rnn_direction == "backward"
             first = dict.fromkeys(layer.state_names, zeros)  # type: ignore[arg-type]
             scanned = layer(inputs, first, mask, reverse)
             last = mask.int().argmax(dim=1) if reverse else (lengths_of(mask) - 1).clamp(min=0)
             outputs.append(scanned["output"])
             finals.append(scanned["output"][rows, last])
-            prefix = "backward_" if second else ""
+            prefix = "backward_" if is_second else ""
             exposed |= {prefix + name: partial(scanned.__getitem__, name) for name in scanned}
         values, final = self.dropout(torch.cat(outputs, 2)), self.dropout(torch.cat(finals, 1))
         return Exposing(values, mask, final, LazyTensors(exposed))

@@ -84,7 +84,7 @@ class TransformerEncoder(SequencePart, VectorPart):
             self.target_spaces = nn.Parameter(torch.randn(32, self.size) * self.size**-0.5)
         self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
-            _Layer(
+            _EncoderLayer(
                 self.size,
                 attention(n_heads),
                 attention(n_cross_att_heads) if n_cross_att_heads else None,
@@ -114,7 +114,9 @@ class TransformerEncoder(SequencePart, VectorPart):
         return Encoded(values, sequence.mask, values.sum(dim=1))
 
 
-class _Layer(Block):
+class _EncoderLayer(Block):
+    """Self-attention, optional cross-attention and a feed-forward sublayer, on packed rows."""
+
     def __init__(
         self,
         size: int,

@@ -10,7 +10,11 @@ from torch import Tensor
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """A copy of nested lists, tuples, dicts and dataclasses with `function` applied to tensors."""
+    """Copy nested lists, tuples, dicts and dataclasses, applying `function` to each tensor.
+
+    Anything else is kept as it is. Torch's pytree is not used because it silently skips dataclasses
+    that are not registered with it, and makes a step of a beam search up to 7% slower.
+    """
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, list | tuple):
