@@ -269,14 +269,11 @@ class Constructor:
             header = self._document.sections[name].location
             failures = self._placer.explain_exception(error, name, f"building [{name}]")
             only_warnings = all(failure.severity == "warning" for failure in failures)
-            self._log.extend(
-                replace(
-                    failure,
-                    location=failure.location or header,
-                    severity="error" if only_warnings else failure.severity,
-                )
-                for failure in failures
-            )
+            for failure in failures:
+                # The section was not built, so at least one of its messages must be an error.
+                severity = "error" if only_warnings else failure.severity
+                location = failure.location or header
+                self._log.add(replace(failure, location=location, severity=severity))
         else:
             self._objects[name] = built
             self._placer.register(name, built)

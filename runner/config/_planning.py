@@ -31,6 +31,7 @@ from runner.config.signatures import (
 from runner.config.values import INVALID, ClassSymbol, Index, ObjectRef, map_leaves, references
 from runner.errors import Diagnostic, Fix, Note, nearest, respell
 
+# The key that gives arguments by position.
 ARGS = "args"
 
 # Each search reads every section's name, so a file full of mistakes would take quadratic time.

@@ -42,12 +42,7 @@ _SYNTAX = re.compile(r"""^[\[(<;#]|^\{(?!\w+[}:!])|^["'“”„‘’]|["'“�
 _ALWAYS_TEXT = ("main.output", "sweep.output", "include.files")
 
 
-def parse_file(source: SourceText, report: Report) -> dict[str, WrittenSection]:
-    """The sections of one file, as written."""
-    return _FileParser(source, report).parse()
-
-
-class _FileParser:
+class FileParser:
     """Reads a file line by line, and goes on after a mistake so that all are reported."""
 
     def __init__(self, source: SourceText, report: Report) -> None:
@@ -104,15 +99,15 @@ class _FileParser:
 
     def _header(self, row: int, start: int, end: int) -> None:
         self._after_mistake = False
-        self._current = block = parse_header(self._source, row, start, end, self._report)
-        if first := self._sections.get(block.name):
+        self._current = written = parse_header(self._source, row, start, end, self._report)
+        if first := self._sections.get(written.name):
             note = Note("it is first defined here", first.location)
             hint = "rename one of the two, or merge them"
-            message = f"duplicate section [{brief(block.name)}]"
-            self._report.error(message, block.location, hint, note)
+            message = f"duplicate section [{brief(written.name)}]"
+            self._report.error(message, written.location, hint, note)
             first.damaged = self._report.damaged = True
-        elif block.name:
-            self._sections[block.name] = block
+        elif written.name:
+            self._sections[written.name] = written
 
     def _unreadable_line(self, row: int, line: str) -> None:
         if self._current:
@@ -136,19 +131,19 @@ def parse_header(
         names.append(piece.strip())
         locations.append(source.locate(row, first, first + len(names[-1])))
         start += len(piece) + 1
-    block = WrittenSection(names[0], locations[0])
-    if not SECTION_NAME.fullmatch(block.name):
-        report.error("this section has no valid name", block.location, "write [name]")
+    written = WrittenSection(names[0], locations[0])
+    if not SECTION_NAME.fullmatch(written.name):
+        report.error("this section has no valid name", written.location, "write [name]")
         report.lose_text()
-        block.name = ""
+        written.name = ""
     elif len(names) > 2:
         child, parent, other = map(brief, names)
         hint = f"write [{child}:{parent}] here, and [{parent}:{other}] at the parent"
         report.error("a section has only one parent", locations[2], hint)
-        block.damaged = True
+        written.damaged = True
     if len(names) > 1:
-        block.parent, block.parent_location = names[1], locations[1]
-    return block
+        written.parent, written.parent_location = names[1], locations[1]
+    return written
 
 
 def _hint(line: str) -> str:
@@ -166,22 +161,22 @@ def _hint(line: str) -> str:
 
 def parse_mapping(mapping: Mapping[str, Any], report: Report) -> dict[str, WrittenSection]:
     """Sections of Python values, placed on the lines that an INI would give them."""
-    blocks: dict[str, WrittenSection] = {}
+    sections: dict[str, WrittenSection] = {}
     folder = Path.cwd()
     line = 0
     for header, values in mapping.items():
         line += 1
         source = SourceText(_FILE, f"[{header}]", folder, line)
-        block = parse_header(source, 0, 1, len(source.lines[0]) - 1, report)
-        if block.name in blocks:
-            note = Note("it is first defined here", blocks[block.name].location)
-            report.error(f"duplicate section [{block.name}]", block.location, None, note)
-        elif block.name:
-            blocks[block.name] = block
+        written = parse_header(source, 0, 1, len(source.lines[0]) - 1, report)
+        if written.name in sections:
+            note = Note("it is first defined here", sections[written.name].location)
+            report.error(f"duplicate section [{written.name}]", written.location, None, note)
+        elif written.name:
+            sections[written.name] = written
         if not isinstance(values, Mapping):
             message = f"a section must be a dict, not {type(values).__name__}"
-            report.error(message, block.location, 'write {"section": {"key": value}}')
-            block.damaged = True
+            report.error(message, written.location, 'write {"section": {"key": value}}')
+            written.damaged = True
             continue
         for label, value in values.items():
             line += 1
@@ -191,13 +186,13 @@ def parse_mapping(mapping: Mapping[str, Any], report: Report) -> dict[str, Writt
             assignment = Assignment(key, variant if bracket else None, location, node, folder)
             if not isinstance(label, str) or not KEY.fullmatch(key):
                 report.error(f"{label!r} is not a key", location)
-                block.damaged = True
-            elif first := block.assignments.get((key.lower(), assignment.variant)):
+                written.damaged = True
+            elif first := written.assignments.get((key.lower(), assignment.variant)):
                 note = Note("it is first set here", first.location)
-                report.error(f"duplicate key '{key}' in [{block.name}]", location, None, note)
+                report.error(f"duplicate key '{key}' in [{written.name}]", location, None, note)
             else:
-                block.assign(assignment)
-    return blocks
+                written.assign(assignment)
+    return sections
 
 
 def python_node(key: str, value: Any, location: Location) -> Node:
@@ -281,10 +276,10 @@ class _OverrideParser:
             self._report.error(message, location, "write section.key=value")
             return
         header = replace(location, length=len(section))
-        block = self.sections.setdefault(
+        written = self.sections.setdefault(
             section, WrittenSection(section, header, from_override=True)
         )
-        block.assign(
+        written.assign(
             Assignment(key, None, location, node, self._folder, from_override=True, bare=bare)
         )
 

@@ -84,9 +84,8 @@ class Report:
         """Report an unknown word with its nearest spelling, or with `advice` if none is near."""
         meant = self.nearest(word, candidates)
         hint = f"did you mean '{meant}'?" if meant else advice
-        self.add(
-            Diagnostic(message, location, hint, fix=location and respell(location, word, meant))
-        )
+        fix = respell(location, word, meant) if location else None
+        self.add(Diagnostic(message, location, hint, fix=fix))
 
     def may_copy(self, size: int, location: Location) -> bool:
         """Count a copy of `size` characters. The first one past the limit is an error."""

@@ -312,10 +312,8 @@ def _hints(fault: Fault, written: Any, judge: Judge, document: Document) -> Iter
         yield f"write {shown(int(written))}"
     if type(written) is int and written in (0, 1) and fits(bool(written)):
         yield f"write {bool(written)}"
-    if (
-        type(written) in (int, float, ClassSymbol)
-        and not judge(str(written), fault.expected).faults
-    ):
+    is_word = type(written) in (int, float, ClassSymbol)
+    if is_word and not judge(str(written), fault.expected).faults:
         yield f'text needs quotes: "{written}"'
     makes_objects = isinstance(value, type) or inspect.isroutine(value)
     if makes_objects and may_be(result_of(value), fault.expected):

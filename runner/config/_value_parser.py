@@ -341,7 +341,8 @@ class _Parser:
         if token is self._tokens[-1] and token.kind == ",":
             raise Mistake("a comma follows the value", token.location, "remove it")
         if token.kind == ",":
-            whole = brief(_text_of(_span(self._tokens[0], self._tokens[-1])))
+            span = _span(self._tokens[0], self._tokens[-1])
+            whole = brief(span.text[span.column - 1 :][: span.length])
             raise Mistake("several values need brackets", token.location, f"write [{whole}]")
         hint = "a comment starts with ; or #, and a string ends at its first matching quote"
         raise Mistake(f"'{brief(token.text)}' follows the value", token.location, hint)
@@ -403,7 +404,3 @@ def _span(first: Token, last: Token) -> Location:
     start, end = first.location, last.location
     stop = end.column + end.length if end.line == start.line else len(start.text) + 1
     return replace(start, length=stop - start.column)
-
-
-def _text_of(location: Location) -> str:
-    return location.text[location.column - 1 :][: location.length]

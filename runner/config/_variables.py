@@ -155,9 +155,8 @@ class Scope:
             raise Mistake(message, use.location, "define each variable above its uses")
         found = self.expand(definition, depth + 1)
         found = replace(found, place=replace(found.place, use_site=use.location))
-        if definition is self._environment_values.get(use.name) and not isinstance(
-            found.value, str
-        ):
+        from_environment = definition is self._environment_values.get(use.name)
+        if from_environment and not isinstance(found.value, str):
             return replace(found, spelling=self.environment[use.name])
         return found
 
@@ -173,10 +172,8 @@ class Scope:
             return self._predefined[name]
         if name in os.environ:
             if name not in self._environment_values:
-                self.environment[name] = os.environ[name]
-                self._environment_values[name] = _from_environment(
-                    name, os.environ[name], user.folder
-                )
+                text = self.environment[name] = os.environ[name]
+                self._environment_values[name] = _from_environment(name, text, user.folder)
             return self._environment_values[name]
         if defined:
             return defined

@@ -219,9 +219,8 @@ class Builder:
             if self.diagnostics:
                 raise ConfigInvalidValueException(sorted(self.diagnostics, key=_position))
             self._constructor.build_for(entry, depth)
-            checked = (
-                INVALID if plan.faulty else self._constructor.value_of(plan.arguments["value"])
-            )
+            argument = plan.arguments["value"]
+            checked = INVALID if plan.faulty else self._constructor.value_of(argument)
         self.raise_errors()
         if checked is INVALID:
             raise ConfigInvalidValueException("a value could not be read")

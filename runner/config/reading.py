@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config._sections import (
+    FileParser,
     may_lack_quotes,
-    parse_file,
     parse_mapping,
     parse_overrides,
 )
@@ -79,13 +79,13 @@ def read(
             document.text = file.text
     layers.finish()
 
-    blocks = layers.written
-    definitions = assignments_of(blocks, VARS)
-    complete = not report.incomplete and not (VARS in blocks and blocks[VARS].damaged)
-    all_definitions = [*assignments_of(blocks, DEFAULT), *definitions]
+    sections = layers.sections
+    definitions = assignments_of(sections, VARS)
+    complete = not report.incomplete and not (VARS in sections and sections[VARS].damaged)
+    all_definitions = [*assignments_of(sections, DEFAULT), *definitions]
     scope = Scope(all_definitions, document.time, report, complete, withheld)
     document.variables = {entry.key: scope.expand(entry).value for entry in definitions}
-    document.sections = resolve_sections(blocks, scope, report)
+    document.sections = resolve_sections(sections, scope, report)
     document.parents = {s.parent for s in document.sections.values() if s.parent is not None}
     document.files, document.folders = layers.files, layers.folders
     document.environment = layers.environment | scope.environment
@@ -123,7 +123,7 @@ def quote_if_text(text: str) -> str:
 
 
 class Layers:
-    """Merges files and overrides into `written`, where each key of a section has one value."""
+    """Merges files and overrides into `sections`, where each key of a section has one value."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class Layers:
         time: str,
         report: Report,
     ) -> None:
-        self.written: dict[str, WrittenSection] = {}
+        self.sections: dict[str, WrittenSection] = {}
         self.files: list[Path] = []
         self.folders: list[Path] = []
         self.environment: dict[str, str] = {}
@@ -169,7 +169,9 @@ class Layers:
         if source.folder not in self.folders:
             self.folders.append(source.folder)
         self._including[identity] = path
-        self.add(parse_file(source, self._report), path.parent, outer, main=named_at is None)
+        self.add(
+            FileParser(source, self._report).parse(), path.parent, outer, main=named_at is None
+        )
         del self._including[identity]
         return source
 
@@ -177,21 +179,21 @@ class Layers:
         self, parsed: dict[str, WrittenSection], base: Path, outer: Sequence[Assignment], main: bool
     ) -> None:
         """Add the sections of one file, over those of the files that it includes."""
-        blocks = {name: self._choose_variants(block) for name, block in parsed.items()}
+        sections = {name: self._choose_variants(written) for name, written in parsed.items()}
         if main and INCLUDE in self._overrides:
-            _lay(self._choose_variants(self._overrides[INCLUDE]), blocks)
-        if include := blocks.pop(INCLUDE, None):
-            self._include(include, base, [*assignments_of(blocks, VARS), *outer])
-        for block in blocks.values():
-            _lay(block, self.written)
+            _lay(self._choose_variants(self._overrides[INCLUDE]), sections)
+        if include := sections.pop(INCLUDE, None):
+            self._include(include, base, [*assignments_of(sections, VARS), *outer])
+        for written in sections.values():
+            _lay(written, self.sections)
 
     def finish(self) -> None:
         """Apply the overrides, and report the variables and variants that matched nothing."""
-        defined = {variable.key for variable in assignments_of(self.written, VARS)}
-        for name, block in self._overrides.items():
+        defined = {variable.key for variable in assignments_of(self.sections, VARS)}
+        for name, written in self._overrides.items():
             if name != INCLUDE:
-                _lay(self._choose_variants(block), self.written)
-        if self._report.incomplete or any(block.damaged for block in self.written.values()):
+                _lay(self._choose_variants(written), self.sections)
+        if self._report.incomplete or any(written.damaged for written in self.sections.values()):
             return
         known = sorted(defined | self._used_variables)
         folded = {name.lower() for name in known}
@@ -200,24 +202,24 @@ class Layers:
                 message = f"the variable '{brief(variable.key)}' is neither defined nor used"
                 meant = self._report.nearest(variable.key, known)
                 self._report.error(message, variable.location, meant and f"did you mean '{meant}'?")
-        written = sorted(self._written_variants)
+        offered = sorted(self._written_variants)
         for variant in self._variants:
             if self._written_variants.isdisjoint(_fallbacks(variant)):
                 text = f"--variant {variant}"
                 advice = (
-                    f"the variants are {brief(', '.join(written))}"
-                    if written
+                    f"the variants are {brief(', '.join(offered))}"
+                    if offered
                     else f"a key of this variant is written key[{brief(variant)}]=value"
                 )
                 location = Location("<command line>", 1, 11, len(variant), text)
                 message = f"no key has the variant '{brief(variant)}'"
-                self._report.misspelt(message, location, variant, written, advice)
+                self._report.misspelt(message, location, variant, offered, advice)
 
-    def _choose_variants(self, block: WrittenSection) -> WrittenSection:
-        override = self._overrides.get(block.name)
-        replaced = override.assignments if override and override is not block else {}
+    def _choose_variants(self, written: WrittenSection) -> WrittenSection:
+        override = self._overrides.get(written.name)
+        replaced = override.assignments if override and override is not written else {}
         best: dict[str, Assignment] = {}
-        for (key, variant), assignment in block.assignments.items():
+        for (key, variant), assignment in written.assignments.items():
             self._used_variables.update(variables_in(assignment.node))
             if variant is not None:
                 self._written_variants.add(variant)
@@ -228,16 +230,16 @@ class Layers:
                 key not in best or self._ranks[variant] > self._ranks[best[key].variant]
             ):
                 best[key] = assignment
-        return replace(block, assignments={(key, None): chosen for key, chosen in best.items()})
+        return replace(written, assignments={(key, None): chosen for key, chosen in best.items()})
 
-    def _include(self, block: WrittenSection, base: Path, variables: list[Assignment]) -> None:
-        if block.parent is not None:
-            self._report.error(f"[{INCLUDE}] cannot inherit", block.parent_location)
-        files = block.assignments.pop(("files", None), None)
-        for other in block.assignments.values():
+    def _include(self, written: WrittenSection, base: Path, variables: list[Assignment]) -> None:
+        if written.parent is not None:
+            self._report.error(f"[{INCLUDE}] cannot inherit", written.parent_location)
+        files = written.assignments.pop(("files", None), None)
+        for other in written.assignments.values():
             message = f"[{INCLUDE}] has no key '{brief(other.key)}'"
             self._report.error(message, other.location, _INCLUDE_FORM)
-        if block.damaged or block.assignments:
+        if written.damaged or written.assignments:
             self._report.lose_text()
         if files is not None:
             for name, location in self._file_names(files, variables):
@@ -271,8 +273,8 @@ class Layers:
             raise Mistake(f"more than {MAX_FILES} files are included", at)
 
 
-def assignments_of(blocks: dict[str, WrittenSection], name: str) -> list[Assignment]:
-    return list(blocks[name].assignments.values()) if name in blocks else []
+def assignments_of(sections: dict[str, WrittenSection], name: str) -> list[Assignment]:
+    return list(sections[name].assignments.values()) if name in sections else []
 
 
 def _identity(path: Path) -> str:
@@ -282,17 +284,17 @@ def _identity(path: Path) -> str:
         return str(path)
 
 
-def _lay(block: WrittenSection, blocks: dict[str, WrittenSection]) -> None:
+def _lay(written: WrittenSection, sections: dict[str, WrittenSection]) -> None:
     """Merge a section into the one of the same name. Its keys win."""
-    under = blocks.setdefault(block.name, block)
-    if under is block:
+    under = sections.setdefault(written.name, written)
+    if under is written:
         return
-    under.assignments.update(block.assignments)
-    under.damaged |= block.damaged
-    if not block.from_override:
-        under.location = block.location
-    if block.parent is not None:
-        under.parent, under.parent_location = block.parent, block.parent_location
+    under.assignments.update(written.assignments)
+    under.damaged |= written.damaged
+    if not written.from_override:
+        under.location = written.location
+    if written.parent is not None:
+        under.parent, under.parent_location = written.parent, written.parent_location
 
 
 def _fallbacks(variant: str) -> list[str]:
@@ -302,34 +304,34 @@ def _fallbacks(variant: str) -> list[str]:
 
 
 def resolve_sections(
-    blocks: dict[str, WrittenSection], scope: Scope, report: Report
+    sections: dict[str, WrittenSection], scope: Scope, report: Report
 ) -> dict[str, Section]:
     """The ordinary sections, each with all of its values."""
-    parents = _parents(blocks, report)
-    sections = {}
-    for name, block in blocks.items():
+    parents = _parents(sections, report)
+    resolved = {}
+    for name, written in sections.items():
         if name in SPECIAL_SECTIONS:
             continue
-        lineage = [block]
+        lineage = [written]
         while lineage[-1].name in parents:
-            lineage.append(blocks[parents[lineage[-1].name]])
-        if DEFAULT in blocks:
-            lineage.append(blocks[DEFAULT])
-        sections[name] = _section(lineage, parents.get(name), scope, report)
-    return sections
+            lineage.append(sections[parents[lineage[-1].name]])
+        if DEFAULT in sections:
+            lineage.append(sections[DEFAULT])
+        resolved[name] = _section(lineage, parents.get(name), scope, report)
+    return resolved
 
 
 def _section(
     lineage: list[WrittenSection], parent: str | None, scope: Scope, report: Report
 ) -> Section:
     own = lineage[0]
-    damaged = any(block.damaged for block in lineage)
+    damaged = any(written.damaged for written in lineage)
     section = Section(own.name, own.location, {}, parent, damaged, own.from_override)
     taken = set()
-    for block in lineage:
-        for key, assignment in block.assignments.items():
+    for written in lineage:
+        for key, assignment in written.assignments.items():
             found = scope.expand(assignment)
-            if block is not own and not report.may_copy(found.size, own.location):
+            if written is not own and not report.may_copy(found.size, own.location):
                 section.damaged = True
                 return section
             if key not in taken:
@@ -339,7 +341,7 @@ def _section(
                     found.value,
                     assignment.location,
                     found.place,
-                    inherited_default=block.name == DEFAULT,
+                    inherited_default=written.name == DEFAULT,
                     from_override=assignment.from_override,
                     uses_time=found.uses_time,
                     outside_values=found.outside_values,
@@ -348,22 +350,22 @@ def _section(
     return section
 
 
-def _parents(blocks: dict[str, WrittenSection], report: Report) -> dict[str, str]:
+def _parents(sections: dict[str, WrittenSection], report: Report) -> dict[str, str]:
     """Each section's parent. Unknown parents, cycles and overlong chains are reported and cut."""
     parents = {}
-    for name, block in blocks.items():
-        if block.parent in (None, DEFAULT):
+    for name, written in sections.items():
+        if written.parent in (None, DEFAULT):
             continue
-        if special := next((n for n in (name, block.parent) if n in SPECIAL_SECTIONS), None):
-            report.error(f"[{special}] takes no part in inheritance", block.parent_location)
-        elif block.parent in blocks:
-            parents[name] = block.parent
+        if special := next((n for n in (name, written.parent) if n in SPECIAL_SECTIONS), None):
+            report.error(f"[{special}] takes no part in inheritance", written.parent_location)
+        elif written.parent in sections:
+            parents[name] = written.parent
             continue
         elif not report.incomplete:
-            message = f"there is no section [{brief(str(block.parent))}] to inherit from"
-            others = (other for other in blocks if other != name)
-            report.misspelt(message, block.parent_location, str(block.parent), others)
-        block.damaged = report.damaged = True
+            message = f"there is no section [{brief(str(written.parent))}] to inherit from"
+            others = (other for other in sections if other != name)
+            report.misspelt(message, written.parent_location, str(written.parent), others)
+        written.damaged = report.damaged = True
 
     for name in list(parents):
         path = [name]
@@ -377,8 +379,8 @@ def _parents(blocks: dict[str, WrittenSection], report: Report) -> dict[str, str
             message = f"inheritance is more than {MAX_INHERITANCE_DEPTH} levels deep"
         else:
             continue  # A cycle further up is cut at one of its own members.
-        report.error(message, blocks[name].parent_location)
-        blocks[name].damaged = report.damaged = True
+        report.error(message, sections[name].parent_location)
+        sections[name].damaged = report.damaged = True
         del parents[name]
     return parents
 

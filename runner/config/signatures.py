@@ -371,9 +371,8 @@ def _words(member: Any) -> list[str]:
         result = deferred_result(member)
         if getattr(result, "__name__", "") == "Tensor":
             return ["an initializer"]
-        return [
-            "an optimizer, a scheduler or an initializer" if result is Any else in_words(result)
-        ]
+        any_of_them = "an optimizer, a scheduler or an initializer"
+        return [any_of_them if result is Any else in_words(result)]
     if not isinstance(base, type):
         return [_WORDS.get(base) or str(member)]
     description = getattr(base, "kind_description", None)

@@ -113,10 +113,9 @@ def boxes_of(assembly: Assembly, corpora: Sequence[Corpus]) -> list[Box]:
     counted: set[int] = set()
     for part in assembly.graph.parts:
         sources = list(dict.fromkeys(_sources(part)))
-        for source in (each for each in sources if isinstance(each, Field)):
-            boxes.setdefault(
-                source.series, Box(source.series, "series", shapes.get(source, ""), None)
-            )
+        for source in sources:
+            if isinstance(source, Field) and source.series not in boxes:
+                boxes[source.series] = Box(source.series, "series", shapes.get(source, ""), None)
         keys = (each.series if isinstance(each, Field) else each for each in sources)
         inputs = tuple(dict.fromkeys(boxes[key] for key in keys if key in boxes))
         own = [each for each in part.parameters() if id(each) not in counted]
@@ -268,12 +267,8 @@ def _draw_arrows(picture: Element, spot: _Spot) -> None:
 
 
 def _draw_box(picture: Element, spot: _Spot) -> None:
-    frame = {
-        "x": spot.x - spot.width / 2,
-        "y": spot.top,
-        "width": spot.width,
-        "height": spot.height,
-    }
+    left = spot.x - spot.width / 2
+    frame = {"x": left, "y": spot.top, "width": spot.width, "height": spot.height}
     fill = "#f1f5f9" if spot.is_series else "#dbeafe"
     attributes = {key: f"{value:.1f}" for key, value in frame.items()}
     SubElement(picture, "rect", attributes, rx="6", fill=fill, stroke=_INK)
