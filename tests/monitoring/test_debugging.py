@@ -51,7 +51,7 @@ def test_only_what_is_on_is_looked_at(monkeypatch, capsys):
 
 NOISY = """
 import logging, sys, warnings
-from runner.experiment._console import Console
+from runner.console import Console
 from runner.monitoring import debug
 
 logging.basicConfig(format="%(message)s")
