@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 
 from runner import Experiment
+from runner.decoders import BeamSearchDecoder
+from runner.encoders import SentenceEncoder
 from runner.errors import RunnerError
+from runner.runners import BeamSearchRunner
+from tests.support import VOCABULARY, accuracy_after_training, reversal
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
@@ -46,6 +50,15 @@ def test_the_parts_of_the_page_learn(counting):
     wanted = [str(line.count("a")) for line in counting.lines("test.src")]
     assert counting.lines("out/test.out") == wanted
     assert 0 < counting.metrics(kind="train")[0]["active"] < 1
+
+
+def test_the_text_decoder_of_the_page_learns_and_can_be_searched(counting):
+    page = {"__name__": __name__}
+    exec(Path("mine.py").read_text(), page)
+    decoder = page["Writer"](SentenceEncoder(VOCABULARY, "source", 12, 16), VOCABULARY, "target")
+    runner = BeamSearchRunner("target", BeamSearchDecoder(decoder, 2))
+    train, test = reversal(500, longest=2), reversal(30, seed=1, longest=2)
+    assert accuracy_after_training(decoder, runner, train, test, steps=60) >= 0.9
 
 
 def test_a_wrong_shape_is_blamed_on_its_part(counting):
