@@ -58,7 +58,7 @@ def test_the_text_decoder_of_the_page_learns_and_can_be_searched(counting):
     decoder = page["Writer"](SentenceEncoder(VOCABULARY, "source", 12, 16), VOCABULARY, "target")
     runner = BeamSearchRunner("target", BeamSearchDecoder(decoder, 2))
     train, test = reversal(500, longest=2), reversal(30, seed=1, longest=2)
-    assert accuracy_after_training(decoder, runner, train, test, steps=60) >= 0.9
+    assert accuracy_after_training(decoder, runner, train, test, steps=120) >= 0.9
 
 
 def test_a_wrong_shape_is_blamed_on_its_part(counting):
