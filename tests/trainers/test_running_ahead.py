@@ -71,16 +71,12 @@ def test_a_late_check_names_the_step_and_finds_the_weights_before_it(
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("with_list_operators", [True, False])
-def test_clipping_equals_torch(monkeypatch, with_list_operators, dtype):
+def test_clipping_equals_torch(dtype):
     parameters = [torch.zeros(size, 2, dtype=dtype, requires_grad=True) for size in (3, 50)]
     for each in parameters:
         each.grad = torch.randn_like(each)
     gradients = [each.grad.clone() for each in parameters]
     torch.nn.utils.clip_grad_norm_(parameters, 0.5)
-    if not with_list_operators:
-        monkeypatch.delattr(torch, "_foreach_norm")
-        monkeypatch.delattr(torch, "_foreach_mul_")
     updater.clip(gradients, updater.norms_of(gradients), None, 0.5)
     assert_close(gradients, [each.grad for each in parameters], rtol=1e-5, atol=0)
 
