@@ -146,7 +146,7 @@ class SelfCriticalObjective(Objective):
         loss = Fetch(self._loss, decoding=decoder, targets=decoder.targets, greedy=decoder.decoded)
         super().__init__(decoder, loss, weight)
         if reward_function in (sentence_bleu, sentence_gleu):
-            reward_function = partial(reward_function, special=decoder.vocabulary.special)  # type: ignore[call-arg]
+            reward_function = partial(reward_function, special=decoder.vocabulary.special)
         self._decoder, self.reward_function, self.sampled = decoder, reward_function, sampled
 
     def _loss(self, decoding: Decoding, targets: Tensor, greedy: Tensor) -> Loss:
