@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,7 @@ def _diff(home: Path, files: list[Path]) -> str:
     return _git(home, "--literal-pathspecs", "diff", *options, "HEAD", "--", *inside)
 
 
+@cache
 def _versions() -> dict[str, str]:
     installed = (each for name in _PACKAGES for each in metadata.distributions(name=name))
     return {each.name: each.version for each in installed}
