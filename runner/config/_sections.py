@@ -13,9 +13,9 @@ from runner.config._syntax import (
     VARS,
     Assignment,
     BareText,
-    Constant,
     Mistake,
     Node,
+    PlainValue,
     Report,
     SourceText,
     Unreadable,
@@ -215,7 +215,7 @@ def python_node(key: str, value: Any, location: Location) -> Node:
         return Unreadable((mistake.diagnostic,), location)
     if key.lower() == "class" and isinstance(value, str):
         value = ClassSymbol(value)
-    return Constant(value, location)
+    return PlainValue(value, location)
 
 
 def parse_overrides(

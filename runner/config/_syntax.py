@@ -175,7 +175,7 @@ def _undecodable(path: Path, error: UnicodeDecodeError) -> Mistake:
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
+class PlainValue:
     """A value that needs no expansion. `spelling` is how it was written, if without quotes."""
 
     value: Any
@@ -219,7 +219,7 @@ class Unreadable:
     location: Location
 
 
-Node = Constant | Variable | Template | Collection | Unreadable
+Node = PlainValue | Variable | Template | Collection | Unreadable
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ from runner.config._syntax import (
     MAX_NESTING,
     VARIABLE_NAME,
     Collection,
-    Constant,
     Mistake,
     Node,
+    PlainValue,
     SourceText,
     Template,
     Unreadable,
@@ -172,7 +172,7 @@ def _end(pattern: re.Pattern[str], line: str, start: int) -> int:
     return match.end()
 
 
-def parse_string(quoted: str, location: Location) -> Constant | Template:
+def parse_string(quoted: str, location: Location) -> PlainValue | Template:
     """Read a string token, quotes included, or raise a `Mistake`."""
     text = quoted[1:-1]
     parts: list[str | Variable] = []
@@ -190,7 +190,7 @@ def parse_string(quoted: str, location: Location) -> Constant | Template:
     parts.append(text[position:])
     literal = [part for part in parts if isinstance(part, str)]
     if len(literal) == len(parts):
-        return Constant("".join(literal), location)
+        return PlainValue("".join(literal), location)
     return Template(tuple(parts), location)
 
 
@@ -208,34 +208,34 @@ def _field(text: str, location: Location) -> str | Variable:
     raise Mistake(f"'{{{brief(text)}}}' does not name a variable", location, _BRACES)
 
 
-def parse_word(text: str, location: Location, key: str, nested: bool) -> Constant | Variable:
+def parse_word(text: str, location: Location, key: str, nested: bool) -> PlainValue | Variable:
     """Read a word, or raise the `Mistake` that says how to write it."""
     node = _read(text, location)
     if node is None:
         message, hint = _explain(text, location, key, nested)
         raise Mistake(message, location, hint)
-    return replace(node, spelling=text) if isinstance(node, Constant) else node
+    return replace(node, spelling=text) if isinstance(node, PlainValue) else node
 
 
-def _read(text: str, location: Location) -> Constant | Variable | None:
+def _read(text: str, location: Location) -> PlainValue | Variable | None:
     if text.lower() in _CONSTANTS:
-        return Constant(_CONSTANTS[text.lower()], location)
+        return PlainValue(_CONSTANTS[text.lower()], location)
     if _INTEGER.fullmatch(text):
         if len(text) > sys.int_info.default_max_str_digits:
             raise Mistake("this number has too many digits", location)
-        return Constant(int(text), location)
+        return PlainValue(int(text), location)
     if _FLOAT.fullmatch(text):
         if math.isinf(float(text)):
             raise Mistake("this number is too large", location, "write inf for infinity")
-        return Constant(float(text), location)
+        return PlainValue(float(text), location)
     if _NOT_FINITE.fullmatch(text.lower()):
-        return Constant(float(text), location)
+        return PlainValue(float(text), location)
     if text.startswith("$") and VARIABLE_NAME.fullmatch(text, 1):
         return Variable(text[1:], location)
     if reference := ObjectRef.parse(text):
-        return Constant(reference, location)
+        return PlainValue(reference, location)
     if DOTTED_NAME.fullmatch(text):
-        return Constant(ClassSymbol(text), location)
+        return PlainValue(ClassSymbol(text), location)
     return None
 
 

@@ -17,9 +17,9 @@ from runner.config._syntax import (
     Assignment,
     BareText,
     Collection,
-    Constant,
     Mistake,
     Node,
+    PlainValue,
     Report,
     SourceText,
     Template,
@@ -91,7 +91,7 @@ class Scope:
     def _node(self, node: Node, depth: int) -> Expanded:
         try:
             match node:
-                case Constant(value=value, spelling=spelling):
+                case PlainValue(value=value, spelling=spelling):
                     place = Place(node.location, spelling=spelling)
                     size = max(_size(value), len(spelling or ""))
                     return Expanded(value, place, size=size, spelling=spelling)
@@ -246,9 +246,9 @@ def _from_environment(name: str, text: str, folder: Path) -> Assignment:
     source = SourceText("<environment>", f"{name}={text}", folder)
     node = parse_whole(source, len(name) + 1)
     # Some tokens have the form `a.b.c`, and would be taken for the name of a class.
-    is_name = isinstance(node, Constant) and isinstance(node.value, ClassSymbol)
+    is_name = isinstance(node, PlainValue) and isinstance(node.value, ClassSymbol)
     if isinstance(node, Unreadable) or (is_name and secrets.is_secret(name, text)):
-        node = Constant(text, source.locate(0, len(name) + 1, len(source.lines[0])))
+        node = PlainValue(text, source.locate(0, len(name) + 1, len(source.lines[0])))
     return Assignment(name, None, source.locate(0, 0, len(name)), node, folder)
 
 
