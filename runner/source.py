@@ -86,7 +86,7 @@ class ExperimentSource:
         folder = output_folder(document)
         first_time = folder.manifest["time"] if folder and folder.holds_run else self._time
         self._time = document.time = workers.gather(first_time)[0]
-        # Values were made with the wrong time only if the INI uses it.
+        # The first reading used the present time, so read again if any value depends on {TIME}.
         entries = (each for x in document.sections.values() for each in x.entries.values())
         return self.read() if any(entry.uses_time for entry in entries) else document
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from runner import Experiment
 from runner.dataset import BatchingScheme
-from runner.feeding._corpus import Corpus
-from runner.feeding._feed import TrainingFeed
+from runner.feeding import Corpus, TrainingFeed
 from runner.vocabulary import PAD
 
 INI = Path(__file__).with_name("base.ini")

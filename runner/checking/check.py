@@ -22,10 +22,7 @@ from runner.checking.data import (
     statistics_problems,
     target_problems,
 )
-from runner.checking.series import (
-    evaluation_problems,
-    input_problems,
-)
+from runner.checking.series import evaluation_problems, input_problems
 from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import Dataset
@@ -72,7 +69,7 @@ def check_experiment(
 
 
 def _check_settings(files: OutputFiles, resuming: bool) -> None:
-    """What shows without reading the examples. A key that has a mistake of its own is skipped."""
+    """Find the mistakes that show without reading examples. Keys already at fault are skipped."""
     assembly = files.assembly
     assembly.report(input_problems(assembly, assembly.test_sets))
     if assembly.is_sound("output", "postprocess"):
@@ -87,7 +84,7 @@ def _check_settings(files: OutputFiles, resuming: bool) -> None:
 
 
 def _check_encoded_data(plan: TrainingPlan) -> dict[Corpus, dict[Field, Statistics]]:
-    """What shows in all the examples, and in the length of the run that follows from them."""
+    """Encode all the examples, and check them and the length of the run that they imply."""
     assembly = plan.assembly
     statistics = _inspect(assembly, [*plan.corpora.values()], [*plan.dataset_runs.values()])
     for corpus in statistics:

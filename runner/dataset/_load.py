@@ -30,6 +30,7 @@ from runner.readers import Reader
 _Globs = InputGlob | list[InputGlob]
 _Entry = _Globs | tuple[_Globs, Reader] | tuple[Preprocessor, str] | SeriesFunction
 
+# This is a ContextVar because a user's own function may call `load`, and would not pass a flag on.
 _UNOPENED = ContextVar("unopened", default=False)
 
 

@@ -78,7 +78,7 @@ class Loop:
     def run(self) -> Scores:
         """Train to the end, and return the scores of the test sets."""
         if self._workers.leads:
-            # An average is preferred to other weights, so an old one would hide better ones.
+            # Loading prefers averaged weights, so an earlier average would hide better new weights.
             weights_file(self._folder / AVERAGE).unlink(missing_ok=True)
         try:
             self._hooks.on_start(self.step, self._plan.planned_steps)
@@ -96,7 +96,7 @@ class Loop:
         state, main, workers = self._state, self._assembly.main, self._workers
         log_timer, save_timer = Timer(main.logging_period), Timer(main.checkpoint_period)
         timers = log_timer, self._validation_timer, save_timer
-        if state.validation_is_due:  # The run was stopped just before it.
+        if state.validation_is_due:  # The run was stopped just before a validation.
             self._validate()
         while not state.reason_to_end():
             state.take_step()
@@ -202,7 +202,7 @@ class Loop:
             state.best.point_at_best(folder)
             folder.update_manifest(scores=folder.manifest["scores"] | {"since": state.step})
         self._save()
-        # Only now, so that a run which is killed in between does all this again.
+        # The request to rescore is cleared last, so that a run killed before this rescores again.
         if self._workers.leads:
             folder.update_manifest(rescore=None)
 

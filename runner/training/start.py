@@ -50,8 +50,8 @@ def train(plan: TrainingPlan, start: Start, workers: Workers, console: Console) 
                 loop = Loop(plan, folder, workers, hooks)
                 if resumes and (scores := loop.restore(revalidates)) is not None:
                     return scores
-                # Rewrite the record only now. If the checkpoint does not fit, the old one must
-                # stay.
+                # The record is rewritten only now, so that the old record stays if the
+                # checkpoint does not fit.
                 if resumes:
                     resumed = Resumed(loop.step, has_changed, revalidates)
                     workers.by_leader(lambda: record_run(folder, plan, resumed))

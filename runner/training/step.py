@@ -168,7 +168,7 @@ class TrainingState:
     def take_step(self) -> None:
         """Give a batch to each trainer whose turn it is.
 
-        Trainers of one dataset get the same one.
+        Trainers that share a dataset get the same batch.
         """
         assembly, started = self._assembly, time.perf_counter()
         if not assembly.graph.training:
@@ -245,7 +245,7 @@ class TrainingState:
         """
         self.catch_up()
         trained = {k: v for k, v in self._assembly.graph.weights().items() if v.requires_grad}
-        # All are queued before the first is read, so a GPU is waited for once.
+        # The list starts every test before any result is read, so we wait for a GPU only once.
         for name, is_sound in [(k, (v < math.inf).all()) for k, v in trained.items()]:
             if not is_sound:
                 message = f"'{name}' is not finite after step {self.step}, so nothing is saved"
