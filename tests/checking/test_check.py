@@ -179,7 +179,8 @@ def test_json_never_replaces_another_kind_of_file(project):
 
 @pytest.mark.parametrize(("depth", "words"), [(20, "before any batch"), (10**9, "do not fit")])
 def test_a_model_that_cannot_fit(project, monkeypatch, depth, words):
-    monkeypatch.setattr("runner.assembly.memory_of", lambda device: 2 << 20)
+    for module in "runner.assembly", "runner.checking._settings":
+        monkeypatch.setattr(f"{module}.memory_of", lambda device: 2 << 20)
     project.edit("depth=1", f"depth={depth}")
     found = only(project)
     assert found.location.text == "[encoder]" and words in found.message

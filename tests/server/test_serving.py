@@ -62,10 +62,10 @@ def batches(monkeypatch):
     """The batches that the model has computed. Each takes a twentieth of a second."""
     seen, compute = [], DatasetRun._compute
 
-    def slowly(self, batch):
+    def slowly(self, batch, options):
         seen.append(batch)
         time.sleep(0.05)
-        return compute(self, batch)
+        return compute(self, batch, options)
 
     monkeypatch.setattr(DatasetRun, "_compute", slowly)
     return seen
