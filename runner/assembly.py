@@ -121,6 +121,8 @@ class Assembly:
         self.graph.to(self.hardware.device)
         if self.hardware.device.type == "cuda" and self.hardware.dtype == torch.bfloat16:
             guard_recurrent_layers(self.graph)
+        for part in self.graph.parts:
+            part.prepare(self.hardware)
         self.replicas: list[Graph] = []
 
     @property

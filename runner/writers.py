@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import os
 import re
 import shutil
@@ -39,12 +40,29 @@ Writer = Callable[[str, Any], object]
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
+class ExactText(str):
+    """Text whose line breaks and spaces are part of it, such as a language model's answer."""
+
+
 def as_line(example: Any) -> str:
     """An example as exactly one line, without its ending.
 
-    Tokens and the numbers of an array are joined by spaces, and line breaks become spaces.
+    Tokens and the numbers of an array are joined by spaces, and line breaks become spaces. Only
+    `ExactText` keeps its line breaks: it is then written as a JSON string. So is one that is in
+    quotes itself, so that a line in quotes is always JSON.
     """
+    if isinstance(example, ExactText) and (_LINE_BREAK.search(example) or _is_quoted(example)):
+        return _as_json(example)
     return _LINE_BREAK.sub(" ", _joined(example))
+
+
+def _is_quoted(text: str) -> bool:
+    return len(text) > 1 and text[0] == text[-1] == '"'
+
+
+def _as_json(text: str) -> str:
+    quoted = json.dumps(text, ensure_ascii=False)
+    return _LINE_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", quoted)
 
 
 def text_writer(encoding: str = "utf-8") -> Writer:

@@ -12,6 +12,7 @@ from runner.decoders._labeler import (
     positions_read_by,
 )
 from runner.decoders._module import ModuleDecoder
+from runner.decoders._pretrained import PretrainedDecoder
 from runner.decoders._recurrent import (
     Decoder,
     concat_encoder_projection,
@@ -37,6 +38,7 @@ __all__ = [
     "EmbeddingsLabeler",
     "Exposed",
     "ModuleDecoder",
+    "PretrainedDecoder",
     "SequenceLabeler",
     "SequenceRegressor",
     "TextDecoder",

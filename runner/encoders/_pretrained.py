@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from runner.arguments import Fraction, PositiveInt
@@ -14,13 +13,11 @@ from runner.errors import Setting, SettingError, require
 from runner.feeding import ExampleError, Field, padded
 from runner.graph import Encoded, SequencePart, VectorPart
 from runner.nn import Dropout
+from runner.pretrained import load_config, load_tokenizer
 from runner.storage import write_text
 
 # Marks a run folder's copy, which has the tokenizer and the architecture but no weights.
 _WITHOUT_WEIGHTS = "weights-are-in-the-run"
-# On a machine with a GPU, these download compiled code, whatever `use_kernels` says.
-_MODELS_WITH_OWN_KERNELS = ("mra", "rwkv", "yoso")
-_TOKENIZER_HINT = "save the tokenizer into the same folder, with tokenizer.save_pretrained"
 # A tokenizer that knows no limit states a huge one, such as 1e30.
 _NO_LIMIT = 10**9
 # Our limit for a model that has none, since attention's cost grows with the length squared.
@@ -153,64 +150,22 @@ class _Pieces(Field):
 
 def _load(model: str, from_run: bool) -> tuple[Any, Any]:
     transformers = require("transformers", "transformers")
-    options = {"trust_remote_code": False}
+    config = load_config(model)
+    if config.is_encoder_decoder:
+        raise SettingError(f"'{model}' is an encoder with a decoder, not an encoder", "model")
+    # Byte-level tokenizers need the space before a word, which splitting took away.
+    tokenizer = load_tokenizer(model, add_prefix_space=True)
     try:
-        config = transformers.AutoConfig.from_pretrained(model, **options)
-        _require_plain_encoder(model, config)
-        tokenizer = _load_tokenizer(transformers, model)
-        if not from_run:
-            _require_usable_tokenizer(model, tokenizer)
-        # The model's own files could name kernels on the hub. None means torch's own code.
-        config._attn_implementation = config._experts_implementation = None
         if from_run:
-            network = transformers.AutoModel.from_config(config, **options)
+            network = transformers.AutoModel.from_config(config, trust_remote_code=False)
         else:
             network = transformers.AutoModel.from_pretrained(
-                model, config=config, use_kernels=False, **options
+                model, config=config, use_kernels=False, trust_remote_code=False
             )
-        return tokenizer, network.float()
-    except SettingError:
-        raise
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SettingError(f"cannot load '{model}': {cause}", "model") from error
-
-
-def _load_tokenizer(transformers: Any, model: str) -> Any:
-    try:
-        # Byte-level tokenizers need the space before a word, which splitting took away.
-        return transformers.AutoTokenizer.from_pretrained(
-            model, add_prefix_space=True, trust_remote_code=False
-        )
-    except Exception as error:  # Each class of tokenizer fails in its own way without its files.
-        cause = str(error).strip().partition("\n")[0]
-        message = f"'{model}' has no tokenizer that can be loaded: {cause}"
-        raise SettingError(message, "model", hint=_TOKENIZER_HINT) from error
-
-
-def _require_plain_encoder(model: str, config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise SettingError(f"'{model}' is an encoder with a decoder, not an encoder", "model")
-    if getattr(config, "quantization_config", None):
-        hint = "such a model needs kernels from the hub; use its unquantized original"
-        raise SettingError(f"'{model}' is quantized", "model", hint=hint)
-    if config.model_type in _MODELS_WITH_OWN_KERNELS and torch.cuda.is_available():
-        message = f"beside a GPU, a model of type '{config.model_type}' downloads and runs code"
-        raise SettingError(message, "model")
-
-
-def _require_usable_tokenizer(model: str, tokenizer: Any) -> None:
-    if not tokenizer.is_fast:
-        raise SettingError(
-            f"the {type(tokenizer).__name__} of '{model}' cannot tell which word a piece is from",
-            "model",
-            hint="use a model with a fast tokenizer, which has word_ids and a tokenizer.json",
-        )
-    # Without its files, transformers makes up a tokenizer of little more than special tokens.
-    pieces = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
-    if not any(character.isalnum() for piece in pieces for character in piece):
-        message = f"'{model}' has no tokenizer files, so every word would be unknown"
-        raise SettingError(message, "model", hint=_TOKENIZER_HINT)
+    return tokenizer, network.float()
 
 
 def _position_limit(tokenizer: Any, network: Any) -> int | None:

@@ -42,6 +42,11 @@ class Field:
 
     series: str
 
+    @property
+    def is_input(self) -> bool:
+        """Whether it is an input of the model even where only a loss reads it."""
+        return False
+
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         """One array for each example. Raises `ExampleError` for an example of the wrong kind."""
         raise NotImplementedError

@@ -215,15 +215,15 @@ def fields_of(nodes: Iterable[Node]) -> list[Field]:
 def readers_of(nodes: Iterable[Node], targets: bool = True) -> dict[Field, Part | None]:
     """Each field that these nodes need, with the first part that reads it.
 
-    A field that is an edge of a part is an input. One that only fetches read is a target, and is
-    left out unless `targets` is true.
+    A field that is an edge of a part is an input. One that only fetches read is a target, unless
+    it says otherwise, and is left out unless `targets` is true.
     """
     readers: dict[Field, Part | None] = {}
     for node in in_order(nodes):
-        if not targets and not isinstance(node, Part):
-            continue
         for source in inputs_of(node):
-            if isinstance(source, Field) and readers.get(source) is None:
+            if not isinstance(source, Field) or readers.get(source) is not None:
+                continue
+            if targets or isinstance(node, Part) or source.is_input:
                 readers[source] = owner_of(node)
     return readers
 

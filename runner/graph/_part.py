@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from runner.arguments import Deferred, common_options
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Field
+from runner.hardware import Hardware
 
 Initializer: TypeAlias = Deferred[Tensor] | Callable[[Tensor], Any]
 SomePart = TypeVar("SomePart", bound="Part")
@@ -109,6 +110,7 @@ class Part(nn.Module):
         aligned_fields: Fields whose examples must have equal lengths; a check verifies it.
         max_positions: The longest sequence that it can take as its first input. An example that
             is longer is refused before the model runs.
+        base_hash: Identifies the pretrained model that its `given_weights` are from.
         needs_weights: It was built from what `save_assets` wrote, so its weights are still missing
             and must come from a checkpoint.
         name: The prefix of its parameters' names; by default, the section's name.
@@ -117,6 +119,7 @@ class Part(nn.Module):
     kind_description = "a part of a model"
     size: int
     max_positions: int | None = None
+    base_hash: str | None = None
 
     def __init__(self, **edges: Edge) -> None:
         super().__init__()
@@ -193,6 +196,19 @@ class Part(nn.Module):
         None if nothing was saved.
         """
         return None
+
+    def prepare(self, hardware: Hardware) -> None:
+        """Adapt to the device and the precision. It is called once, when the graph is built."""
+
+    def given_weights(self) -> list[Tensor]:
+        """The weights that building this part gives again, such as those of a pretrained model.
+
+        A run stores one of these only if it trains it.
+        """
+        return []
+
+    def note_loaded(self, tensor: Tensor) -> None:
+        """A checkpoint has replaced the values of this weight, so it is no longer a given one."""
 
     def tolerates_rounding(self, field: Field) -> bool:
         """Whether three digits are enough for the numbers of a field that this part reads.

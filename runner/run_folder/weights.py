@@ -38,9 +38,17 @@ class Weights:
 
     @classmethod
     def of(cls, graph: Graph, parts: Sequence[Part] | None = None) -> "Weights":
-        """The weights of a graph, or of some of its parts. They are not copied."""
-        tensors = {name: tensor.detach() for name, tensor in graph.weights(parts).items()}
+        """The weights of a graph, or of some of its parts. They are not copied.
+
+        Frozen weights of a pretrained model are left out, since building it gives them again.
+        """
         chosen = graph.parts if parts is None else parts
+        given = _given(chosen)
+        tensors = {
+            name: tensor.detach()
+            for name, tensor in graph.weights(parts).items()
+            if tensor.requires_grad or id(tensor) not in given
+        }
         empty = {part.name: part.allows_empty for part in chosen if isinstance(part, TextDecoder)}
         return cls(tensors, _fingerprints(chosen), allows_empty=empty)
 
@@ -114,7 +122,7 @@ class Weights:
         stored_parts = [part for part, _ in found.values()]
         added = added_since(self.format, dict.fromkeys(stored_parts))
         added = {key: tensor for key, tensor in added.items() if key not in found}
-        known = found.keys() | added.keys()
+        known = found.keys() | added.keys() | _given(chosen)
         absent = [name for name, tensor in wanted.items() if id(tensor) not in known]
         pairs = [(*found[id(tensor)], tensor) for tensor in wanted.values() if id(tensor) in found]
         problems = list(self._mismatches(pairs, setting or Setting()))
@@ -126,8 +134,9 @@ class Weights:
         if problems:
             raise SettingError.gather(problems)
         with torch.no_grad():
-            for _, name, tensor in pairs:
+            for part, name, tensor in pairs:
                 tensor.copy_(self.tensors[name])
+                part.note_loaded(tensor)
             for tensor in added.values():
                 tensor.copy_(_identity_like(tensor))
         for part in chosen:
@@ -148,6 +157,8 @@ class Weights:
                     f"{self.origin} has '{name}' of shape {list(stored.shape)}, "
                     f"but the model's is {list(tensor.shape)}"
                 )
+            elif self.vocabularies.get(f"{part.name}:base", part.base_hash) != part.base_hash:
+                message = f"{self.origin} was trained on another base model in '{part.name}'"
             elif own is not None and self.vocabularies.get(part.name, own) != own:
                 message = f"{self.origin} was trained with another vocabulary in '{part.name}'"
             else:
@@ -183,6 +194,10 @@ def added_since(version: int, parts: Iterable[Part]) -> dict[int, Tensor]:
     }
 
 
+def _given(parts: Iterable[Part]) -> set[int]:
+    return {id(tensor) for part in parts for tensor in part.given_weights()}
+
+
 def _identity_like(tensor: Tensor) -> Tensor:
     """The weight or bias with which a linear layer leaves its input as it is."""
     return torch.eye(len(tensor)) if tensor.ndim == 2 else torch.zeros_like(tensor)
@@ -194,4 +209,6 @@ def _fingerprints(parts: Iterable[Part]) -> dict[str, str]:
         used = getattr(part, "vocabularies", None) or [getattr(part, "vocabulary", None)]
         if prints := [each.fingerprint for each in used if isinstance(each, Vocabulary)]:
             found[part.name] = " ".join(prints)
+        if part.base_hash is not None:
+            found[f"{part.name}:base"] = part.base_hash
     return found

@@ -56,7 +56,7 @@ def _search(
 
         totals = sums.flatten(1).gather(1, chosen)
         impossible = totals == -math.inf
-        tokens = candidates.flatten(1).gather(1, chosen)
+        tokens = decoding.with_one_end(candidates.flatten(1).gather(1, chosen))
         lengths = lengths.gather(1, parents)
         finished = finished.gather(1, parents) | (tokens == special.end) | impossible
         history = torch.cat([history.flatten(0, 1)[rows], tokens[..., None]], dim=2)

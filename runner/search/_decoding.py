@@ -41,6 +41,7 @@ class Decoding:
         empty: [batch]. True for the examples that have no input, and so get no output.
         special: The vocabulary's special ids. Padding must differ from the end symbol.
         suppressed: Tokens that a search never chooses, besides padding and the start symbol.
+        other_ends: Tokens that end an output too. A search writes the end symbol in their place.
         allows_empty: Whether a beam may end at once for an example that has an input.
         step_limit: Every search stops after this many steps at the latest.
         inference_mode: Searches may use `torch.inference_mode`, because no backward pass follows.
@@ -52,6 +53,7 @@ class Decoding:
     empty: Tensor
     special: SpecialIds = Vocabulary.special
     suppressed: tuple[int, ...] = ()
+    other_ends: tuple[int, ...] = ()
     allows_empty: bool = True
     step_limit: int | None = None
     inference_mode: bool = False
@@ -64,6 +66,11 @@ class Decoding:
     def banned(self) -> set[int]:
         """The tokens that no search chooses. Some models start and end with the same token."""
         return {self.special.pad, self.special.start, *self.suppressed} - {self.special.end}
+
+    def with_one_end(self, tokens: Tensor) -> Tensor:
+        for other in self.other_ends:
+            tokens = tokens.masked_fill(tokens == other, self.special.end)
+        return tokens
 
     def steps_allowed(self, max_steps: int) -> int:
         return min(max_steps, self.step_limit or max_steps)

@@ -87,6 +87,7 @@ def _follow(decoding: Decoding, max_steps: int, take: _Step) -> Hypotheses:
     with decoding.without_gradients():
         for step in range(decoding.steps_allowed(max_steps)):
             tokens, gains, decoding = take(decoding, tokens, step == 0)
+            tokens = decoding.with_one_end(tokens)
             if gains is not None:
                 scores.index_add_(0, live, gains)
             columns.append(live.new_full((batch,), special.pad).index_copy_(0, live, tokens))

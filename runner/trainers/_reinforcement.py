@@ -103,6 +103,8 @@ class ReinforceObjective(Objective):
         tokens = self._decoder.vocabulary.decode(
             [id_ for id_ in ids if id_ != self._decoder.pad_id]
         )
+        if isinstance(tokens, str):  # A pretrained model gives text.
+            return tokens.split()
         return " ".join(tokens).replace("@@ ", "").split()
 
     def _record(self, rewards: list[float]) -> None:

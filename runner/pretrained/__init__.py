@@ -1,0 +1,16 @@
+"""Language models of transformers: loading them, their text, and running them.
+
+`decoders.PretrainedDecoder` puts these together as a part.
+"""
+
+from runner.pretrained._adapters import add_adapter
+from runner.pretrained._base import (
+    BaseModel,
+    load_base,
+    load_config,
+    load_tokenizer,
+    without_progress_bars,
+)
+from runner.pretrained._generation import Generator
+from runner.pretrained._network import Network
+from runner.pretrained._text import Answers, Context, Contexts, Prompt, Tokenization

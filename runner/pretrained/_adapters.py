@@ -1,0 +1,50 @@
+"""Adds a peft adapter to a model, and refuses one that would not train what it names."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from runner.errors import Problem, Setting, SettingError, did_you_mean, require
+
+
+def add_adapter(network: Any, adapter: Any) -> Any:
+    """The peft model around `network`, whose layers it changes in place."""
+    peft = require("peft", "peft")
+    if not isinstance(adapter, peft.PeftConfig):
+        message = f"expected a section of peft.LoraConfig or the like, not {type(adapter).__name__}"
+        raise SettingError(message, "adapter")
+    if adapter.is_prompt_learning or adapter.is_adaption_prompt:
+        message = f"{type(adapter).__name__} adds to the input, and only adapters of layers work"
+        raise SettingError(message, "adapter", hint="use peft.LoraConfig")
+    # These take a part of the base's weights for the adapter, and a run does not store the base.
+    start = str(getattr(adapter, "init_lora_weights", "")).lower()
+    if start.startswith(("pissa", "olora", "loftq", "corda", "lora_ga")):
+        message = f"'{start}' changes the base model's own weights, which a run does not keep"
+        raise SettingError(message, Setting(adapter, "init_lora_weights"))
+    if problems := list(_unmatched_names(network, adapter)):
+        raise SettingError.gather(problems)
+    own = copy.deepcopy(adapter)  # peft fills in what it finds, and the section may be shared.
+    own.task_type = "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
+    if hasattr(own, "fan_in_fan_out"):  # GPT-2's layers store their weights transposed.
+        own.fan_in_fan_out |= any(type(each).__name__ == "Conv1D" for each in network.modules())
+    try:
+        return peft.get_peft_model(network, own)
+    except ValueError as error:
+        raise SettingError(str(error).strip().partition("\n")[0], Setting(adapter)) from error
+
+
+def _unmatched_names(network: nn.Module, adapter: Any) -> Iterator[Problem]:
+    """peft complains only if no name at all matches, so a single slip would go untrained."""
+    paths = [path for path, _ in network.named_modules(remove_duplicate=False)]
+    layers = (path for path, each in network.named_modules() if hasattr(each, "weight"))
+    known = list(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+    for argument in "target_modules", "modules_to_save", "exclude_modules":
+        names = getattr(adapter, argument, None)
+        # One string is a pattern, which peft refuses itself if it matches nothing.
+        for name in sorted(names) if names and not isinstance(names, str) else []:
+            if not any(path == name or path.endswith(f".{name}") for path in paths):
+                hint = did_you_mean(name, known) or f"its layers are: {', '.join(known)}"
+                message = f"'{name}' matches no layer of the model"
+                yield Problem(message, Setting(adapter, argument), hint)

@@ -1,0 +1,122 @@
+"""Runs a model of transformers over contexts and answers, without logits that nobody needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.nn import projected_cross_entropy
+from runner.pretrained._text import Contexts
+
+
+class Network:
+    """A causal or encoder-decoder model, seen as a body that gives states and a head that scores.
+
+    Some models do more to their logits than a linear layer does, such as capping them. For those,
+    the "states" are the logits themselves, so they are always the model's own.
+
+    Args:
+        model: It is called as it is, with any adapter inside its layers.
+        limit: The most positions that it can read.
+    """
+
+    def __init__(self, model: Any, limit: int) -> None:
+        self.model, self.limit = model, limit
+        self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
+        self.has_plain_head = False
+
+    @property
+    def head(self) -> Any:
+        return self.model.get_output_embeddings()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @torch.no_grad()
+    def choose_paths(self, probe: tuple[Contexts, Tensor, Tensor]) -> None:
+        """Use each shortcut only if it gives the model's own result for the `probe`."""
+        self.has_plain_head = False
+        if type(self.head) is nn.Linear:
+            own = self.states(*probe)
+            self.has_plain_head = True
+            self.has_plain_head = torch.equal(own, self.logits(self.states(*probe)))
+
+    def states(
+        self, contexts: Contexts, answers: Tensor, real: Tensor, with_context: bool = False
+    ) -> Tensor:
+        """The states [tokens, size] that predict the `real` tokens of `answers` [batch, time].
+
+        With `with_context`, those that predict the contexts' trained tokens come first. The caller
+        has cut `real` to what `fitting` allows.
+        """
+        answers = answers.masked_fill(~real, 0)
+        if self.is_encoder_decoder:
+            start = self.model.generation_config.decoder_start_token_id
+            return self.call(
+                real.flatten().nonzero()[:, 0],
+                input_ids=contexts.ids,
+                attention_mask=contexts.mask.long(),
+                decoder_input_ids=nn.functional.pad(answers[:, :-1], (1, 0), value=start),
+                use_cache=False,
+            )[0]
+        # Each row is its context and then its answer. Padding on the right affects no real token.
+        lengths = contexts.mask.sum(dim=1, keepdim=True)
+        places = lengths + torch.arange(answers.shape[1], device=answers.device)
+        ids = nn.functional.pad(contexts.ids, (0, answers.shape[1])).scatter(1, places, answers)
+        # The last token is only predicted, and never read.
+        read = (lengths + real.sum(dim=1, keepdim=True) - 1).clamp(min=1)
+        width = int(read.max())
+        starts = torch.arange(len(ids), device=ids.device)[:, None] * width
+        wanted = (starts + places - 1)[real]
+        if with_context:
+            columns = torch.arange(contexts.ids.shape[1], device=ids.device)
+            wanted = torch.cat([(starts + columns - 1)[contexts.trained], wanted])
+        mask = torch.arange(width, device=ids.device) < read
+        return self.call(
+            wanted, input_ids=ids[:, :width], attention_mask=mask.long(), use_cache=False
+        )[0]
+
+    def fitting(self, contexts: Contexts, time: int) -> Tensor:
+        """Which of an answer's first `time` tokens are within the model's limit: [batch, time]."""
+        taken = contexts.mask.sum(dim=1, keepdim=True) * (not self.is_encoder_decoder)
+        return taken + torch.arange(time, device=taken.device) < self.limit
+
+    def call(self, wanted: Tensor | None, **inputs: Any) -> tuple[Tensor, Any]:
+        """Run the model. Give the states of some positions, and all that the model returned.
+
+        `wanted` numbers the positions of all rows in turn. None is the last of each row.
+        """
+        with self._at_head(wanted) as states:
+            output = self.model(**inputs)
+        return states[0] if self.has_plain_head else output.logits[0], output
+
+    @contextmanager
+    def _at_head(self, wanted: Tensor | None) -> Iterator[list[Tensor]]:
+        """Give the output layer only the wanted states, or none if we compute it ourselves."""
+        found: list[Tensor] = []
+
+        def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            states = arguments[0]
+            found.append(states[:, -1] if wanted is None else states.flatten(0, 1)[wanted])
+            return found[0][None, :0] if self.has_plain_head else found[0][None]
+
+        with self.head.register_forward_pre_hook(select):
+            yield found
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states) if self.has_plain_head else states
+
+    def cross_entropy(
+        self, states: Tensor, targets: Tensor, scales: Tensor, label_smoothing: float = 0.0
+    ) -> Tensor:
+        """The sum of `scales` [tokens] times the cross-entropy of `targets` [tokens]."""
+        if self.has_plain_head:
+            weight, bias = self.head.weight, self.head.bias
+            return projected_cross_entropy(states, weight, bias, targets, scales, label_smoothing)
+        each = nn.functional.cross_entropy(
+            states.float(), targets, reduction="none", label_smoothing=label_smoothing
+        )
+        return (each * scales).sum()
