@@ -400,7 +400,12 @@ class Predictor:
                 if len(requests) > 1 and len(set(map(_shape, joined[field.series]))) > 1:
                     raise RunnerError("their shapes differ")
         # The label lets an error name the series and the example that it is about.
-        series = {name: InMemory(examples, f"<{name}>") for name, examples in joined.items()}
+        series = {}
+        for name, examples in joined.items():
+            unsplit = None
+            if any(field.reads_exact_text for field in fields if field.series == name):
+                unsplit = [text for each in datasets for text in each.exact_series(name)]
+            series[name] = InMemory(examples, f"<{name}>", unsplit=unsplit)
         return datasets, Dataset("input", series, self.pipeline.batching)
 
     def _check_input(self, dataset_run: DatasetRun) -> list[Diagnostic]:

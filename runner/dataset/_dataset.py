@@ -207,6 +207,10 @@ class Dataset:
         """A new iterator over the examples of a series."""
         return iter(self.series_object(name))
 
+    def exact_series(self, name: str) -> Iterator[Any]:
+        """As `get_series`, but text from a built-in reader is a string, exactly as it was read."""
+        return iter(self.series_object(name).unsplit())
+
     def maybe_get_series(self, name: str) -> Iterator[Any] | None:
         """As `get_series`, or None if there is no such series."""
         return self.get_series(name) if name in self else None

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,8 +24,16 @@ def read_files(patterns: Sequence[str], reader: Reader) -> Series:
     if all(Path(path).is_file() for path in paths):
         return _InFiles(paths, reader)
     # A pipe can be read only once, so its examples are kept in memory.
-    by_line = isinstance(reader, LineReader) and len(paths) == 1
-    return InMemory(list(reader(paths)), paths[0] if by_line else None)
+    if isinstance(reader, LineReader):
+        lines = list(reader.lines(paths))
+        unsplit = None if reader.unsplit() is reader else lines
+        label = paths[0] if len(paths) == 1 else None
+        return InMemory(list(map(reader.parse, lines)), label, unsplit=unsplit)
+    if isinstance(reader, RecordReader) and (exact := reader.unsplit()) is not reader:
+        records = [(each, path, number) for path in paths for number, each in reader.records(path)]
+        examples = [at_line(reader.parse, *each) for each in records]
+        return InMemory(examples, unsplit=[at_line(exact.parse, *each) for each in records])
+    return InMemory(list(reader(paths)))
 
 
 class NumberedLines(list[str]):
@@ -43,9 +52,9 @@ def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series
     if isinstance(lines, NumberedLines):
         first, label = lines.first, lines.name or label
     if isinstance(reader, LineReader | RecordReader):
-        parse = reader.parse if isinstance(reader, LineReader) else reader.from_line
-        parsed = [at_line(parse, line, label, number) for number, line in enumerate(lines, first)]
-        return InMemory(parsed, label, first)
+        examples, exact = _parsed(lines, reader, label, first), reader.unsplit()
+        unsplit = None if exact is reader else _parsed(lines, exact, label, first)
+        return InMemory(examples, label, first, unsplit)
     # Any other reader takes only files, and suits only if it makes one example of each line.
     # A single line cannot show that: a reader of paragraphs would pass too. So it is given twice.
     given = [*lines, *lines] if len(lines) == 1 else lines
@@ -63,6 +72,13 @@ def read_given_lines(lines: Sequence[str], reader: Reader, label: str) -> Series
         message = f"the reader of {label} does not make one example of each plain line"
         raise SettingError(message, hint=hint)
     return InMemory(examples[: len(lines)], label, first)
+
+
+def _parsed(
+    lines: Sequence[str], reader: LineReader | RecordReader, label: str, first: int
+) -> list[Any]:
+    parse = reader.parse if isinstance(reader, LineReader) else reader.from_line
+    return [at_line(parse, line, label, number) for number, line in enumerate(lines, first)]
 
 
 class _InFiles(Series):
@@ -98,6 +114,13 @@ class _InFiles(Series):
             return super().pick(indices)
         lines = picked(self._reader.lines(self._unchanged_paths()), indices)
         return list(map(self._reader.parse, lines))
+
+    def unsplit(self) -> Series:
+        if not isinstance(self._reader, LineReader | RecordReader):
+            return self
+        same_files = copy(self)
+        same_files._reader = self._reader.unsplit()
+        return same_files
 
     def files(self) -> list[str]:
         if Path.cwd() == self._folder:

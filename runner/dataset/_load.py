@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Annotated, Any
 
-from runner.arguments import Count, InputGlob, NonEmpty, NonNegativeFloat, PositiveInt
+from runner.arguments import Count, InputGlob, NonEmpty, NonNegativeFloat, PositiveInt, Range
 from runner.dataset._dataset import BatchingScheme, Dataset, LengthFilter, OutputEntry, Ratio
 from runner.dataset._files import read_files
 from runner.dataset._series import (
@@ -22,6 +22,7 @@ from runner.dataset._series import (
     Recipe,
     Series,
     SeriesFunction,
+    Stretch,
     unequal_lengths,
 )
 from runner.errors import Problem, Setting, SettingError, did_you_mean
@@ -29,6 +30,8 @@ from runner.readers import Reader
 
 _Globs = InputGlob | list[InputGlob]
 _Entry = _Globs | tuple[_Globs, Reader] | tuple[Preprocessor, str] | SeriesFunction
+# A whole number counts from the beginning, and any other is a share of the whole.
+Place = Count | Annotated[float, Range(at_least=0, at_most=1)]
 
 # This is a ContextVar because a user's own function may call `load`, and would not pass a flag on.
 _UNOPENED = ContextVar("unopened", default=False)
@@ -63,6 +66,8 @@ def load(
     max_length: PositiveInt | None = None,
     min_length: Count | None = None,
     max_length_ratio: Ratio | None = None,
+    start: Place | None = None,
+    stop: Place | None = None,
 ) -> Dataset:
     """A dataset from files, which are checked now and read as they are needed.
 
@@ -80,6 +85,8 @@ def load(
         min_length: Training drops an example if one of its series has fewer tokens.
         max_length_ratio: Training drops an example if one series is over this many times as long
             as another.
+        start: Leave out this many of the first examples, or this share of them, such as 0.9.
+        stop: Leave out all that comes after this many examples, or after this share of them.
     """
     if len(series) != len(data):
         raise SettingError(
@@ -102,6 +109,9 @@ def load(
         problems += error.problems
     if problems:
         raise SettingError.gather(problems)
+    if (start, stop) != (None, None) and not is_unopened():
+        kept = stretch_of(len(made[series[0]]), start, stop, "examples")
+        made = {key: Stretch(whole, kept) for key, whole in made.items()}
     dataset = Dataset(
         name,
         {key: made[key] for key in series},
@@ -115,6 +125,26 @@ def load(
     )
     dataset.recipes = recipes
     return dataset
+
+
+def stretch_of(length: int, start: float | None, stop: float | None, unit: str) -> range:
+    """The places that a `start` and a `stop` mean, in data that has `length` of the `unit`."""
+
+    def place(given: float, argument: str) -> int:
+        # Rounding first keeps 0.29 of 100 from becoming 28.
+        found = given if isinstance(given, int) else int(round(given * length, 6))
+        if not 0 <= found <= length:
+            raise SettingError(f"{argument} is {given}, and there are {length:,} {unit}", argument)
+        return found
+
+    kept = range(place(start or 0, "start"), place(length if stop is None else stop, "stop"))
+    if not kept:
+        raise SettingError(
+            f"none of the {length:,} {unit} lies between start and stop",
+            "start" if stop is None else "stop",
+            hint=f"a whole number counts {unit}, and one with a point, such as 1.0, is a share",
+        )
+    return kept
 
 
 def _recipes(series: list[str], data: Sequence[Any], problems: list[Problem]) -> dict[str, Recipe]:
@@ -170,8 +200,11 @@ def _make_series(
         except SettingError as error:
             problems += [replace(each, setting=settings[key]) for each in error.problems]
         except MissingSeriesError as error:
-            if error.args[0] not in failed:
-                problems.append(_unknown_source(key, str(error.args[0]), settings))
+            if (source := str(error.args[0])) not in failed:
+                problem = _unknown_source(key, source, settings)
+                if isinstance(recipe, FromAll) and (named := recipe.setting_of_series(source)):
+                    problem = replace(problem, setting=named, related=(problem.setting,))
+                problems.append(problem)
         if key not in made:
             failed.add(key)
     return made

@@ -33,6 +33,10 @@ class Series:
         """The examples at these indices, in this order."""
         return picked(self, indices)
 
+    def unsplit(self) -> "Series":
+        """The same examples as exact strings, if a built-in reader has split or trimmed them."""
+        return self
+
     def files(self) -> list[str]:
         return []
 
@@ -54,11 +58,17 @@ class InMemory(Series):
     """Examples in a list.
 
     If each comes from one line, `label` is what messages call the file, and `first` is the number
-    of the first line.
+    of the first line. `unsplit` has the same examples before a reader split them.
     """
 
-    def __init__(self, examples: Sequence[Any], label: str | None = None, first: int = 1) -> None:
-        self._examples = examples
+    def __init__(
+        self,
+        examples: Sequence[Any],
+        label: str | None = None,
+        first: int = 1,
+        unsplit: Sequence[Any] | None = None,
+    ) -> None:
+        self._examples, self._unsplit = examples, unsplit
         self._label, self._first = label, first
 
     def __len__(self) -> int:
@@ -69,6 +79,9 @@ class InMemory(Series):
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
         return [self._examples[index] for index in indices]
+
+    def unsplit(self) -> Series:
+        return self if self._unsplit is None else InMemory(self._unsplit, self._label, self._first)
 
     def locate(self, index: int) -> Location | None:
         return Location(self._label, index + self._first) if self._label else None
@@ -81,6 +94,10 @@ class Subset(InMemory):
         super().__init__(whole.pick(indices))
         self._whole, self._indices = whole, indices
 
+    def unsplit(self) -> Series:
+        whole = self._whole.unsplit()
+        return self if whole is self._whole else Subset(whole, self._indices)
+
     def files(self) -> list[str]:
         return self._whole.files()
 
@@ -89,6 +106,40 @@ class Subset(InMemory):
 
     def locate(self, index: int) -> Location | None:
         return self._whole.locate(self._indices[index])
+
+
+class Stretch(Series):
+    """Consecutive examples of another series. Unlike a `Subset`, it does not hold them."""
+
+    def __init__(self, whole: Series, indices: range) -> None:
+        self._whole, self._indices = whole, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self._whole, self._indices.start, self._indices.stop)
+
+    def pick(self, indices: Sequence[int]) -> list[Any]:
+        return self._whole.pick([self._indices[index] for index in indices])
+
+    def unsplit(self) -> Series:
+        return Stretch(self._whole.unsplit(), self._indices)
+
+    def files(self) -> list[str]:
+        return self._whole.files()
+
+    def listed_files(self) -> list[str]:
+        return self._whole.listed_files()
+
+    def locate(self, index: int) -> Location | None:
+        return self._whole.locate(self._indices[index])
+
+    def fingerprint(self) -> str | None:
+        return combined(self._whole.fingerprint(), str(self._indices))
+
+    def content_hash(self) -> str:
+        return digest(self._whole.content_hash(), str(self._indices))
 
 
 class Mapped(Series):
@@ -174,6 +225,9 @@ class Joined(Series):
             found.update(zip(inside, part.pick([index - start for index in inside]), strict=True))
         return [found[index] for index in indices]
 
+    def unsplit(self) -> Series:
+        return Joined([part.unsplit() for part in self._parts])
+
     def files(self) -> list[str]:
         return files_of(self._parts)
 
@@ -240,6 +294,7 @@ class FromAll:
     """The recipe of a series that a function makes from whole series.
 
     The function may read any of those that are `offered`. Only running it shows which it does.
+    One that sets `reads_exact_text` gets them unsplit.
     """
 
     def __init__(self, function: SeriesFunction, offered: list[str]) -> None:
@@ -257,11 +312,18 @@ class FromAll:
 
     def derive(self, available: Mapping[str, Series]) -> Series:
         offered = {name: available[name] for name in self._offered if name in available}
+        if getattr(self._function, "reads_exact_text", False):
+            offered = {name: series.unsplit() for name, series in offered.items()}
         openers = _Openers(offered)
         length = sum(1 for _ in self._function(openers))
         self._sources = self._sources or openers.used
         sources = [offered[name] for name in openers.used]
         return Computed(partial(self._compute, offered), length, sources)
+
+    def setting_of_series(self, name: str) -> Setting | None:
+        """Where the function was told to read this series, if it can say."""
+        find = getattr(self._function, "setting_of_series", None)
+        return None if find is None else find(name)
 
     def _compute(self, offered: Mapping[str, Series]) -> Iterable[Any]:
         return self._function(_Openers(offered))

@@ -39,8 +39,8 @@ def column_reader(dataset: Dataset, source: Field) -> Callable[[int], Iterator[C
     """A function that goes through the series, giving the asked number of examples at a time."""
     text = plain_text(source)
     if text is None:
-        return partial(_encode, dataset, source.series, partial(_arrays, source))
-    encode = partial(_encode, dataset, text.series, partial(text_ids, text.vocabulary))
+        return partial(_encode, dataset, source, partial(_arrays, source))
+    encode = partial(_encode, dataset, text, partial(text_ids, text.vocabulary))
     fingerprint = dataset.fingerprint(text.series)
     if fingerprint is None:
         return encode
@@ -64,9 +64,11 @@ def _arrays(field: Field, examples: list[Any]) -> Arrays:
 
 
 def _encode(
-    dataset: Dataset, series: str, encode: Callable[[list[Any]], Ragged | Arrays], size: int
+    dataset: Dataset, field: Field, encode: Callable[[list[Any]], Ragged | Arrays], size: int
 ) -> Iterator[Any]:
-    examples = iter(dataset.get_series(series))
+    series = field.series
+    read = dataset.exact_series if field.reads_exact_text else dataset.get_series
+    examples = iter(read(series))
     done = 0
     while True:
         chunks: list[Any] = []

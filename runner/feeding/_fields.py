@@ -47,6 +47,11 @@ class Field:
         """Whether it is an input of the model even where only a loss reads it."""
         return False
 
+    @property
+    def reads_exact_text(self) -> bool:
+        """Whether `encode` gets text as it was read, even from a reader that splits it."""
+        return False
+
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         """One array for each example. Raises `ExampleError` for an example of the wrong kind."""
         raise NotImplementedError

@@ -98,6 +98,10 @@ def _text(example: Any) -> str:
 class _TextField(Field):
     tokenization: Tokenization
 
+    @property
+    def reads_exact_text(self) -> bool:
+        return True
+
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         encoded = []
         for index, example in enumerate(examples):

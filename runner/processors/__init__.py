@@ -7,6 +7,7 @@ from runner.processors._subwords import (
     WordpiecePreprocessor,
     postprocess_wordpieces,
 )
+from runner.processors._template import Template
 from runner.processors._text import (
     EditsPostprocessor,
     EditsPreprocessor,
@@ -29,6 +30,7 @@ __all__ = [
     "GermanPostprocessor",
     "GermanPreprocessor",
     "SpeechFeaturesPreprocessor",
+    "Template",
     "WordAlignmentPreprocessor",
     "WordpiecePreprocessor",
     "as_label",

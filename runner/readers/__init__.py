@@ -9,6 +9,7 @@ from runner.readers._arrays import (
     number_type,
     single_tensor,
 )
+from runner.readers._json import conversation_reader, jsonl_reader
 from runner.readers._lines import (
     MAX_LINE_LENGTH,
     LineReader,
@@ -33,7 +34,6 @@ from runner.readers._structured import (
     WORD_END,
     conll_reader,
     conllu_reader,
-    jsonl_reader,
     read_merges,
 )
 from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
@@ -51,6 +51,7 @@ __all__ = [
     "column_separated_reader",
     "conll_reader",
     "conllu_reader",
+    "conversation_reader",
     "csv_reader",
     "from_file_list",
     "get_string_vector_reader",

@@ -45,7 +45,7 @@ def lines_of(binary_stream: IO[bytes], name: str, encoding: str = "utf-8") -> It
         name: What messages call the stream, such as "<stdin>".
         encoding: The text encoding of the stream.
     """
-    return chain.from_iterable(_split(_decode(binary_stream, name, encoding), name))
+    return chain.from_iterable(split_lines(_decode(binary_stream, name, encoding), name))
 
 
 def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
@@ -55,15 +55,18 @@ def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
         path: The file, which is decompressed if its name ends in `.gz`.
         encoding: The text encoding of the file.
     """
-    name = os.fspath(path)
-    with _opened(name) as stream:
-        return "".join(_decode(stream, name, encoding))
+    return "".join(text_blocks(os.fspath(path), encoding))
+
+
+def text_blocks(path: str, encoding: str) -> Iterator[str]:
+    """The text of a file, a piece at a time."""
+    with _opened(path) as stream:
+        yield from _decode(stream, path, encoding)
 
 
 def line_blocks(path: str, encoding: str) -> Iterator[list[str]]:
     """The lines of a file, many at a time."""
-    with _opened(path) as stream:
-        yield from _split(_decode(stream, path, encoding), path)
+    return split_lines(text_blocks(path, encoding), path)
 
 
 def check_encoding(encoding: str) -> None:
@@ -134,7 +137,7 @@ def _undecodable(
     return DataError(message, name, line, hint=_RESAVE)
 
 
-def _split(pieces: Iterator[str], name: str) -> Iterator[list[str]]:
+def split_lines(pieces: Iterator[str], name: str) -> Iterator[list[str]]:
     """Split pieces of decoded text into lists of whole lines."""
     done, rest = 0, ""
     for piece in pieces:
@@ -189,6 +192,10 @@ class RecordReader:
         """The example for a line of plain text, which is what a pipe or `predict` gives."""
         return self.parse(line)
 
+    def unsplit(self) -> "RecordReader":
+        """The reader of the same examples as exact strings, if this one splits or trims text."""
+        return self
+
 
 def at_line(parse: Callable[[Any], T], record: Any, path: str, number: int) -> T:
     """Call `parse(record)`, and add the file and line to its error."""
@@ -228,6 +235,11 @@ class LineReader:
     def lines(self, paths: list[str]) -> Iterator[str]:
         """The lines of all the files, not yet parsed."""
         return chain.from_iterable(read_lines(path, self.encoding) for path in paths)
+
+    def unsplit(self) -> "LineReader":
+        """The reader of whole lines, if this is a built-in one that splits them."""
+        splits = type(self) is LineReader and self.parse in (str.split, _t2t_tokens)
+        return string_reader(self.encoding) if splits else self
 
     @property
     def cache_key(self) -> str | None:

@@ -1,12 +1,10 @@
-"""Readers of JSON Lines, of CoNLL files with one token on each line, and of BPE merge tables."""
+"""Readers of CoNLL files with one token on each line, and of BPE merge tables."""
 
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from runner.arguments import PositiveInt
 from runner.errors import DataError, SettingError, did_you_mean
@@ -15,72 +13,12 @@ from runner.readers._lines import (
     RecordReader,
     check_encoding,
     excerpt,
-    filled_lines,
     read_lines,
-)
-
-_JSON_LINES_HINT = (
-    'JSON Lines has one whole object on each line, as in {"text": "a b"}, and no outer list'
 )
 
 _Column = Literal["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _COLUMNS: tuple[str, ...] = get_args(_Column)
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
-
-
-def jsonl_reader(field: str, tokenize: bool = True, encoding: str = "utf-8") -> Reader:
-    """One field of a file that has a JSON object on each line. Blank lines are skipped.
-
-    Args:
-        field: The key to take from each object.
-        tokenize: Whether a string is split at whitespace. Other values are kept as they are.
-        encoding: The text encoding of the files.
-    """
-    check_encoding(encoding)
-    return _JsonLinesReader(field, tokenize, encoding)
-
-
-@dataclass(frozen=True)
-class _JsonLinesReader(RecordReader):
-    """Reads one field of each line."""
-
-    field: str
-    tokenize: bool
-    encoding: str
-
-    cache_key = property(repr)
-
-    def records(self, path: str) -> Iterator[tuple[int, str]]:
-        return filled_lines(read_lines(path, self.encoding))
-
-    def parse(self, record: str) -> Any:
-        try:
-            fields = json.loads(record)
-        except json.JSONDecodeError as error:
-            message = f"it is not valid JSON at column {error.colno}: {error.msg}"
-            raise SettingError(message, hint=_JSON_LINES_HINT) from None
-        except RecursionError:
-            raise SettingError("it is nested too deeply") from None
-        if not isinstance(fields, dict):
-            raise SettingError("it is not a JSON object", hint=_JSON_LINES_HINT)
-        if self.field not in fields:
-            hint = did_you_mean(self.field, filter(str.isprintable, fields))
-            known = ", ".join(map(excerpt, list(fields)[:12])) or "none"
-            raise SettingError(f"it has no field {self.field!r}", hint=hint or f"it has {known}")
-        if (value := fields[self.field]) is None:
-            raise SettingError(f"its field {self.field!r} is null")
-        if "\\ud" in record.lower():
-            # Half of a surrogate pair is valid JSON but cannot be encoded. This raises for one.
-            json.dumps(value, ensure_ascii=False).encode()
-        return self._split(value)
-
-    def from_line(self, line: str) -> Any:
-        with suppress(ValueError):
-            return self.parse(line)
-        return self._split(line)
-
-    def _split(self, value: Any) -> Any:
-        return value.split() if self.tokenize and isinstance(value, str) else value
 
 
 def conll_reader(column: PositiveInt = 1, encoding: str = "utf-8") -> Reader:

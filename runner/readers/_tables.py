@@ -8,7 +8,7 @@ import csv
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from typing import Annotated
 
@@ -101,11 +101,17 @@ class _ColumnReader(RecordReader):
     quotechar: str | None
     encoding: str
     tokenize: bool
+    is_exact: bool = False
 
     cache_key = property(repr)
 
     def parse(self, record: str) -> str | list[str]:
+        if self.is_exact:
+            return record
         return record.split() if self.tokenize else record.strip()
+
+    def unsplit(self) -> RecordReader:
+        return replace(self, is_exact=True)
 
     def from_line(self, line: str) -> str | list[str]:
         cells = [cell.strip('"') for cell in line.split(self.delimiter)]
