@@ -87,7 +87,7 @@ class PretrainedDecoder(AutoregressiveDecoder):
         tokenizer = load_tokenizer(model, revision=None if is_copy else revision)
         if network.config.is_encoder_decoder and prompt_id is None:
             raise SettingError("an encoder-decoder model needs prompt_id, for its encoder", "model")
-        words = _tokenization(network, tokenizer, max_length, chat_template, prompt_id)
+        words = _tokenization(network, tokenizer, max_length, chat_template, prompt_id, base)
         prompts = Prompt(prompt_id or data_id, words, holds_answer=prompt_id is None)
         # The embeddings and the output layer are the model's own, so the base class builds none.
         TextDecoder.__init__(self, prompts=prompts, pass_options=Given.OPTIONS)
@@ -281,6 +281,7 @@ def _tokenization(
     max_length: int | None,
     chat_template: bool | str | None,
     prompt_id: str | None,
+    base: BaseModel,
 ) -> Tokenization:
     config = network.config.get_text_config()
     # T5 has relative positions, and its tokenizer's 512 is only what it was trained on.
@@ -300,5 +301,7 @@ def _tokenization(
         stop_ids=[stops] if isinstance(stops, int) else stops or [],
         limit=max_length or own_limit or _MOST_POSITIONS,
         is_encoder_decoder=bool(network.config.is_encoder_decoder),
-        uses_chat=bool(tokenizer.chat_template and chat_template is not False and prompt_id),
+        with_template=bool(tokenizer.chat_template) and chat_template is not False,
+        has_prompts=prompt_id is not None,
+        notes=base.notes,
     )

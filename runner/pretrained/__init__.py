@@ -11,6 +11,8 @@ from runner.pretrained._base import (
     load_tokenizer,
     without_progress_bars,
 )
+from runner.pretrained._chat import as_conversation, is_conversation
 from runner.pretrained._generation import Generator
 from runner.pretrained._network import Network
-from runner.pretrained._text import Answers, Context, Contexts, Prompt, Tokenization
+from runner.pretrained._text import Answers, Context, Contexts, Prompt
+from runner.pretrained._tokenization import Tokenization, plain_text

@@ -11,7 +11,13 @@ import torch
 
 from runner.assembly import Assembly, Evaluation
 from runner.dataset import BatchingScheme, Dataset
-from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, Classifier, SequenceLabeler
+from runner.decoders import (
+    AutoregressiveDecoder,
+    BeamSearchDecoder,
+    Classifier,
+    PretrainedDecoder,
+    SequenceLabeler,
+)
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Batch, Corpus, Field, Tokens
 from runner.graph import Node, PassOptions, fields_of
@@ -38,6 +44,10 @@ Outputs = dict[str, list[Any]]
 def as_trained_on(runner: Runner, outputs: list[Any], references: list[Any]) -> _Pairs:
     """Outputs and references as training sees labels: classes are whole, and -100 is left out."""
     decoder = runner.decoder
+    writer = decoder.parent_decoder if isinstance(decoder, BeamSearchDecoder) else decoder
+    if isinstance(writer, PretrainedDecoder):
+        # The reference in a conversation is the assistant's last turn.
+        return outputs, list(map(writer.tokenization.reference, references))
     if not isinstance(decoder, Classifier | SequenceLabeler) or runner.fetch is not decoder.decoded:
         return outputs, references
     predicted, wanted = (
