@@ -26,7 +26,7 @@ from runner.config.builder import Builder
 from runner.config.reading import read
 from runner.console import Console
 from runner.dataset import Dataset, InMemory
-from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, TextDecoder
+from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, PretrainedDecoder, TextDecoder
 from runner.errors import Diagnostic, RunnerError, Setting, SettingError, did_you_mean, is_strict
 from runner.feeding import Array
 from runner.graph import Part, fields_of, readers_of
@@ -434,6 +434,12 @@ class Predictor:
 def decoder_of(runner: Runner) -> Part:
     """A runner's decoder or, if that is a beam search, the decoder that it searches."""
     return getattr(runner.decoder, "parent_decoder", runner.decoder)
+
+
+def room_after(decoder: PretrainedDecoder, prompt_length: int) -> int:
+    """How many tokens a language model can write after a prompt of this many."""
+    words = decoder.tokenization
+    return words.limit if words.is_encoder_decoder else words.limit - prompt_length
 
 
 def as_text(output: Any) -> Any:

@@ -294,6 +294,7 @@ def export(options: argparse.Namespace) -> int:
         options.folder,
         series=options.series,
         int8=options.int8,
+        adapter=options.adapter,
         inputs=options.input,
         overwrite=options.overwrite,
     )

@@ -169,13 +169,14 @@ def _serve(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
-    """Write a trained model for CTranslate2 or torch.export, and verify it."""
+    """Write a trained model for transformers, CTranslate2 or torch.export, and verify it."""
     add, switch = parser.add_argument, _switch(parser)
     add("model", metavar="DIR", help="a run folder")
     add("folder", metavar="OUT", help="the folder to write")
     add("--series", help="the output whose model it is; by default the first runner's")
     _repeated(parser)("--checkpoint", metavar="PATH", help="weights to use in place of the best")
     switch("--int8", help="store a Transformer's weights in 8 bits")
+    switch("--adapter", help="write a language model's peft adapter, and do not merge it")
     _pairs(parser, "--input", "SERIES=PATH", "verify on these, and not on the validation set")
     switch("-f", "--overwrite", help="replace an earlier export")
     _overrides(parser)

@@ -1,4 +1,4 @@
-"""A trained model for use without `runner`: for CTranslate2, or as a program of `torch.export`."""
+"""A trained model for use without `runner`: for transformers, CTranslate2 or `torch.export`."""
 
 from runner.export._exporting import Export, export
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ from runner import secrets
 from runner.config.printing import withhold_secrets
 from runner.config.values import map_leaves
 from runner.dataset import Dataset
-from runner.decoders import AutoregressiveDecoder
+from runner.decoders import AutoregressiveDecoder, PretrainedDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
 from runner.export._ctranslate2 import CTranslate2Exporter
 from runner.export._program import ProgramExporter
+from runner.export._transformers import EXAMPLES, MADE_UP_PROMPTS, TransformersExporter, unrounded
 from runner.feeding import Corpus, Field, Tokens
 from runner.inference import Predictor, decoder_of
+from runner.pretrained import Prompt
 from runner.runners import Runner
 from runner.storage import why_unwritable, write_text
 
@@ -34,13 +37,15 @@ _RECORD = "export.json"
 # Shorter secrets are not searched for in the files, as they may be words of a vocabulary too.
 _SHORTEST_SEARCHED_SECRET = 12
 
+_Exporter = CTranslate2Exporter | ProgramExporter | TransformersExporter
+
 
 @dataclass(frozen=True)
 class Export:
     """An export that has been verified.
 
     Attributes:
-        kind: "ctranslate2" or "torch.export".
+        kind: "transformers", "peft", "ctranslate2" or "torch.export".
         examples: The number of examples on which it was compared with the model.
         source: Whether those were "given", of "validation" or "made-up".
         agreement: The share of them whose output is the same, each side using its own search.
@@ -65,6 +70,7 @@ def export(
     *,
     series: str | None = None,
     int8: bool = False,
+    adapter: bool = False,
     inputs: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> Export:
@@ -75,6 +81,7 @@ def export(
         folder: Where it goes.
         series: The output series whose model it is; by default the first runner's.
         int8: Store a Transformer's weights in 8 bits.
+        adapter: Write a language model's adapter alone, and do not merge it into the base.
         inputs: A file for each input series, to verify on in place of the validation set.
         overwrite: Replace an earlier export there.
     """
@@ -93,7 +100,11 @@ def export(
     built.hardware = replace(hardware, dtype=torch.float32)
     try:
         with built.active("exporting"), built.blaming(None, "exporting", passing=OSError):
-            return _write(predictor, runner, target, int8, inputs or {})
+            exporter = _exporter(predictor, runner, int8, adapter)
+            with ExitStack() as stack:
+                if isinstance(decoder := decoder_of(runner), PretrainedDecoder):
+                    stack.enter_context(unrounded(decoder, built.hardware, hardware))
+                return _write(predictor, runner, exporter, target, inputs or {})
     finally:
         built.hardware = hardware
 
@@ -116,13 +127,25 @@ def _exported_files(target: Path) -> list[str]:
         return []
 
 
-def _write(
-    predictor: Predictor, runner: Runner, target: Path, int8: bool, inputs: Mapping[str, str]
-) -> Export:
+def _exporter(predictor: Predictor, runner: Runner, int8: bool, adapter: bool) -> _Exporter:
     predictor.assembly.graph.eval()
-    searches = isinstance(decoder_of(runner), AutoregressiveDecoder)
-    kind = CTranslate2Exporter if searches else ProgramExporter
-    exporter = kind(predictor.assembly, runner, int8)
+    decoder = decoder_of(runner)
+    if isinstance(decoder, PretrainedDecoder):
+        return TransformersExporter(predictor.assembly, runner, int8, adapter)
+    if adapter:
+        hint = "--adapter is for a PretrainedDecoder that was trained with one"
+        raise RunnerError(f"'{decoder.name}' has no adapter", hint)
+    kind = CTranslate2Exporter if isinstance(decoder, AutoregressiveDecoder) else ProgramExporter
+    return kind(predictor.assembly, runner, int8)
+
+
+def _write(
+    predictor: Predictor,
+    runner: Runner,
+    exporter: _Exporter,
+    target: Path,
+    inputs: Mapping[str, str],
+) -> Export:
     corpus, source = _examples(predictor, runner, exporter.fields, inputs)
     left_out = [*_left_out(predictor, runner, exporter.fields), *exporter.left_out]
     nearest = next(each for each in target.absolute().parents if each.is_dir())
@@ -159,14 +182,17 @@ def _examples(
             dataset = Dataset("none", {})
         if not len(dataset) or any(field.series not in dataset for field in fields):
             dataset, source = _made_up(fields), "made-up"
-    count = min(_EXAMPLES, len(dataset))
+    is_language_model = isinstance(decoder_of(runner), PretrainedDecoder)
+    count = min(EXAMPLES if is_language_model else _EXAMPLES, len(dataset))
     if not count:
         raise RunnerError("there is no example to verify the export on")
     return Corpus(dataset.subset(n * len(dataset) // count for n in range(count)), fields), source
 
 
 def _made_up(fields: Sequence[Field]) -> Dataset:
-    """Random sequences of each field's own tokens."""
+    """Random sequences of each field's own tokens, or a few prompts for a language model."""
+    if all(isinstance(field, Prompt) for field in fields):
+        return Dataset("made up", {field.series: list(MADE_UP_PROMPTS) for field in fields})
     random = np.random.default_rng(0)
     lengths, series = random.integers(1, 20, _EXAMPLES), {}
     for field in fields:
