@@ -114,6 +114,9 @@ class Predictor:
         assembly = self.assembly
         with assembly.active("loading"), assembly.blaming(None, "loading weights"):
             names = listed(checkpoints if isinstance(checkpoints, str) else list(checkpoints or ()))
+            if not names and self._is_baseline():
+                self.has_weights = True
+                return
             names = names or [str(RunFolder(assembly.main.output).default_weights())]
             assembly.main.require_ensemble_size(len(names))
             self.has_weights = False
@@ -122,6 +125,13 @@ class Predictor:
                 blamed = setting and Setting(setting.owner, setting.argument, (index,))
                 Weights.read(names[index], blamed).load_into(graph, blamed)
         self.has_weights = True
+
+    def _is_baseline(self) -> bool:
+        """Whether the INI has no trainer, and names pretrained models that run as they are."""
+        assembly = self.assembly
+        if self._run is not None or assembly.builder.document.sections["main"].entry("trainer"):
+            return False
+        return all(part.base_hash for part in assembly.graph.parts if part.state_dict())
 
     def use_int8(self) -> None:
         """Compute the linear layers in 8 bits from now on, and all else in float32."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from runner.assembly import Assembly, assemble
 from runner.checking._outputs import output_problems, written_file_problems
+from runner.checking._pretrained_weights import pretrained_weight_problems
 from runner.checking._rehearsal import leaving_no_trace, rehearse_runners, rehearse_trainers
 from runner.checking._settings import (
     length_problems,
@@ -89,6 +90,7 @@ def _check_encoded_data(plan: TrainingPlan) -> dict[Corpus, dict[Field, Statisti
     statistics = _inspect(assembly, [*plan.corpora.values()], [*plan.dataset_runs.values()])
     for corpus in statistics:
         assembly.report(mostly_cut_problems(find_cuts(assembly.nodes, corpus), corpus.dataset))
+    assembly.report(pretrained_weight_problems(plan))
     assembly.report(length_problems(plan))
     assembly.report(memory_problems(plan))
     for train in plan.corpora.values():

@@ -1,6 +1,7 @@
 """A language model of transformers as a decoder, tuned whole or through an adapter."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from runner.pretrained import (
     Prompt,
     Tokenization,
     add_adapter,
+    add_tokens,
     load_base,
     load_tokenizer,
 )
@@ -65,6 +67,8 @@ class PretrainedDecoder(AutoregressiveDecoder):
         max_length: The most tokens of a prompt and its answer together; by default the model's.
         chat_template: Whether a prompt goes into the model's chat template, as it does by default
             if there is one. A text is a Jinja template to use in its place.
+        new_tokens: Texts that each become one token, with embeddings that are trained even beside
+            an adapter.
         revision: A branch, tag or commit on the hub.
         label_smoothing: The share of each target that is spread over the vocabulary.
     """
@@ -78,6 +82,7 @@ class PretrainedDecoder(AutoregressiveDecoder):
         max_output_len: PositiveInt | None = None,
         max_length: PositiveInt | None = None,
         chat_template: bool | str | None = None,
+        new_tokens: list[str] | None = None,
         revision: str | None = None,
         label_smoothing: Fraction = 0.0,
     ) -> None:
@@ -85,6 +90,7 @@ class PretrainedDecoder(AutoregressiveDecoder):
         # A run folder has its own copy of the tokenizer.
         is_copy = BaseModel.read(model) is not None
         tokenizer = load_tokenizer(model, revision=None if is_copy else revision)
+        new_ids = add_tokens(network, tokenizer, new_tokens or [])
         if network.config.is_encoder_decoder and prompt_id is None:
             raise SettingError("an encoder-decoder model needs prompt_id, for its encoder", "model")
         words = _tokenization(network, tokenizer, max_length, chat_template, prompt_id, base)
@@ -98,9 +104,11 @@ class PretrainedDecoder(AutoregressiveDecoder):
         self.label_smoothing, self.pad_id = label_smoothing, words.special.pad
         self.size, self.size_source = network.get_input_embeddings().weight.shape[1], Setting(self)
 
-        self._from_base = {id(each): each for each in network.state_dict(keep_vars=True).values()}
+        self.new_ids, self.needs_weights = new_ids, not base.is_needed
+        given = network.state_dict(keep_vars=True).values() if base.is_needed else ()
+        self._from_base = {id(each): each for each in given}
         # The peft model only wraps `network`, so it is kept out of the parameters' names.
-        vars(self)["peft_model"] = None if adapter is None else add_adapter(network, adapter)
+        vars(self)["peft_model"] = adapter and add_adapter(network, adapter, new_ids)
         self.model = network
         self.network = Network(network, words.limit)
         self.generator = Generator(self.network)
@@ -108,10 +116,10 @@ class PretrainedDecoder(AutoregressiveDecoder):
         self.prompts = prompts
         self.contexts = Context(prompts.series, words, holds_answer=prompt_id is None)
         self.targets = self.answers_in(data_id, max_output_len)  # type: ignore[assignment]
-        given = {"contexts": self.contexts, "answers": self.targets}
-        self.cost = self.train_loss = Fetch(self._mean_loss, **given)
+        fields = {"contexts": self.contexts, "answers": self.targets}
+        self.cost = self.train_loss = Fetch(self._mean_loss, **fields)
         if label_smoothing:
-            self.cost = Fetch(self._smoothed_loss, **given)
+            self.cost = Fetch(self._smoothed_loss, **fields)
         self.runtime_loss = self.train_loss
         self.decoded = Fetch.across_models(self._greedy, decodings=self)
         # Training cuts long answers, but a score must cover the whole of one.
@@ -152,6 +160,13 @@ class PretrainedDecoder(AutoregressiveDecoder):
         answers = answers.to(device)
         return contexts, answers, self._real(contexts, answers)
 
+    @property
+    def tuned_ids(self) -> list[int]:
+        """The tokens whose embeddings the adapter trains, while the rest of the table is frozen."""
+        config = self.peft_model and self.peft_model.active_peft_config
+        rows = getattr(config, "trainable_token_indices", None) or []
+        return [x for each in rows.values() for x in each] if isinstance(rows, dict) else rows
+
     def given_weights(self) -> list[Tensor]:
         return list(self._from_base.values())
 
@@ -161,7 +176,9 @@ class PretrainedDecoder(AutoregressiveDecoder):
     def save_assets(self, folder: Path) -> str:
         self.tokenization.tokenizer.save_pretrained(folder)
         self.model.config.save_pretrained(folder)
-        self.base.write(folder)
+        self.model.generation_config.save_pretrained(folder)
+        is_needed = not all(each.requires_grad for each in self.given_weights())
+        replace(self.base, is_needed=is_needed or self.peft_model is not None).write(folder)
         return "model"
 
     def tolerates_rounding(self, field: Field) -> bool:

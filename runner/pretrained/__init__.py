@@ -6,6 +6,7 @@
 from runner.pretrained._adapters import add_adapter
 from runner.pretrained._base import (
     BaseModel,
+    add_tokens,
     load_base,
     load_config,
     load_tokenizer,

@@ -9,8 +9,11 @@ from torch import nn
 from runner.errors import Problem, Setting, SettingError, did_you_mean, require
 
 
-def add_adapter(network: Any, adapter: Any) -> Any:
-    """The peft model around `network`, whose layers it changes in place."""
+def add_adapter(network: Any, adapter: Any, new_ids: list[int]) -> Any:
+    """The peft model around `network`, whose layers it changes in place.
+
+    The embeddings of the tokens `new_ids` are trained beside the adapter.
+    """
     peft = require("peft", "peft")
     if not isinstance(adapter, peft.PeftConfig):
         message = f"expected a section of peft.LoraConfig or the like, not {type(adapter).__name__}"
@@ -29,10 +32,24 @@ def add_adapter(network: Any, adapter: Any) -> Any:
     own.task_type = "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
     if hasattr(own, "fan_in_fan_out"):  # GPT-2's layers store their weights transposed.
         own.fan_in_fan_out |= any(type(each).__name__ == "Conv1D" for each in network.modules())
+    if new_ids:
+        _train_rows(network, own, new_ids, Setting(adapter, "trainable_token_indices"))
     try:
         return peft.get_peft_model(network, own)
     except ValueError as error:
         raise SettingError(str(error).strip().partition("\n")[0], Setting(adapter)) from error
+
+
+def _train_rows(network: Any, adapter: Any, ids: list[int], setting: Setting) -> None:
+    if getattr(adapter, "trainable_token_indices", True):
+        raise SettingError("new_tokens needs a peft.LoraConfig without these indices", setting)
+    layers = [network.get_input_embeddings(), network.get_output_embeddings()]
+    if layers[0].weight is layers[1].weight:  # peft then trains both together.
+        del layers[1]
+    paths = [path for path, module in network.named_modules() if any(module is x for x in layers)]
+    whole = tuple(adapter.modules_to_save or ())
+    rows = {path: ids for path in paths if not path.endswith(whole)}
+    adapter.trainable_token_indices = rows or None
 
 
 def _unmatched_names(network: nn.Module, adapter: Any) -> Iterator[Problem]:

@@ -34,6 +34,7 @@ class BaseModel:
         name: Its name on the hub, or the absolute path of its folder.
         revision: The commit on the hub; None for a folder.
         hash: A hash of its weights and its configuration.
+        is_needed: False in a run that trains all the weights, and so stores them all.
         notes: What the part has learnt about its data, and must know again when it is loaded.
     """
 
@@ -41,6 +42,7 @@ class BaseModel:
     revision: str | None
     hash: str
     notes: dict[str, Any]
+    is_needed: bool = True
 
     def write(self, folder: Path) -> None:
         write_text(folder / _RECORD, json.dumps({"format": _FORMAT_VERSION, **asdict(self)}) + "\n")
@@ -66,16 +68,19 @@ def load_base(model: str, revision: str | None) -> tuple[Any, BaseModel]:
     """
     transformers = require("transformers", "transformers")
     recorded = BaseModel.read(model)
+    if recorded and not recorded.is_needed:
+        return _without_weights(transformers, model), recorded
     name, revision = (recorded.name, recorded.revision) if recorded else (model, revision)
     is_folder = Path(name).is_dir()
     if revision is not None and is_folder:
         raise SettingError("a folder has no revisions", "revision")
-    moved = "if it has moved, give its place by overriding `model`" if recorded else None
-    config = load_config(name, revision, hint=moved)
-    kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    if recorded and revision is None and not is_folder:
+        message = f"this run needs its base model, which is no longer at '{name}'"
+        raise SettingError(message, "model", hint="give its new place by overriding `model`")
+    config = load_config(name, revision)
     try:
         with without_progress_bars():
-            network, report = getattr(transformers, kind).from_pretrained(
+            network, report = _auto_class(transformers, config).from_pretrained(
                 name,
                 config=config,
                 revision=revision,
@@ -103,7 +108,42 @@ def load_base(model: str, revision: str | None) -> tuple[Any, BaseModel]:
     return network, base
 
 
-def load_config(model: str, revision: str | None = None, hint: str | None = None) -> Any:
+def _without_weights(transformers: Any, folder: str) -> Any:
+    """The architecture in a run folder's copy. The run's own weights are loaded into it next."""
+    from transformers.initialization import no_init_weights
+
+    config = load_config(folder)
+    with no_init_weights():
+        network = _auto_class(transformers, config).from_config(config, dtype=torch.float32)
+    network.tie_weights()
+    for parameter in network.parameters():
+        parameter.data.normal_(std=0.02)  # Trying the fast paths needs sensible numbers.
+    network.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return network.eval()
+
+
+def _auto_class(transformers: Any, config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+@torch.no_grad()
+def add_tokens(network: Any, tokenizer: Any, tokens: list[str]) -> list[int]:
+    """Make each text one token, and give their ids. New embeddings start at the others' mean."""
+    tokenizer.add_tokens([each for each in tokens if each not in tokenizer.get_vocab()])
+    ids: list[int] = tokenizer.convert_tokens_to_ids(tokens)
+    size = len(network.get_input_embeddings().weight)
+    if ids and max(ids) >= size:
+        network.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+        for layer in network.get_input_embeddings(), network.get_output_embeddings():
+            layer.weight[size:] = layer.weight[:size].mean(dim=0)
+            if getattr(layer, "bias", None) is not None:
+                layer.bias[size:] = layer.bias[:size].mean()
+    return ids
+
+
+def load_config(model: str, revision: str | None = None) -> Any:
     """A model's configuration, set so that loading it fetches and runs no code."""
     transformers = require("transformers", "transformers")
     try:
@@ -112,7 +152,7 @@ def load_config(model: str, revision: str | None = None, hint: str | None = None
         )
     except (OSError, ValueError, ImportError) as error:
         message = f"cannot load '{model}': {_first_line(error)}"
-        raise SettingError(message, "model", hint=hint) from error
+        raise SettingError(message, "model") from error
     if getattr(config, "quantization_config", None):
         hint = "such a model needs kernels from the hub; use its unquantized original"
         raise SettingError(f"'{model}' is quantized", "model", hint=hint)

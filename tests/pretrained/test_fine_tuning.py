@@ -138,7 +138,7 @@ def test_a_rate_that_float32_would_round_away_is_an_error():
     lay_out()
     (found,) = errors(WHOLE, "adam.lr=1e-12")
     assert "would be rounded away" in found.message
-    assert found.location.text == "adam.lr=1e-12" or "lr" in found.location.text
+    assert "lr=1e-12" in found.location.text
 
 
 @pytest.mark.parametrize(
