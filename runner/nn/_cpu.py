@@ -5,7 +5,7 @@ tested against plain torch.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -454,6 +454,64 @@ def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _plain_top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     values, indices = scores.max(dim=1, keepdim=True) if count == 1 else scores.topk(count, dim=1)
     return values, indices
+
+
+# Large products in float32. Torch gives them to Intel's library, which on other makers' CPUs is two
+# or three times slower than oneDNN.
+
+# With fewer rows, compiling oneDNN's kernel costs more than it saves.
+_FEWEST_ROWS = 32
+
+
+def matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, outside autograd and autocast."""
+    if not _suits_onednn(left, right):
+        return left @ right
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+
+
+def hasten_float32_layers(layers: Iterable[nn.Module]) -> None:
+    """Have each plain `torch.nn.Linear` among these use oneDNN when it computes in float32."""
+    for layer in layers:
+        if type(layer) is nn.Linear:
+            layer.__class__ = _OneDnnLinear
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_float32 = left.dtype == right.dtype == compute_dtype(left) == torch.float32
+    if not is_float32 or not is_eager_cpu(left):
+        return False
+    return left.numel() >= _FEWEST_ROWS * left.shape[-1] > 0 and _can_pack(torch.float32)
+
+
+class _OneDnnLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if not _suits_onednn(input, self.weight):
+            return super().forward(input)
+        outputs = _OneDnnProduct.apply(input.reshape(-1, input.shape[-1]), self.weight)
+        outputs = outputs.view(*input.shape[:-1], -1)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _OneDnnProduct(torch.autograd.Function):
+    """`rows @ weight.T`. The rows are kept only if the weight is trained."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return matrix_product(rows, weight.T)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        to_rows = matrix_product(gradient, weight) if ctx.needs_input_grad[0] else None
+        if rows is None:
+            return to_rows, None
+        # oneDNN copies a left matrix that is transposed, so the narrower one goes there.
+        if gradient.shape[1] <= rows.shape[1]:
+            return to_rows, matrix_product(gradient.T, rows)
+        return to_rows, matrix_product(rows.T, gradient).T
 
 
 # Fixed weights. oneDNN rearranges a matrix for its kernels at every call. In inference that can be

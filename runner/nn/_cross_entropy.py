@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.nn._cpu import matrix_product
 from runner.nn._tensors import compute_dtype
 
 # How many logits are computed at a time: as many as fit a CPU's cache, or keep a GPU busy.
 _CPU_LOGITS = 1 << 21
 _GPU_LOGITS = 1 << 27
+# A frozen layer of a language model is too large for any cache, so it is read for many rows at once.
+_FEWEST_ROWS, _FEWEST_ROWS_IF_FROZEN = 64, 256
 # How many products are summed in reduced precision before the sum moves to float32. The rounding
 # error grows with the square root of this, and is 0.5% in bfloat16.
 _NARROW_TERMS = 8
@@ -62,28 +65,36 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         # Scale the rows, not the much larger logits, which saves a pass over the logits.
         scaled_rows = rows * scales
         # The smoothing term needs only the mean logit, which the mean row of weights gives.
-        mean_row, row_sum = weight.mean(dim=0).to(exact), scaled_rows.sum(dim=0)
+        row_sum = scaled_rows.sum(dim=0)
+        mean_row = weight.mean(dim=0, dtype=exact) if smoothing else torch.zeros_like(row_sum)
         total = -smoothing * (row_sum @ mean_row)
         if bias is not None and smoothing:
             total -= smoothing * bias.mean() * scales.sum()
         to_hidden, to_weight = torch.empty_like(rows), _ProductSum(row_sum * -smoothing / classes)
         to_bias = _ProductSum(scales.sum() * -smoothing / classes)
-        size = max(64, (_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // classes // 64 * 64)
+        is_frozen = not weight.requires_grad
+        fewest = _FEWEST_ROWS_IF_FROZEN if is_frozen else _FEWEST_ROWS
+        size = max(fewest, (_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // classes // 64 * 64)
         for start in range(0, len(rows), size):
             part = slice(start, start + size)
-            logits = torch.nn.functional.linear(rows[part], matrix, offset)
+            if is_frozen and offset is None:
+                logits = matrix_product(rows[part], matrix.T)
+            else:
+                logits = torch.nn.functional.linear(rows[part], matrix, offset)
             losses, errors = _losses_and_errors(logits, targets[part, None], smoothing, exact)
             total += (losses * scales[part]).sum()
             if with_gradients:
-                torch.mm(errors, matrix, out=to_hidden[part])
-                if ctx.needs_input_grad[1]:
+                if is_frozen:
+                    to_hidden[part] = matrix_product(errors, matrix)
+                else:
+                    torch.mm(errors, matrix, out=to_hidden[part])
                     to_weight.add(errors.T, scaled_rows[part].to(dtype))
                 if bias is not None:
                     to_bias.add(errors.T, scales[part].to(dtype))
         if with_gradients:
             ctx.gradients = (
                 to_hidden.to(exact).sub_(mean_row, alpha=smoothing).mul_(scales),
-                to_weight.total().expand_as(weight),
+                None if is_frozen else to_weight.total().expand_as(weight),
                 None if bias is None else to_bias.total().expand(classes, 1)[:, 0],
             )
         return total

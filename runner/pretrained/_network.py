@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.nn import projected_cross_entropy
+from runner.nn import compute_dtype, hasten_float32_layers, projected_cross_entropy
+from runner.pretrained._packing import PackedRow, has_packed_attention, use_packed_attention
 from runner.pretrained._text import Contexts
+
+# How far rounding alone may move the states, as a share of their norm.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_MOST_COMPARED = 512
 
 
 class Network:
@@ -26,6 +31,13 @@ class Network:
         self.model, self.limit = model, limit
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         self.has_plain_head = False
+        # The length of the longest example on which packing has given the plain path's result.
+        self._verified_length = 0
+
+    @property
+    def packs(self) -> bool:
+        """Whether a batch runs as one row, without padding and with shared beginnings once."""
+        return has_packed_attention(self.model)
 
     @property
     def head(self) -> Any:
@@ -38,11 +50,19 @@ class Network:
     @torch.no_grad()
     def choose_paths(self, probe: tuple[Contexts, Tensor, Tensor]) -> None:
         """Use each shortcut only if it gives the model's own result for the `probe`."""
+        hasten_float32_layers(each for each in self.model.modules() if each is not self.head)
         self.has_plain_head = False
+        use_packed_attention(self.model, False)
         if type(self.head) is nn.Linear:
             own = self.states(*probe)
             self.has_plain_head = True
             self.has_plain_head = torch.equal(own, self.logits(self.states(*probe)))
+        use_packed_attention(self.model, not self.is_encoder_decoder)
+        if self.packs:
+            use_packed_attention(self.model, self._keeps_examples_apart())
+        if self.packs:
+            self.states(*probe)  # This compares the two paths.
+        self._verified_length = 0
 
     def states(
         self, contexts: Contexts, answers: Tensor, real: Tensor, with_context: bool = False
@@ -75,9 +95,53 @@ class Network:
             columns = torch.arange(contexts.ids.shape[1], device=ids.device)
             wanted = torch.cat([(starts + columns - 1)[contexts.trained], wanted])
         mask = torch.arange(width, device=ids.device) < read
-        return self.call(
-            wanted, input_ids=ids[:, :width], attention_mask=mask.long(), use_cache=False
-        )[0]
+        ids = ids[:, :width]
+        # A short probe cannot show all that a model does. The check rehearses the longest prompt
+        # and the longest answer, so no later batch is twice as long, and the choice is then final.
+        if self.packs and width > 2 * self._verified_length:
+            self._verify_packing(ids, mask)
+        return (self._packed if self.packs else self._padded)(ids, mask, wanted)
+
+    def _padded(self, ids: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
+        return self.call(wanted, input_ids=ids, attention_mask=mask.long(), use_cache=False)[0]
+
+    def _packed(self, ids: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
+        row = PackedRow(ids, mask)
+        with row.running():
+            return self.call(row.places.flatten()[wanted], **row.inputs)[0]
+
+    def _keeps_examples_apart(self) -> bool:
+        """Whether only attention mixes positions. A convolution or a recurrence would leak.
+
+        The first example's tokens become NaN, which shows in the next however little leaks.
+        """
+        places = torch.arange(8, device=self.device).view(2, 4)
+        ids, (spoilt, wanted) = places + 1, places
+        with self.model.get_input_embeddings().register_forward_hook(
+            lambda _, __, embedded: embedded.index_fill(1, spoilt, torch.nan)
+        ):
+            try:
+                return not self._packed(ids, ids > 0, wanted).isnan().any()
+            except Exception:  # A model that works on its mask itself fails in its own way.
+                return False
+
+    @torch.no_grad()
+    def _verify_packing(self, ids: Tensor, mask: Tensor) -> None:
+        """Stop packing unless it gives the model's own states for the two longest examples."""
+        rows = mask.sum(dim=1).argsort(descending=True, stable=True)[:2]
+        ids, mask = ids[rows], mask[rows]
+        wanted = mask.flatten().nonzero()[:, 0]
+        # Without a plain head, states are as wide as the vocabulary, so only some are compared.
+        wanted = wanted[:: 1 + len(wanted) // _MOST_COMPARED]
+        with _without_dropout(self.model):
+            packed = self._packed(ids, mask, wanted)
+            use_packed_attention(self.model, False)
+            own = self._padded(ids, mask, wanted).float()
+        # Autocast would reuse the weights that it has just cast, which carry no gradient.
+        torch.clear_autocast_cache()
+        allowed = _TOLERANCES.get(compute_dtype(packed), 0.0) * own.norm()
+        use_packed_attention(self.model, bool((packed - own).norm() <= allowed))
+        self._verified_length = ids.shape[1]
 
     def fitting(self, contexts: Contexts, time: int) -> Tensor:
         """Which of an answer's first `time` tokens are within the model's limit: [batch, time]."""
@@ -120,3 +184,14 @@ class Network:
             states.float(), targets, reduction="none", label_smoothing=label_smoothing
         )
         return (each * scales).sum()
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
