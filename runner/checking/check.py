@@ -224,7 +224,8 @@ def summarize(
         counted |= set(map(id, own))
         if own:
             frozen = "" if any(each.requires_grad for each in own) else ", not trained"
-            sizes[part.name] = f"{sum(each.numel() for each in own):,} parameters{frozen}"
+            size = f"{sum(each.numel() for each in own):,} parameters{frozen}"
+            sizes[part.name] = "; ".join([size, *part.remarks()])
     lines += _table(sizes)
     total = sum(each.numel() for each in assembly.graph.parameters())
     steps = "" if plan.planned_steps is None else f", {plan.planned_steps:,} in all"

@@ -167,6 +167,11 @@ class PretrainedDecoder(AutoregressiveDecoder):
         rows = getattr(config, "trainable_token_indices", None) or []
         return [x for each in rows.values() for x in each] if isinstance(rows, dict) else rows
 
+    def remarks(self) -> list[str]:
+        if self.network.packs:
+            return ["packed batches (the fast path)"]
+        return ["padded batches (the plain path)"]
+
     def given_weights(self) -> list[Tensor]:
         return list(self._from_base.values())
 

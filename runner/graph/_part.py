@@ -200,6 +200,10 @@ class Part(nn.Module):
     def prepare(self, hardware: Hardware) -> None:
         """Adapt to the device and the precision. It is called once, when the graph is built."""
 
+    def remarks(self) -> list[str]:
+        """Phrases that the check's summary adds to this part's number of parameters."""
+        return []
+
     def given_weights(self) -> list[Tensor]:
         """The weights that building this part gives again, such as those of a pretrained model.
 

@@ -1,7 +1,15 @@
 """Layers and tensor functions that know nothing of experiments. `_cpu` has the CPU tricks."""
 
 from runner.nn._attention import Remembered, TransformerAttention, attend
-from runner.nn._cpu import Dropout, Packing, additive_energies, hasten_float32_layers, int8_levels, tanh, top_scores
+from runner.nn._cpu import (
+    Dropout,
+    Packing,
+    additive_energies,
+    hasten_float32_layers,
+    int8_levels,
+    tanh,
+    top_scores,
+)
 from runner.nn._cross_entropy import projected_cross_entropy
 from runner.nn._layers import (
     Activation,

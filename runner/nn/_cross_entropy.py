@@ -11,7 +11,7 @@ from runner.nn._tensors import compute_dtype
 # How many logits are computed at a time: as many as fit a CPU's cache, or keep a GPU busy.
 _CPU_LOGITS = 1 << 21
 _GPU_LOGITS = 1 << 27
-# A frozen layer of a language model is too large for any cache, so it is read for many rows at once.
+# A language model's frozen layer fits no cache, so it is read for many rows at once.
 _FEWEST_ROWS, _FEWEST_ROWS_IF_FROZEN = 64, 256
 # How many products are summed in reduced precision before the sum moves to float32. The rounding
 # error grows with the square root of this, and is 0.5% in bfloat16.

@@ -147,4 +147,6 @@ def _gathered(states: Tensor, places: Tensor) -> Tensor:
     """From [1, heads, row, width] to [examples, heads, time, width]."""
     table = states[0].transpose(0, 1).flatten(1).to(compute_dtype(states))
     # Unlike indexing, `embedding` sums its gradient in a fixed order on every device.
-    return nn.functional.embedding(places, table).unflatten(2, (states.shape[1], -1)).transpose(1, 2)
+    return (
+        nn.functional.embedding(places, table).unflatten(2, (states.shape[1], -1)).transpose(1, 2)
+    )

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 # The layers that `compile` and `recompute_activations` apply to.
 _BLOCK_TYPES = (Block, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+# The base class of transformers' layers is known by its name, since that package is optional.
+_TRANSFORMERS_BLOCK = "GradientCheckpointingLayer"
 
 # How many steps the host may run ahead of each kind of device.
 _LEADS = {"cuda": 2}
@@ -51,7 +53,8 @@ class Readback(Generic[T]):
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
     """The outermost blocks in a module, each once."""
-    if isinstance(module, _BLOCK_TYPES):
+    is_pretrained = any(each.__name__ == _TRANSFORMERS_BLOCK for each in type(module).__mro__)
+    if isinstance(module, _BLOCK_TYPES) or is_pretrained:
         return [module]
     return list(dict.fromkeys(block for child in module.children() for block in blocks_of(child)))
 
