@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from runner.cli._conversation import converse
 from runner.cli._reporting import (
     is_stdout,
     require_json_path,
@@ -19,11 +20,13 @@ from runner.cli._reporting import (
 )
 from runner.config.diagnostics import printable
 from runner.console import Console
+from runner.conversing import Replier, language_model_of
 from runner.dataset import Dataset, NumberedLines
 from runner.errors import RunnerError
 from runner.inference import (
     Predictor,
     Slice,
+    decoder_of,
     run_data_file,
 )
 from runner.readers import MAX_LINE_LENGTH, lines_of, read_lines
@@ -72,6 +75,9 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
     predictor.load(options.checkpoint)
     if options.int8:
         predictor.use_int8()
+    if _wants_to_converse(options) and (replier := _replier(predictor)):
+        converse(replier)
+        return
     outputs = outputs or {predictor.runner().output_series: "-"}
     runners = _runners(predictor, list(outputs), options)
     target = predictor.target_series(runners) if options.score else None
@@ -104,6 +110,22 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
         for series, path in outputs.items():
             _write(path, _formatted(results[series], done, options))
         done += len(dataset)
+
+
+def _wants_to_converse(options: argparse.Namespace) -> bool:
+    asks_for_more = options.input or options.output or options.score or options.n_best is not None
+    return not asks_for_more and sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def _replier(predictor: Predictor) -> Replier | None:
+    """None unless the first runner's model has a chat template, and reads the user's own words."""
+    decoder, runner = language_model_of(predictor), predictor.runner()
+    if decoder is None or decoder is not decoder_of(runner) or not decoder.tokenization.uses_chat:
+        return None
+    # Preprocessing may wrap each line in an instruction, and a conversation would leave that out.
+    if predictor.input_series([runner]) != [decoder.prompts.series]:
+        return None
+    return Replier(predictor, decoder)
 
 
 def _require_free(outputs: list[str], inputs: list[str]) -> None:

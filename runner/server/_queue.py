@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,12 +11,16 @@ import numpy as np
 
 from runner import secrets
 from runner.config.printing import withhold_secrets
+from runner.conversing import Replier
 from runner.errors import RunnerError
 from runner.feeding import ExampleError
 from runner.inference import Predictor, Progress, as_text
+from runner.server._chat_request import MOST_REPLIES
+from runner.server._completions import Completion, complete
 from runner.server._request import Refusal, Request, ServedInputs, require_short
 
 Answer = dict[str, list[Any]] | Refusal
+Job = Request | Completion
 
 _LOGGER = logging.getLogger("runner.server")
 # How long a server that is stopping waits for the model to end its batch.
@@ -94,17 +98,15 @@ class Queue:
     `depth` counts the examples that wait or are being computed, and whose client is still there.
     """
 
-    def __init__(
-        self, answer: Callable[[Sequence[Request], Progress], list[Answer]], limit: int
-    ) -> None:
-        self._answer, self._limit = answer, limit
-        self._wanted: dict[Future[Answer], Request] = {}
+    def __init__(self, answer: Answerer, replier: Replier | None, limit: int) -> None:
+        self._answer, self._replier, self._limit = answer, replier, limit
+        self._wanted: dict[Future[Answer], Job] = {}
         self._changed = threading.Condition()
         self._is_open = False
         self.depth = 0
 
     @contextmanager
-    def holding(self, request: Request) -> Iterator[Future[Answer]]:
+    def holding(self, request: Job) -> Iterator[Future[Answer]]:
         """Queue a request. If the block is left before the answer comes, its work is dropped."""
         future: Future[Answer] = Future()
         with self._changed:
@@ -140,12 +142,23 @@ class Queue:
                 self._changed.notify()
             thread.join(_LAST_BATCH_SECONDS)
 
-    def _take(self) -> dict[Future[Answer], Request]:
+    def _take(self) -> dict[Future[Answer], Job]:
+        """The oldest job, and those of its kind that can share its batch."""
         with self._changed:
             self._changed.wait_for(lambda: self._wanted or not self._is_open)
-            return dict(self._wanted) if self._is_open else {}
+            if not self._is_open:
+                return {}
+            kind = type(next(iter(self._wanted.values())))
+            taken, size = {}, 0
+            for future, job in self._wanted.items():
+                if isinstance(job, kind):
+                    size += job.size
+                    if kind is Completion and size > MOST_REPLIES:
+                        break
+                    taken[future] = job
+            return taken
 
-    def _serve(self, taken: dict[Future[Answer], Request]) -> None:
+    def _serve(self, taken: dict[Future[Answer], Job]) -> None:
         total = sum(request.size for request in taken.values())
 
         def give_up_if_cheaper(done: int) -> None:
@@ -155,8 +168,13 @@ class Queue:
                 raise _Abandoned
 
         answers: Sequence[Answer]
+        jobs: list[Any] = list(taken.values())
         try:
-            answers = self._answer(list(taken.values()), give_up_if_cheaper)
+            if self._replier is not None and isinstance(jobs[0], Completion):
+                complete(self._replier, jobs)  # Each job hands on its own pieces as they come.
+                answers = [{}] * len(jobs)
+            else:
+                answers = self._answer(jobs, give_up_if_cheaper)
         except _Abandoned:
             return  # The requests that are still wanted have kept their places.
         except Exception:  # Whatever it is, later requests must still be answered.
@@ -173,5 +191,5 @@ class Queue:
                 self.depth -= _weight(request)
 
 
-def _weight(request: Request) -> int:
+def _weight(request: Job) -> int:
     return max(request.size, 1)

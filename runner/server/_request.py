@@ -11,9 +11,12 @@ from runner.dataset import Read
 from runner.errors import RunnerError, did_you_mean
 from runner.graph import fields_of
 from runner.inference import Predictor
+from runner.pretrained import Prompt
 from runner.readers import LineReader, ListedFiles, RecordReader
 
 _MAX_AXES = 8
+# A tool's schema is nested far deeper than an array.
+_MAX_NESTING = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +42,11 @@ class Limits:
 class Refusal(Exception):
     """An error answer. `field` is a series, an example such as "text[2]", or "body"."""
 
-    def __init__(self, field: str, message: str, status: int = 400) -> None:
+    def __init__(
+        self, field: str, message: str, status: int = 400, code: str | None = None
+    ) -> None:
         super().__init__(f"{field}: {message}")
-        self.field, self.status = field, status
+        self.field, self.status, self.code = field, status, code
 
 
 def require_short(field: str, length: int, limit: int) -> None:
@@ -61,12 +66,14 @@ class ServedInputs:
         known: All that a request may hold: both of these, and the steps between them. With
             `[main] postprocess`, which may read any series, it is all of the run's series.
         from_files: The series whose reader would take a string for a path, or cannot read a line.
+        prompts: The series that a language model reads. An example may be a conversation.
     """
 
     def __init__(self, predictor: Predictor, trust_code: bool) -> None:
         runners, self._recipes = predictor.assembly.runners, predictor.pipeline.recipes
         self.fields = fields_of(each.fetch for each in runners)
         self.read = list(dict.fromkeys(field.series for field in self.fields))
+        self.prompts = [field.series for field in self.fields if isinstance(field, Prompt)]
         self.needed = predictor.input_series(runners)
         if not self.needed:
             raise RunnerError("the model reads no series, so a request has nothing to give it")
@@ -137,11 +144,15 @@ class Request:
     is_raw: bool
 
 
-def parse_request(body: bytes, inputs: ServedInputs, limits: Limits) -> Request:
+def parse_json(body: bytes) -> Any:
     try:
-        given = json.loads(body, parse_constant=_no_constant)
+        return json.loads(body, parse_constant=_no_constant)
     except (ValueError, RecursionError) as error:
         raise Refusal("body", f"it is not JSON: {error}") from None
+
+
+def parse_request(body: bytes, inputs: ServedInputs, limits: Limits) -> Request:
+    given = parse_json(body)
     if not isinstance(given, dict):
         example = f'{{"{inputs.needed[0]}": ["some text"]}}'
         raise Refusal("body", f"expected an object, such as {example}")
@@ -154,11 +165,13 @@ def parse_request(body: bytes, inputs: ServedInputs, limits: Limits) -> Request:
         if len(examples) > limits.max_queue:
             raise Refusal(name, f"it has over {limits.max_queue:,} examples", 413)
         for index, example in enumerate(examples):
-            _check_example(f"{name}[{index}]", example, limits)
+            is_conversation = name in inputs.prompts and _holds_objects(example)
+            check = check_conversation if is_conversation else _check_example
+            check(f"{name}[{index}]", example, limits)
         strings = [isinstance(each, str) for each in examples]
         if any(strings) and name in inputs.from_files:
             raise Refusal(name, "a string would name a file; send the numbers, as nested lists")
-        if any(strings) and not all(strings):
+        if any(strings) and not all(strings) and name not in inputs.prompts:
             where = f"{name}[{strings.index(not strings[0])}]"
             raise Refusal(where, "a series is either all strings or all lists")
     if missing := inputs.missing(list(given)):
@@ -179,6 +192,35 @@ def _check_example(where: str, example: Any, limits: Limits) -> None:
     texts = [leaf for leaf in _leaves(where, example, _MAX_AXES) if isinstance(leaf, str)]
     length = max(length, sum(map(len, texts)))
     require_short(where, length, limits.max_length)
+    _require_encodable(where, texts)
+
+
+def _holds_objects(example: Any) -> bool:
+    items = example if isinstance(example, list) else [example]
+    return any(isinstance(each, dict) for each in items)
+
+
+def check_conversation(where: str, conversation: Any, limits: Limits) -> None:
+    """Each text must be short, except the assistant's: the model's own answers must come back."""
+
+    def texts(value: Any, depth: int, is_limited: bool) -> Iterator[str]:
+        if depth > _MAX_NESTING:
+            raise Refusal(where, f"it is nested over {_MAX_NESTING} deep")
+        if isinstance(value, dict):
+            is_limited &= value.get("role", value.get("from")) not in ("assistant", "gpt")
+            value = [*value, *value.values()]
+        if isinstance(value, list):
+            for each in value:
+                yield from texts(each, depth + 1, is_limited)
+        elif isinstance(value, str):
+            if is_limited:
+                require_short(where, len(value), limits.max_length)
+            yield value
+
+    _require_encodable(where, list(texts(conversation, 0, True)))
+
+
+def _require_encodable(where: str, texts: list[str]) -> None:
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:
