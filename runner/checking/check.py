@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from runner.assembly import Assembly, assemble
+from runner.checking._language_models import language_model_problems, shown_examples
 from runner.checking._outputs import output_problems, written_file_problems
 from runner.checking._pretrained_weights import pretrained_weight_problems
 from runner.checking._rehearsal import leaving_no_trace, rehearse_runners, rehearse_trainers
@@ -91,6 +92,8 @@ def _check_encoded_data(plan: TrainingPlan) -> dict[Corpus, dict[Field, Statisti
     for corpus in statistics:
         assembly.report(mostly_cut_problems(find_cuts(assembly.nodes, corpus), corpus.dataset))
     assembly.report(pretrained_weight_problems(plan))
+    if not _has_errors(assembly.builder):
+        assembly.report(language_model_problems(plan))
     assembly.report(length_problems(plan))
     assembly.report(memory_problems(plan))
     for train in plan.corpora.values():
@@ -227,6 +230,7 @@ def summarize(
             size = f"{sum(each.numel() for each in own):,} parameters{frozen}"
             sizes[part.name] = "; ".join([size, *part.remarks()])
     lines += _table(sizes)
+    lines += shown_examples(plan)
     total = sum(each.numel() for each in assembly.graph.parameters())
     steps = "" if plan.planned_steps is None else f", {plan.planned_steps:,} in all"
     length = f"{plan.steps_per_epoch:,} steps an epoch{steps}"

@@ -138,6 +138,8 @@ class ChatTemplate:
     Attributes:
         prompt: The text that it makes of one short question.
         header: What precedes the answer to that question once the answer is written.
+        ending: What follows that answer.
+        opens_answers: Whether `add_generation_prompt` adds anything.
         lead: What it puts between a prompt and the text of the answer, such as a space.
         tail: What it puts between that text and the stop token.
         stop: The token with which it ends an answer, if there is one.
@@ -157,15 +159,18 @@ class ChatTemplate:
             raise SettingError(str(error), "chat_template") from None
         if _ANSWER not in last:
             raise SettingError("the chat template drops the assistant's turns", "chat_template")
-        self.header, _, ending = last.partition(_ANSWER)
+        self.header, _, self.ending = last.partition(_ANSWER)
         # Qwen3 gives only the last turn an empty thought, which is no part of a given answer.
         header, _, following = earlier.partition(_ANSWER)
-        self.lead = header[len(self.prompt) :] if header.startswith(self.prompt) else ""
+        # But if the prompt itself opens a thought, only the last turn shows how to close it.
+        usable = (each for each in (header, self.header) if each.startswith(self.prompt))
+        self.lead = next(usable, "")[len(self.prompt) :]
 
         added = [each for each in tokenizer.get_added_vocab() if each.strip()]
-        self.frame = [each for each in added if each in earlier]
+        # Some templates write an empty thought into every turn, but its tokens are the model's.
+        self.frame = [each for each in added if each in earlier and "think" not in each]
         # Some models, such as GLM, end an answer by opening the user's next turn.
-        found = any_of(added).search(ending) or any_of(stops).match(following)
+        found = any_of(added).search(self.ending) or any_of(stops).match(following)
         self.stop = found[0] if found else None
         self.tail = found.string[: found.start()] if found else ""
         self._stops = any_of([*stops, *filter(None, [self.stop])])

@@ -15,6 +15,7 @@ from runner.writers import ExactText
 # So many of a prompt's last characters are enough to tell how an answer's first token looks.
 _ANCHOR_LENGTH = 40
 _THOUGHT_KEYS = ("reasoning_content", "thinking")
+_THOUGHT_END = "</think>"
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,10 @@ class Tokenization(Vocabulary):
 
     def rewrites_turns(self, example: Any) -> bool:
         """Whether the template changes earlier answers or their prompts, which go untrained."""
-        return is_conversation(example) and None in self._history(example)[1]
+        if not is_conversation(example):
+            return False
+        roles = [each["role"] for each in as_conversation(example).turns[:-1]]
+        return "assistant" in roles and None in self._history(example)[1]
 
     def _prompt_text(self, example: Any, holds_answer: bool) -> str:
         if not is_conversation(example):
@@ -218,26 +222,30 @@ class Tokenization(Vocabulary):
         ]
 
     def reference(self, example: Any) -> Any:
-        """What the model should write: of a conversation, the text of its last answer."""
-        if not is_conversation(example):
-            return example
+        """What evaluators compare an output with: of a conversation, its last answer."""
+        return self.answer_text(example) if is_conversation(example) else example
+
+    def answer_text(self, example: Any) -> ExactText:
+        """What the model should write for this answer."""
         text, form = self._written(example) or ("", self._chat)
         text = self._encoder.unquoted(text)
         return ExactText(text.removeprefix(form.lead).removesuffix(form.tail))
 
     def _written(self, example: Any) -> tuple[str, _Form] | None:
-        form = self._chat
-        if not is_conversation(example):
-            form = form if self._has_prompts else self._plain
-            return form.lead + self._encoder.quoted(plain_text(example)) + form.tail, form
-        conversation = as_conversation(example)
-        if self._has_prompts and len(conversation.turns) > 1 and conversation.answer is None:
+        if is_conversation(example):
+            form, conversation = self._chat, as_conversation(example)
+        else:
+            form = self._chat if self._has_prompts else self._plain
+            conversation = Conversation([{"role": "assistant", "content": plain_text(example)}])
+        if self._has_prompts and conversation.answer is None:
             raise ValueError("an answer must end with the assistant's turn")
         if (turn := self._encoder.quoted(conversation.answer)) is None:
             return None
         if turn.get("weight") == 0:
             raise ValueError("the last answer has weight 0; end the conversation before it")
-        if "tool_calls" not in turn and not any(map(turn.get, _THOUGHT_KEYS)):
+        # A lead that closes an empty thought must give way to an answer's own thought.
+        thinks = _THOUGHT_END in form.lead and _THOUGHT_END in turn["content"]
+        if not (thinks or "tool_calls" in turn or any(map(turn.get, _THOUGHT_KEYS))):
             return form.lead + turn["content"] + form.tail, form
         template = self._template()
         template.require_whole(Conversation([{"role": "user", "content": "?"}, turn]))

@@ -13,6 +13,7 @@ from runner.errors import Problem, Setting
 from runner.feeding import Corpus, Field, Tokens
 from runner.graph import Node, Part, fields_of, in_order, readers_of
 from runner.nn import RecurrentLayer, TransformerAttention
+from runner.pretrained import Prompt
 from runner.runners import Runner
 
 # One example that is much longer than this would take minutes. Self-attention has the lower limit
@@ -44,6 +45,9 @@ class Cut:
 
     @property
     def setting(self) -> Setting:
+        if isinstance(self.field, Prompt):  # Its decoder's max_output_len limits only answers.
+            argument = "max_length" if getattr(self.part, "max_length", None) else None
+            return Setting(self.part, argument, remark="the limit is set here")
         return length_setting(self.part)
 
     @property
