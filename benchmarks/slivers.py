@@ -76,6 +76,17 @@ def tiny_bert(folder: Path) -> str:
     return str(folder)
 
 
+def _e2e(folder: Path) -> list[str]:
+    from tests.pretrained.tiny import save_base
+
+    save_base(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    for file, count in ("devset", 20), ("testset_w_refs", 2):
+        names = _words(count, file)
+        rows = [f'"name[{x}], area[city]",{x} is {y} town.' for x in names for y in ("in", "near")]
+        text_writer()(str(folder / f"e2e/{file}.csv"), ["mr,ref", *rows])
+    return ["model.max_output_len=24"]
+
+
 def _tagging(folder: Path) -> list[str]:
     for split in "train", "dev", "test":
         lines = []
@@ -111,6 +122,7 @@ def _fashion(folder: Path) -> list[str]:
 
 _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
     "digits.ini": _digits,
+    "e2e.ini": _e2e,
     "fashion.ini": _fashion,
     "intents.ini": _intents,
     "intents_pretrained.ini": _intents_pretrained,

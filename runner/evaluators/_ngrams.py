@@ -4,11 +4,11 @@ import unicodedata
 from collections import Counter
 from functools import cached_property
 from itertools import groupby, zip_longest
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import regex
 
-from runner.arguments import Count, NonNegativeFloat, PositiveFloat, PositiveInt
+from runner.arguments import Count, NonEmpty, NonNegativeFloat, PositiveFloat, PositiveInt
 from runner.errors import SettingError
 from runner.evaluators._base import (
     CorpusEvaluator,
@@ -84,6 +84,7 @@ class SacreBLEUEvaluator(CorpusEvaluator):
         lowercase: Ignore case.
         tokenize: How sacrebleu splits the text. "13a" is the standard for raw text.
         use_effective_order: Leave out the orders that no output is long enough for.
+        multiple_references_separator: A text that divides a reference into several.
     """
 
     pure = True
@@ -97,8 +98,10 @@ class SacreBLEUEvaluator(CorpusEvaluator):
         lowercase: bool = False,
         tokenize: Literal["none", "13a", "intl", "zh", "char"] = "none",
         use_effective_order: bool = False,
+        multiple_references_separator: Annotated[str, NonEmpty()] | None = None,
     ) -> None:
         super().__init__(name)
+        self._separator = multiple_references_separator
         takes_value = smooth_method in ("floor", "add-k")
         if takes_value and smooth_value is None:
             self.definition = 2  # The first definition took 0 here, which smooths nothing.
@@ -123,7 +126,16 @@ class SacreBLEUEvaluator(CorpusEvaluator):
         return str(self._metric.get_signature())
 
     def prepare(self, hypotheses: Examples, references: Examples | None) -> SacrebleuInput:
-        return SacrebleuInput.of_pairs(self._metric, text_pairs(hypotheses, references))
+        pairs = text_pairs(hypotheses, references)
+        if self._separator is None:
+            return SacrebleuInput.of_pairs(self._metric, pairs)
+        # An empty reference would count as the shortest, and lift the brevity penalty.
+        alternatives = [
+            [each for each in joined.split(self._separator) if each.strip()] or [""]
+            for _, joined in pairs
+        ]
+        outputs = [output for output, _ in pairs]
+        return SacrebleuInput(self._metric, outputs, list(zip_longest(*alternatives)))
 
     @cached_property
     def _metric(self) -> "BLEU":

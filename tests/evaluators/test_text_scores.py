@@ -87,6 +87,8 @@ def test_examples_may_have_different_numbers_of_references():
     streams = [["a b c x", "f g h x y", "j k l"], ["y b c d e z", None, None]]
     expected = sacrebleu.corpus_bleu(outputs, streams, tokenize="none").score
     assert bleu(outputs, ["a b c x | y b c d e z", "f g h x y", "j k l |"]) == approx(expected)
+    bleu = ev.SacreBLEUEvaluator(multiple_references_separator="|")
+    assert bleu(outputs, ["a b c x|y b c d e z", "f g h x y", "j k l |"]) == approx(expected)
 
 
 def test_corpus_scores_are_those_of_sacrebleu():
