@@ -9,7 +9,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 TORCH = "2.13.0"
-VERSIONS = {"eole": "0.6.4", "sockeye": "3.1.34", "ctranslate2": "4.9.4"}
+VERSIONS = {"eole": "0.6.4", "sockeye": "3.1.34", "ctranslate2": "4.9.4", "trl": "1.20.0"}
 DEFAULT_FOLDER = user_cache_path("runner") / "peers"
 
 # The peers go in without their own requirements: Sockeye's would bring an old torch, and Eole's
@@ -20,6 +20,7 @@ _REQUIREMENTS = {
         sentencepiece<=0.2.2 six tokenizers torch-optimi uvicorn""",
     "sockeye": f"torch=={TORCH} numpy<2 packaging pyyaml sacrebleu",
     "ctranslate2": "numpy pyyaml sentencepiece setuptools",
+    "trl": f"torch=={TORCH} accelerate datasets peft==0.22.0 transformers==5.27.1",
 }
 
 

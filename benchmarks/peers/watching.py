@@ -21,7 +21,7 @@ class Step(NamedTuple):
     """An update, and its target tokens: with `</s>`, and without `<s>` or padding."""
 
     number: int
-    tokens: int
+    tokens: float
 
 
 class Score(NamedTuple):
@@ -53,7 +53,7 @@ class Run:
     """`ends` are the seconds from the start of the process to the end of each step."""
 
     ends: list[float] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[float] = field(default_factory=list)
     bleu_by_step: dict[int, float] = field(default_factory=dict)
     parameters: int = 0
     peak_megabytes: float = 0.0

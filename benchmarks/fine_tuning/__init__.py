@@ -1,0 +1,1 @@
+"""Fine-tuning a language model with LoRA, against TRL and a plain loop."""
