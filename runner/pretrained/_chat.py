@@ -15,6 +15,8 @@ _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_
 _QUESTION: Turn = {"role": "user", "content": "Question"}
 # This stands in for an answer while we find out what a template writes around one.
 _ANSWER = "Zq1answer"
+_THOUGHT_KEYS = ("reasoning_content", "thinking")
+_THOUGHT_END = "</think>"
 _OTHER_TEMPLATE = "give the decoder a chat_template that does, or use another model"
 
 
@@ -162,6 +164,7 @@ class ChatTemplate:
         self.header, _, self.ending = last.partition(_ANSWER)
         # Qwen3 gives only the last turn an empty thought, which is no part of a given answer.
         header, _, following = earlier.partition(_ANSWER)
+        following = following.partition(_QUESTION["content"])[0]
         # But if the prompt itself opens a thought, only the last turn shows how to close it.
         usable = (each for each in (header, self.header) if each.startswith(self.prompt))
         self.lead = next(usable, "")[len(self.prompt) :]
@@ -169,8 +172,13 @@ class ChatTemplate:
         added = [each for each in tokenizer.get_added_vocab() if each.strip()]
         # Some templates write an empty thought into every turn, but its tokens are the model's.
         self.frame = [each for each in added if each in earlier and "think" not in each]
-        # Some models, such as GLM, end an answer by opening the user's next turn.
-        found = any_of(added).search(self.ending) or any_of(stops).match(following)
+        found = (
+            # Phi writes its end token after the last turn only, so that is not what ends a turn.
+            any_of([each for each in stops if each in following]).search(self.ending)
+            or any_of(added).search(self.ending)
+            # Some models, such as GLM, end an answer by opening the user's next turn.
+            or any_of(stops).match(following)
+        )
         self.stop = found[0] if found else None
         self.tail = found.string[: found.start()] if found else ""
         self._stops = any_of([*stops, *filter(None, [self.stop])])
@@ -221,6 +229,12 @@ class ChatTemplate:
             )
         self._tried.add(key)
 
+    def is_plain(self, turn: Turn) -> bool:
+        """Whether the model writes this turn as `lead`, its text and `tail`."""
+        # A lead that closes an empty thought must give way to an answer's own thought.
+        thinks = _THOUGHT_END in self.lead and _THOUGHT_END in turn["content"]
+        return not (thinks or "tool_calls" in turn or any(map(turn.get, _THOUGHT_KEYS)))
+
     def written(self, turn: Turn, tools: list[Any] | None) -> tuple[str, str | None]:
         """What the model writes for a turn with tool calls or thoughts, and the stop after it."""
         asked, answered = Conversation([_QUESTION], tools), Conversation([_QUESTION, turn], tools)
@@ -244,19 +258,27 @@ class ChatTemplate:
         None stands for one that is not there as the model would have read and written it.
         """
         return [
-            self._span(turn, self.render(conversation.before(index)), text)
+            self._span(conversation, index, text)
             for index, turn in enumerate(conversation.turns)
             if index and turn["role"] == "assistant" and turn.get("weight") != 0
         ]
 
-    def _span(self, turn: Turn, prompt: str, text: str) -> tuple[int, int] | None:
-        start, content = len(prompt), turn["content"].strip()
-        if not text.startswith(prompt) or (place := text.find(content, start)) < 0:
+    def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int] | None:
+        turn, prompt = conversation.turns[index], self.render(conversation.before(index))
+        if not text.startswith(prompt):
             return None
+        start, wanted = len(prompt), self.lead + turn["content"] + self.tail
+        if not self.is_plain(turn):
+            wanted = self.written(turn, conversation.tools)[0]
         if self.stop is None:
-            return None if "tool_calls" in turn else (start, place + len(content))
-        stop = self._stops.search(text, start)
-        return (start, stop.end()) if stop and place <= stop.start() else None
+            place = text.find(wanted.strip(), start)
+            end = text_end = place + len(wanted.strip()) if place >= 0 else start
+        elif stop := self._stops.search(text, start):
+            text_end, end = stop.span()
+        else:
+            return None
+        # Many templates trim a turn's text, which changes nothing that matters.
+        return (start, end) if text[start:text_end].split() == wanted.split() else None
 
 
 def any_of(tokens: list[str]) -> re.Pattern[str]:

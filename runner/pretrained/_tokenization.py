@@ -14,8 +14,6 @@ from runner.writers import ExactText
 
 # So many of a prompt's last characters are enough to tell how an answer's first token looks.
 _ANCHOR_LENGTH = 40
-_THOUGHT_KEYS = ("reasoning_content", "thinking")
-_THOUGHT_END = "</think>"
 
 
 @dataclass(frozen=True)
@@ -237,15 +235,14 @@ class Tokenization(Vocabulary):
         else:
             form = self._chat if self._has_prompts else self._plain
             conversation = Conversation([{"role": "assistant", "content": plain_text(example)}])
+        is_in_chat = is_conversation(example) or (self._has_prompts and self.uses_chat)
         if self._has_prompts and conversation.answer is None:
             raise ValueError("an answer must end with the assistant's turn")
         if (turn := self._encoder.quoted(conversation.answer)) is None:
             return None
         if turn.get("weight") == 0:
             raise ValueError("the last answer has weight 0; end the conversation before it")
-        # A lead that closes an empty thought must give way to an answer's own thought.
-        thinks = _THOUGHT_END in form.lead and _THOUGHT_END in turn["content"]
-        if not (thinks or "tool_calls" in turn or any(map(turn.get, _THOUGHT_KEYS))):
+        if not is_in_chat or self._template().is_plain(turn):
             return form.lead + turn["content"] + form.tail, form
         template = self._template()
         template.require_whole(Conversation([{"role": "user", "content": "?"}, turn]))

@@ -145,6 +145,16 @@ def test_both_forms_of_a_tool_call_give_the_same_tokens():
         tokenization(LLAMA2).prompts([messages[:2]])
 
 
+def test_the_stop_token_is_the_one_that_ends_every_turn():
+    phi = tokenization(GEMMA + "{% if not add_generation_prompt %}</s>{% endif %}")
+    assert phi.words[phi.special.end] == "<|eot|>"
+    assert phi.other_ends == (phi.tokenizer.eos_token_id,)
+    # This one closes only the last answer, so an earlier one must not run on into the next turn.
+    closing = "{{ '<|eot|>' if loop.last or m.role == 'user' }}"
+    words = tokenization(GEMMA.replace("<|eot|>", closing))
+    assert trained(words, turns("go", "A", "on", "B")) == "B<|eot|>"
+
+
 def test_a_thought_that_the_prompt_opens_is_closed_before_a_plain_answer():
     opened = QWEN3.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
     thought = "m.content.split('</think>')[0].split('<think>')[-1] if '</think>' in m.content"
@@ -204,6 +214,12 @@ def test_the_check_finds_a_spanning_token_and_a_start_token_in_the_data(folder):
     spanned, doubled = messages_of(tiny.experiment("model.chat_template=False"))
     assert "train.jsonl:2" in spanned and "spans prompt and answer" in spanned
     assert "train.jsonl:3" in doubled and "doubled start token" in doubled
+
+
+def test_a_prompt_that_is_cut_is_reported(folder):
+    tiny.experiment("max_steps=1", "model.max_length=80").train()
+    with pytest.warns(UserWarning, match=r"are cut, being longer than the max_length of 'model'"):
+        Experiment.load("out").predict(["x" * 99])
 
 
 def test_the_check_finds_text_that_the_tokenizer_changes(folder):
