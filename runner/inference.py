@@ -136,6 +136,10 @@ class Predictor:
     def use_int8(self) -> None:
         """Compute the linear layers in 8 bits from now on, and all else in float32."""
         assembly = self.assembly
+        # A few of their activations are huge, and 8 bits leave no precision for the others.
+        if any(isinstance(part, PretrainedDecoder) for part in assembly.graph.parts):
+            hint = "run it without int8, or export it and quantise that with a tool made for it"
+            raise RunnerError("int8 is not for pretrained language models", hint)
         if assembly.hardware.device.type != "cpu":
             message = f"int8 runs on a CPU, and the model is on {assembly.hardware.device}"
             raise RunnerError(message, 'set device="cpu", as with -s device=cpu')

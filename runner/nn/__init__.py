@@ -4,7 +4,9 @@ from runner.nn._attention import Remembered, TransformerAttention, attend
 from runner.nn._cpu import (
     Dropout,
     Packing,
+    PooledKeysValues,
     additive_energies,
+    float_product,
     hasten_float32_layers,
     int8_levels,
     tanh,
@@ -23,6 +25,7 @@ from runner.nn._layers import (
     embedding_table,
     fixed_weights,
     get_initializer,
+    kept_while_fixed,
     linear,
     sinusoids,
 )

@@ -316,22 +316,22 @@ class _Pool:
     def __init__(self, joined: Tensor, heads: int) -> None:
         dtype = torch.promote_types(joined.dtype, torch.float32)
         self.entries = joined.new_empty(2, heads, 0, joined.shape[2] // (2 * heads), dtype=dtype)
-        self._used = 0
+        self.used = 0
 
     def add(self, joined: Tensor) -> Tensor:
         """Store keys and values [batch, time, 2 * size], and return their slots [batch, time]."""
         (batch, time, _), (_, heads, room, width) = joined.shape, self.entries.shape
-        start, self._used = self._used, self._used + batch * time
-        if self._used > room:
+        start, self.used = self.used, self.used + batch * time
+        if self.used > room:
             # An encoder's keys are added once and need no spare room. A second addition means that
             # a decoder is adding at every step.
             spare = max(start, batch * _STEPS_AHEAD) if start else 0
             old = self.entries
-            self.entries = old.new_empty(2, heads, self._used + spare, width)
+            self.entries = old.new_empty(2, heads, self.used + spare, width)
             self.entries[:, :, :start] = old[:, :, :start]
         added = joined.reshape(-1, 2, heads, width).permute(1, 2, 0, 3)
         self.entries.narrow(2, start, batch * time).copy_(added)
-        return torch.arange(start, self._used).view(batch, time)
+        return torch.arange(start, self.used).view(batch, time)
 
 
 class PooledKeysValues(NamedTuple):

@@ -1,7 +1,7 @@
 """Common layers, the faster linear products of `fixed_weights`, and initializers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -134,6 +134,7 @@ class _PreparedProducts:
         self.int8 = int8
         # Keys hold ids of tensors. Keeping the tensors stops Python from reusing those ids.
         self._known: dict[Any, tuple[Product, Sequence[_WeightAndBias]]] = {}
+        self.kept: dict[Hashable, Any] = {}
 
     def product(self, inputs: Tensor, layers: Sequence[_WeightAndBias]) -> Product | None:
         """The layers' joint product, prepared on first use, or None if plain torch must do it.
@@ -161,6 +162,15 @@ class _PreparedProducts:
 # This is a ContextVar because the promise must reach every `Linear`, also those inside a user's
 # module, whose `forward` would not pass an argument on.
 _PREPARED: ContextVar[_PreparedProducts | None] = ContextVar("prepared", default=None)
+
+
+def kept_while_fixed(key: Hashable, make: Callable[[], Any]) -> Any:
+    """What `make` derives from weights, made once within `fixed_weights`. Outside it, None."""
+    if (prepared := _PREPARED.get()) is None or torch.is_grad_enabled():
+        return None
+    if key not in prepared.kept:
+        prepared.kept[key] = make()
+    return prepared.kept[key]
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

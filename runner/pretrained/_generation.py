@@ -11,22 +11,24 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from runner.pretrained._merging import merged_layers
 from runner.pretrained._network import Network
+from runner.pretrained._pooling import SharedPool
 from runner.pretrained._text import Contexts
 
 _PROBED_STEPS = 2
+# More rows than this save no more time. All the bytes are needed only if no row ends early.
+_MOST_ROWS, _MOST_CACHED_BYTES = 256, 4 << 30
 # How far a path's logits may be from the plain ones, as a share of their spread.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 0.08
 
 
 class _Path(Protocol):
-    """A way to get the logits [rows, vocabulary] of the next token, with a cache of its own.
+    """A way to get the logits [rows, vocabulary] of the next token, with a cache of its own."""
 
-    Attributes:
-        reach: The most positions that a row may have on this path.
-    """
-
-    reach: float
+    @property
+    def reach(self) -> float:
+        """The most positions that a row may have on this path."""
 
     def start(self, prompts: Contexts, written: Tensor) -> tuple[Tensor, Any]:
         """Read the prompts, and the tokens [rows, time] that follow them."""
@@ -70,8 +72,23 @@ class Generator:
         if network.fitting(prompts, answers.shape[1]).all():
             wanted = network.logits(network.states(prompts, answers, real))
             wanted = wanted.unflatten(0, answers.shape)
-            faster: list[_Path] = [_OwnCache(network)]
+            reach = min(network.limit, _unscaled_positions(network.model.config))
+            faster: list[_Path] = [_OwnCache(network, reach)]
+            # On a GPU, copying the keys is faster than sparse products are.
+            if network.packs and network.device.type == "cpu":
+                faster.insert(0, SharedPool(network, reach))
             self.paths[:0] = [each for each in faster if _agrees(each, prompts, answers, wanted)]
+
+    def affordable_rows(self, positions: int) -> int:
+        """How many rows of this length a search may take at once, to go by their keys' size."""
+        config = self._network.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", None)
+        if heads is None or len(self.paths) == 1:
+            return 0
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        size = width * (getattr(config, "num_key_value_heads", None) or heads)
+        row_bytes = 2 * size * config.num_hidden_layers * positions * torch.float32.itemsize
+        return int(min(_MOST_ROWS, _MOST_CACHED_BYTES // row_bytes))
 
     def start(self, prompts: Contexts) -> tuple[Tensor, Progress]:
         """Read the prompts. Give the logits [rows, vocabulary] of the first token, and a state."""
@@ -82,7 +99,8 @@ class Generator:
         written = torch.cat([state.written, tokens[:, None]], dim=1)
         if state.cache is None or state.longest >= state.path.reach:
             return self._read(state.prompts, written)
-        logits, cache = state.path.step(state.cache, tokens)
+        with merged_layers(self._network.model):
+            logits, cache = state.path.step(state.cache, tokens)
         return logits, replace(state, written=written, longest=state.longest + 1, cache=cache)
 
     def select(self, state: Progress, rows: Tensor) -> Progress:
@@ -100,7 +118,8 @@ class Generator:
         prompts = Contexts(*(each[:, :width] for each in prompts))
         longest = written.shape[1] + (1 if self._network.is_encoder_decoder else width)
         path = next(each for each in self.paths if longest <= each.reach)
-        logits, cache = path.start(prompts, written)
+        with merged_layers(self._network.model):
+            logits, cache = path.start(prompts, written)
         return logits, Progress(prompts, written, longest, path, cache)
 
 
@@ -162,12 +181,11 @@ class _Kept:
 class _OwnCache:
     """Calls the model as transformers' `generate` does: with its cache, and padding on the left."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, reach: float) -> None:
+        self._network, self.reach = network, reach
         self._takes_positions = (
             "position_ids" in inspect.signature(network.model.forward).parameters
         )
-        self.reach: float = min(network.limit, _unscaled_positions(network.model.config))
 
     def start(self, prompts: Contexts, written: Tensor) -> tuple[Tensor, _Kept]:
         if self._network.is_encoder_decoder:

@@ -37,6 +37,8 @@ from runner.workers import Workers
 _Pairs = tuple[list[Any], list[Any]]
 
 _SHOWN_EXAMPLES = 20
+# A language model's prompts are batched with those of up to these lengths.
+_PROMPT_LENGTHS = [128, 256, 512, 1024, 2048]
 
 Outputs = dict[str, list[Any]]
 
@@ -229,11 +231,34 @@ class DatasetRun:
 
     def _enlarged(self, scheme: BatchingScheme) -> BatchingScheme:
         """Give a search larger batches, since the cost of its steps hardly grows with them."""
+        if self.runners and all(map(_language_model, self.runners)):
+            return self._enlarged_for_prompts(scheme)
         is_text = all(isinstance(each, Tokens) for each in self.fields)
         if scheme.batch_tokens is None or self.dataset.batching is not None or not is_text:
             return scheme
         growth = min(map(_batch_growth, self.runners), default=1)
         return BatchingScheme(batch_tokens=scheme.batch_tokens * growth)
+
+    def _enlarged_for_prompts(self, scheme: BatchingScheme) -> BatchingScheme:
+        """As many prompts as their cached keys allow, unless a size was set for the runners."""
+        if self.dataset.batching is not None or self.assembly.main.runners_batch_size:
+            return scheme
+        models = [model for each in self.runners if (model := _language_model(each))]
+        # Without a plain head, a loss holds the logits of its whole batch.
+        if any(self._losses) and not all(each.network.has_plain_head for each in models):
+            return scheme
+
+        def size(length: int) -> int:
+            affordable = min(
+                model.generator.affordable_rows(length + model.max_output_len)
+                // getattr(runner.decoder, "beam_size", 1)
+                for runner, model in zip(self.runners, models, strict=True)
+            )
+            usual = scheme.batch_size or (scheme.batch_tokens or 0) // length
+            return max(1, usual, affordable // (1 + len(self.assembly.replicas)))
+
+        sizes = [*map(size, _PROMPT_LENGTHS), scheme.batch_size or 1]
+        return BatchingScheme(bucket_boundaries=_PROMPT_LENGTHS, bucket_batch_sizes=sizes)
 
     def _can_compute(self, node: Node) -> bool:
         return all(each.series in self.dataset for each in fields_of([node]))
@@ -351,6 +376,16 @@ def metrics_of(
                     Setting(None, "evaluation", (each.index,)),
                 ) from error
     return metrics
+
+
+def _language_model(runner: Runner) -> PretrainedDecoder | None:
+    """The pretrained model with which the runner searches, greedily or with a beam."""
+    decoder = runner.decoder
+    if isinstance(decoder, BeamSearchDecoder):
+        parent = decoder.parent_decoder
+        return parent if isinstance(parent, PretrainedDecoder) else None
+    is_greedy = isinstance(decoder, PretrainedDecoder) and runner.fetch is decoder.decoded
+    return decoder if is_greedy else None
 
 
 def _batch_growth(runner: Runner) -> int:
