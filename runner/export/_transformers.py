@@ -1,6 +1,7 @@
 """Writing a language model for transformers or peft, and comparing what they load with ours."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,16 +67,19 @@ class TransformersExporter:
             if self._as_adapter:
                 self._save_adapter(folder)
             else:
-                self._merged().save_pretrained(folder)
+                merged = self._merged()
+                merged.generation_config = self._generation_config()
+                merged.save_pretrained(folder)
         self._generation_config().save_pretrained(folder)
         tokenizer = copy.deepcopy(words.tokenizer)
-        if not words.uses_chat and decoder.prompt_id is not None:
+        if words.template is None:
             tokenizer.chat_template = None  # The model was trained without it.
         tokenizer.save_pretrained(folder)
         base = decoder.base
         return {
             "base": {"name": base.name, "revision": base.revision, "hash": base.hash},
-            "chat_template": bool(tokenizer.chat_template),
+            "chat_template": words.uses_chat,
+            "vocabulary_size": len(words),
         }
 
     @torch.no_grad()
@@ -97,22 +101,26 @@ class TransformersExporter:
     # Writing
 
     def _with_trained_weights(self) -> Any:
-        """A second model with our weights. Merging must not change the one that is in use."""
+        """A second peft model with our weights. Merging must not change the one in use."""
         decoder = self._decoder
-        network = whole = _fresh_base(decoder)
-        if decoder.peft_model is not None:
-            config = copy.deepcopy(decoder.peft_model.active_peft_config)
-            config.base_model_name_or_path = None  # peft warns if the name is spelt otherwise.
-            whole = require("peft", "peft").get_peft_model(network, config)
+        network = _fresh_base(decoder)
+        config = copy.deepcopy(decoder.peft_model.active_peft_config)
+        config.base_model_name_or_path = None  # peft warns if the name is spelt otherwise.
+        whole = require("peft", "peft").get_peft_model(network, config)
         network.load_state_dict(decoder.model.state_dict())
         return whole
 
     def _merged(self) -> Any:
-        whole = self._with_trained_weights()
         if self._decoder.peft_model is None:
-            return whole
+            return copy.copy(self._decoder.model)  # It shares our weights, and nothing is merged.
+        whole = self._with_trained_weights()
         inputs, outputs = whole.get_input_embeddings(), whole.get_output_embeddings()
-        if type(outputs) is not nn.Linear or not isinstance(inputs, nn.Embedding):
+        # peft trains the rows of new tokens at both ends together, so those stay tied.
+        ends = [
+            getattr(each, "original_module", each) if hasattr(each, "token_adapter") else each
+            for each in (inputs, outputs)
+        ]
+        if not all(isinstance(each, nn.Linear | nn.Embedding) for each in ends):
             # The adapter changes one end of the model, so the two can no longer share a matrix.
             head = getattr(outputs, "base_layer", outputs)
             if isinstance(head, nn.Linear):
@@ -171,7 +179,9 @@ class TransformersExporter:
                 )
             else:
                 ids = tokenizer.encode(text)
-            if ids != list(words.prompt_ids(text)):
+            # We leave out an end token that the tokenizer puts after a causal model's prompt.
+            ours = words.prompt_ids(text)
+            if ids not in (ours, [*ours, tokenizer.eos_token_id]):
                 raise _differs(f"the export's tokenizer reads {text!r} otherwise than the run's")
 
     def _compare(self, theirs: Any, settings: Any, example: _Example) -> tuple[bool, float]:
@@ -224,6 +234,8 @@ def _fresh_base(decoder: PretrainedDecoder) -> Any:
     network, base = load_base(decoder.base.name, decoder.base.revision)
     if base.hash != decoder.base.hash:
         raise RunnerError(f"the base model '{base.name}' has changed since the run was loaded")
+    if (size := len(decoder.tokenization)) > len(network.get_output_embeddings().weight):
+        network.resize_token_embeddings(size, mean_resizing=False)
     return network.float()
 
 
@@ -233,13 +245,15 @@ def unrounded(decoder: PretrainedDecoder, exact: Hardware, usual: Hardware) -> I
     if usual.dtype == exact.dtype:
         yield
         return
-    stored = _fresh_base(decoder).state_dict()
+    is_rounded = any(each.dtype != torch.float32 for each in decoder.model.parameters())
+    stored = _fresh_base(decoder).state_dict() if is_rounded else {}
     try:
         for name, parameter in decoder.model.named_parameters():
             # peft moves a layer that it wraps to one of these names.
-            own = stored.get(name.replace(".base_layer", "").replace(".original_module", ""))
-            if own is not None and torch.equal(own.to(parameter.dtype), parameter):
-                parameter.data = own
+            own = stored.get(re.sub(r"\.(base_layer|original_module|token_adapter)", "", name))
+            if own is not None and parameter.dtype != own.dtype:
+                # The rows of new tokens, and weights that a run has changed, are not the base's.
+                parameter.data = torch.where(own.to(parameter.dtype) == parameter, own, parameter)
         del stored
         decoder.prepare(exact)
         yield

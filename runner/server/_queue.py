@@ -11,7 +11,7 @@ import numpy as np
 
 from runner import secrets
 from runner.config.printing import withhold_secrets
-from runner.conversing import Replier
+from runner.conversing import Replier, language_model_of
 from runner.errors import RunnerError
 from runner.feeding import ExampleError
 from runner.inference import Predictor, Progress, as_text
@@ -46,7 +46,8 @@ class Answerer:
 
     def _together(self, requests: Sequence[Request], progress: Progress) -> list[Answer]:
         given = [request.series for request in requests]
-        results = self._predictor.run_together(given, self._require_short, progress)
+        with self._asking_at_each_token(progress) as told:
+            results = self._predictor.run_together(given, self._require_short, told)
         answers: list[Answer] = []
         for request, (outputs, warnings) in zip(requests, results, strict=True):
             answer = {
@@ -55,6 +56,21 @@ class Answerer:
             }
             answers.append(answer | {"warnings": warnings} if warnings else answer)
         return answers
+
+    @contextmanager
+    def _asking_at_each_token(self, progress: Progress) -> Iterator[Progress]:
+        """A language model's batch can take minutes, so `progress` is also called within one."""
+        done = 0
+
+        def tell(count: int) -> None:
+            nonlocal done
+            progress(done := count)
+
+        if (decoder := language_model_of(self._predictor)) is None:
+            yield progress
+            return
+        with decoder.model.register_forward_pre_hook(lambda *_: progress(done)):
+            yield tell
 
     def _require_short(self, name: str, examples: list[Any]) -> None:
         """Preprocessing can make many frames of an example that looked short."""

@@ -210,6 +210,20 @@ def test_a_client_that_leaves_stops_its_work(ask, script):
     assert len(steps) < 200
 
 
+def test_a_client_that_leaves_run_stops_its_batch(address, ask, monkeypatch):
+    steps, step = [], PretrainedDecoder.step
+
+    def slow(*arguments):
+        steps.append(time.sleep(0.1))
+        return step(*arguments)
+
+    monkeypatch.setattr(PretrainedDecoder, "step", slow)
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(f"{address}/run", json={"prompt": [TURNS]}, timeout=0.15)
+    ask(max_tokens=1)
+    assert len(steps) < 8
+
+
 def test_a_terminal_converses(home, script, monkeypatch, capsys):
     prompts = script("a\n\tb\x1b")
     lines = ["one", "two", "z" * 500, "y" * 330, "/new", "three", "/exit", "never"]

@@ -14,6 +14,8 @@ from runner.export import export
 from runner.export._transformers import TransformersExporter
 from tests.pretrained.tiny import PAIRS, experiment, lay_out, load_class
 
+NEW_TOKEN = 'model.new_tokens=["blue"]'
+
 
 def trained(*changes):
     model = experiment(*changes)
@@ -38,7 +40,8 @@ def their_answers(model, folder):
 @pytest.mark.parametrize(
     ("kind", "sizes", "changes"),
     [
-        ("t5", {}, []),
+        ("t5", {}, [NEW_TOKEN]),
+        ("llama", {"tie_word_embeddings": True}, [NEW_TOKEN]),
         ("gpt2", {}, ["model.adapter=None", "model.chat_template=False"]),
         ("llama", {"tie_word_embeddings": True}, ['lora.target_modules=["q_proj", "lm_head"]']),
     ],
@@ -56,7 +59,7 @@ def test_an_adapter_names_its_base_and_leaves_out_the_bases_way_to_generate():
     lay_out()
     stops = {"eos_token_id": [2, 0], "repetition_penalty": 5.0}
     Path("base/generation_config.json").write_text(json.dumps(stops))
-    ours = trained("model.max_output_len=6")
+    ours = trained("model.max_output_len=6", NEW_TOKEN)
     assert main(["export", "out", "adapter", "--adapter"]) == 0
     settings = json.loads(Path("adapter/generation_config.json").read_text())
     assert settings["eos_token_id"] == [2, 0]
@@ -83,13 +86,15 @@ def test_bfloat16_rounds_neither_the_update_nor_the_base(stored):
 def test_what_is_refused_or_differs_leaves_nothing(monkeypatch):
     lay_out()
     ours = trained("model.adapter=None", "model.max_output_len=6")
+    Path("base").rename("moved")  # A run that has trained all weights does not need its base.
+    assert main(["export", "out", "whole"]) == 0
     files = set(Path().iterdir())
     with pytest.raises(RunnerError, match="'model' has no adapter"):
         export(ours, "made", adapter=True)
     with pytest.raises(RunnerError, match="float32 only"):
         export(ours, "made", int8=True)
     with monkeypatch.context() as patch:
-        base = load_class("llama").from_pretrained("base")
+        base = load_class("llama").from_pretrained("moved")
         patch.setattr(TransformersExporter, "_merged", lambda _: base)
         with pytest.raises(RunnerError, match="log-probabilities differ"):
             export(ours, "made")
