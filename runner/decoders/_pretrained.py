@@ -283,8 +283,20 @@ class PretrainedDecoder(AutoregressiveDecoder):
         return nn.functional.pad(own, (0, 1), value=-math.inf)
 
     def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, scales: Tensor, label_smoothing: float = 0.0
+        self,
+        hidden: Tensor | _Scored,
+        targets: Tensor,
+        scales: Tensor,
+        label_smoothing: float = 0.0,
     ) -> Tensor:
+        if isinstance(hidden, _Scored):  # Without gradients, one given token is a search's step.
+            each = nn.functional.cross_entropy(
+                hidden.logits.float(),
+                targets[:, 0],
+                reduction="none",
+                label_smoothing=label_smoothing,
+            )
+            return each @ scales[:, 0].float()
         kept = scales != 0
         return self.network.cross_entropy(
             hidden[kept], targets[kept], scales[kept], label_smoothing

@@ -26,7 +26,8 @@ class ReinforceObjective(Objective):
     Args:
         decoder: What draws the samples.
         reward_function: An evaluator, which gets one sample and its reference, with `@@ ` removed.
-            If lower is better for it, the reward is its negative.
+            From a pretrained model it gets exact texts. If lower is better for it, the reward is
+            its negative.
         subtract_baseline: Use the mean of all rewards so far as the baseline, and not 0.
         normalize: Replace log p by the softmax of `alpha` * log p over an example's samples,
             as minimum risk training does.
@@ -42,7 +43,7 @@ class ReinforceObjective(Objective):
     def __init__(
         self,
         decoder: AutoregressiveDecoder,
-        reward_function: Evaluator | Callable[[list[list[str]], list[list[str]]], float],
+        reward_function: Evaluator | Callable[[list[Any], list[Any]], float],
         subtract_baseline: bool = False,
         normalize: bool = False,
         temperature: PositiveFloat = 1.0,
@@ -84,7 +85,7 @@ class ReinforceObjective(Objective):
         decoding = decoding.select(rows, rows)
         samples = sample(decoding, self._decoder.max_output_len, self.temperature).tokens[:, 0]
         rewards = list(map(self._reward, samples.tolist(), targets[rows].tolist()))
-        if self.subtract_baseline and self._decoder.training:
+        if self.subtract_baseline and torch.is_grad_enabled():
             self._record(rewards)
         # An empty input always gets an empty output, so there is nothing to learn from it.
         advantages = (torch.tensor(rewards, device=rows.device) - self.baseline) * ~decoding.empty
@@ -99,12 +100,12 @@ class ReinforceObjective(Objective):
         score = float(self.reward_function([self._words(output)], [self._words(reference)]))
         return -score if getattr(self.reward_function, "higher_is_better", True) is False else score
 
-    def _words(self, ids: list[int]) -> list[str]:
+    def _words(self, ids: list[int]) -> Any:
         tokens = self._decoder.vocabulary.decode(
             [id_ for id_ in ids if id_ != self._decoder.pad_id]
         )
-        if isinstance(tokens, str):  # A pretrained model gives text.
-            return tokens.split()
+        if isinstance(tokens, str):  # A pretrained model's text stays exact, as in a validation.
+            return tokens
         return " ".join(tokens).replace("@@ ", "").split()
 
     def _record(self, rewards: list[float]) -> None:
