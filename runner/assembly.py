@@ -147,7 +147,8 @@ class Assembly:
         """True if the main metric itself says that higher is better, None if it does not say."""
         if self.evaluations:
             return getattr(self.evaluations[-1].evaluator, "higher_is_better", None)
-        return (self.main_metric or "").endswith("_score")
+        name = (self.main_metric or "").rpartition("/")[2]
+        return name.endswith("_score") or name in self.runners[-1].rising_losses
 
     @property
     def stated_direction(self) -> bool | None:

@@ -23,6 +23,7 @@ from runner.checking.data import (
     mostly_cut_problems,
     statistics_problems,
     target_problems,
+    tie_problems,
 )
 from runner.checking.series import evaluation_problems, input_problems
 from runner.config.builder import Builder
@@ -57,6 +58,8 @@ def check_experiment(
         # A resumed run takes its weights from its checkpoint, and the first ones may be gone.
         if not resuming:
             _load_first_weights(assembly)
+        for part in assembly.graph.parts:
+            part.begin_training()
         builder.raise_errors()
         with _collecting(builder):
             plan = TrainingPlan(assembly)
@@ -182,6 +185,7 @@ def _inspect(
             statistics[corpus] = found = corpus.statistics()
             assembly.report(statistics_problems(dataset, found, readers))
             assembly.report(alignment_problems(assembly, corpus, corpus in training))
+            assembly.report(tie_problems(assembly, corpus))
             for dataset_run in dataset_runs:
                 if dataset_run.corpus is corpus:
                     assembly.report(dataset_run.refusals())

@@ -6,6 +6,7 @@ from itertools import compress, islice
 from typing import Any, cast
 
 import numpy as np
+from torch import Tensor
 
 from runner.assembly import Assembly
 from runner.checking.series import series_setting
@@ -15,8 +16,10 @@ from runner.errors import Problem, Setting, SettingError, warning
 from runner.feeding import Arrays, Corpus, Field, Statistics, Tokens, Window
 from runner.graph import Part
 from runner.running.limits import Cut
+from runner.trainers import Reference, side_by_side
 
 WORRYING_SHARE = 0.2
+_COMPARED_AT_ONCE = 1024
 # The square of a number near this overflows float32, as in a loss, a norm or Adam's moments.
 _HUGE = 1e19
 # Numbers that files use for "missing": a row of nines, and the limits of integer types.
@@ -212,6 +215,38 @@ def target_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:
             yield from _cut_labels(part, corpus)
         elif isinstance(part, CTCDecoder) and part.targets in corpus.fields:
             yield from _overlong_references(part, corpus)
+
+
+def tie_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:
+    """Pairs whose chosen and rejected answers reach the model as the same tokens."""
+    dataset = corpus.dataset
+    for part in assembly.graph.parts:
+        if not isinstance(part, Reference) or not {part.chosen, part.rejected} <= {*corpus.fields}:
+            continue
+        if not (ties := [index for window in corpus.windows() for index in _ties(part, window)]):
+            continue
+        are_all = len(ties) == len(corpus)
+        hint = "such a pair teaches nothing, and never counts as ranked right"
+        if are_all:
+            hint = f"do '{part.chosen.series}' and '{part.rejected.series}' read the same data?"
+        if part.chosen.max_length is not None:
+            hint += f" (answers are compared up to max_output_len={part.chosen.max_length})"
+        yield Problem(
+            f"in {len(ties):,} of the {len(corpus):,} pairs of '{dataset.name}', the chosen answer "
+            f"is the same as the rejected one; the first is example {min(ties) + 1}",
+            part.setting,
+            hint,
+            severity="error" if are_all else "warning",
+            location=dataset.locate(part.rejected.series, min(ties)),
+        )
+
+
+def _ties(part: Reference, window: Window) -> Iterator[int]:
+    for start in range(0, len(window), _COMPARED_AT_ONCE):
+        batch = window[start : start + _COMPARED_AT_ONCE].collate([part.chosen, part.rejected])
+        chosen, rejected = cast(Tensor, batch[part.chosen]), cast(Tensor, batch[part.rejected])
+        pairs = side_by_side(chosen, rejected, part.decoder.pad_id)
+        yield from batch.indices[(pairs[:, 0] == pairs[:, 1]).all(dim=1).numpy()].tolist()
 
 
 def _cut_labels(part: Classifier, corpus: Corpus) -> Iterator[Problem]:

@@ -1,6 +1,7 @@
 """Checks that the series which parts, evaluators and previews name do exist."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from runner.assembly import Assembly, nodes_of
 from runner.dataset import Dataset
@@ -10,7 +11,7 @@ from runner.feeding import Field
 from runner.graph import Part, fields_of, parts_of, readers_of
 from runner.runners import Runner
 from runner.running.dataset_run import can_evaluate
-from runner.trainers import Trainer
+from runner.trainers import Reference, Trainer
 from runner.training.plan import training_nodes
 
 
@@ -70,6 +71,8 @@ def missing_series(
 
 def series_setting(part: Part | None, series: str, remark: str = "") -> Setting:
     """Where a part was told to read a series."""
+    if isinstance(part, Reference) and series == part.rejected.series:
+        return replace(part.setting, remark=remark)
     several = getattr(part, "data_ids", ())
     if not hasattr(part, "data_id") and series in several:
         return Setting(part, "data_ids", (list(several).index(series),), remark)

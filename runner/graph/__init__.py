@@ -9,6 +9,7 @@ from runner.graph._graph import (
     owner_of,
     parts_of,
     readers_of,
+    value_of,
 )
 from runner.graph._part import (
     Encoded,

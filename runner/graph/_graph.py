@@ -121,6 +121,17 @@ class PartError(Exception):
         )
 
 
+def value_of(node: Node, batch: Batch, options: PassOptions) -> Any:
+    """Compute a node and all its inputs anew, apart from the graph's own pass."""
+    known: dict[Node, Any] = {Given.BATCH: batch, Given.OPTIONS: options}
+    for each in in_order([node]):
+        if isinstance(each, Field):
+            known[each] = batch[each]
+        elif not isinstance(each, Given):
+            (known[each],) = _compute(each, [{}], [known])
+    return known[node]
+
+
 def _compute(
     node: Part | Fetch, models: list[dict[Part, Part]], values: list[dict[Node, Any]]
 ) -> list[Any]:

@@ -204,6 +204,9 @@ class Part(nn.Module):
         """Phrases that the check's summary adds to this part's number of parameters."""
         return []
 
+    def begin_training(self) -> None:
+        """The model now has the weights that a run starts from. A resume replaces them later."""
+
     def given_weights(self) -> list[Tensor]:
         """The weights that building this part gives again, such as those of a pretrained model.
 

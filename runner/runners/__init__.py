@@ -9,6 +9,7 @@ from runner.runners._predictions import (
     PerplexityRunner,
     RegressionRunner,
 )
+from runner.runners._preferences import PreferenceRunner
 from runner.runners._tensors import RepresentationRunner, TensorRunner, WordAlignmentRunner
 from runner.runners._text import (
     BeamSearchRunner,
@@ -32,6 +33,7 @@ __all__ = [
     "NBestRunner",
     "PerplexityRunner",
     "PlainRunner",
+    "PreferenceRunner",
     "RegressionRunner",
     "RepresentationRunner",
     "Runner",

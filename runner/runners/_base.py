@@ -18,9 +18,13 @@ class Runner:
         losses: Nodes that give a `Loss`. Each is logged as `output_series/name` on the datasets
             that have the series it needs.
         postprocess: Maps a batch of outputs to as many others.
+
+    Attributes:
+        rising_losses: The names of those `losses` for which higher is better.
     """
 
     kind_description = "a runner"
+    rising_losses: tuple[str, ...] = ()
 
     def __init__(
         self,

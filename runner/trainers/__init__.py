@@ -1,6 +1,7 @@
 """Objectives say what training minimises, and trainers say how."""
 
 from runner.trainers._objectives import CostObjective, ExposedValueObjective, Objective
+from runner.trainers._preferences import Comparison, PreferenceObjective, Reference, side_by_side
 from runner.trainers._reinforcement import (
     ReinforceObjective,
     SelfCriticalObjective,
@@ -23,6 +24,7 @@ __all__ = [
     "GenericTrainer",
     "MultitaskTrainer",
     "Objective",
+    "PreferenceObjective",
     "ReinforceObjective",
     "SelfCriticalObjective",
     "Trainer",

@@ -23,11 +23,13 @@ class Objective:
 
     Attributes:
         companions: Other objectives, which a trainer minimises along with this one.
+        without_dropout: Parts that are in evaluation mode during the updates of its trainer.
     """
 
     kind_description = "an objective"
     _label = "cost"
     companions: Sequence["Objective"] = ()
+    without_dropout: Sequence[Part] = ()
 
     def __init__(self, decoder: Part, loss: Node, weight: Weight | None = None) -> None:
         self.decoder, self.loss = decoder, loss

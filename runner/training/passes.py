@@ -119,6 +119,21 @@ def _channels_once() -> tuple[Any, Any]:
     return nullcontext(), not_recording()
 
 
+@contextmanager
+def _without_dropout(objectives: Sequence[Objective]) -> Iterator[None]:
+    """This must last through the backward pass, which may compute activations again."""
+    parts = [part for objective in objectives for part in objective.without_dropout]
+    modes = {module: module.training for part in parts for module in part.modules()}
+    for module in modes:
+        # cuDNN gives the gradient of a recurrent layer only in training mode.
+        module.training = isinstance(module, nn.RNNBase) and not module.dropout
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
 def values_of(parameter: Tensor) -> Tensor:
     """The numbers of a gradient, to be changed in place."""
     assert parameter.grad is not None
@@ -200,7 +215,7 @@ class Engine:
         for number, batch in enumerate(batches, 1):
             waits = number < len(batches) and isinstance(self._model, DistributedDataParallel)
             exchange = self._model.no_sync() if waits else nullcontext()  # type: ignore[operator]
-            with exchange, self._blocks.applied():
+            with exchange, self._blocks.applied(), _without_dropout(objectives):
                 losses, weight = self._losses(self._model, objectives, batch)
                 sums.append(self._summed(losses, weight))
                 if sizes is None:
