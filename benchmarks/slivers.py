@@ -98,6 +98,18 @@ def _tagging(folder: Path) -> list[str]:
     return []
 
 
+def _preferences(folder: Path) -> list[str]:
+    from tests.pretrained.tiny import save_base
+
+    save_base(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    pairs = [
+        {"instruction": word, "input": word[4:], "chosen": f"{word}, please", "rejected": word}
+        for word in _words(40, "pairs")
+    ]
+    (folder / "instruction-data-with-preference.json").write_text(json.dumps(pairs, indent=4))
+    return []
+
+
 def _digits(folder: Path) -> list[str]:
     import soundfile
 
@@ -129,6 +141,7 @@ _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
     "tagging.ini": _tagging,
     "g2p.ini": _g2p,
     "own_part.ini": lambda folder: [],  # It makes up its own data.
+    "preferences.ini": _preferences,
     "translation.ini": _translation,
     "translation_best.ini": _translation,
 }
