@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from runner.assembly import Assembly
@@ -80,11 +81,14 @@ def _are_same_outputs(one: Setting, other: Setting) -> bool:
     """Whether both are one series for the same examples, so that nothing is lost."""
     if not (isinstance(one.owner, Dataset) and isinstance(other.owner, Dataset)):
         return False
-    first, second = one.owner.content_hash(), other.owner.content_hash()
-    shared = first.keys() & second.keys()
-    has_same_examples = bool(shared) and all(first[name] == second[name] for name in shared)
-    series = one.owner.outputs[one.index[0]].series, other.owner.outputs[other.index[0]].series
-    return has_same_examples and series[0] == series[1]
+    first, second = one.owner, other.owner
+    if first.outputs[one.index[0]].series != second.outputs[other.index[0]].series:
+        return False
+    shared = [name for name in first.series if name in second]
+    # The examples themselves are compared, since they may be divided among files differently.
+    pairs = (zip(first.get_series(x), second.get_series(x), strict=True) for x in shared)
+    is_comparable = bool(shared) and len(first) == len(second)
+    return is_comparable and all(as_line(x) == as_line(y) for x, y in chain.from_iterable(pairs))
 
 
 def _saved_parts(assembly: Assembly) -> Iterator[Target]:

@@ -116,3 +116,11 @@ def test_a_word_that_the_writer_cannot_encode_is_found(project, writer):
     assert errors(project, change) == []
     project.write("train.src", ["€ a", *project.lines("train.src")[1:]])
     assert errors(project, change) == ["series 'target' can hold '€', which latin-1 cannot encode"]
+
+
+def test_the_same_examples_may_be_written_twice_though_their_files_differ(project):
+    project.write("part1", project.lines("test.src")[:4])
+    project.write("part2", project.lines("test.src")[4:])
+    project.append('[again:test]\ndata=["part?"]')
+    found = project.diagnostics("test_datasets=[<test>, <again>]")
+    assert [each.severity for each in found if "two outputs" in each.message] == ["warning"]
