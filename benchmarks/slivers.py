@@ -132,12 +132,19 @@ def _fashion(folder: Path) -> list[str]:
     return ['vars.data="."', "train_images.stop=16", "validation_images.start=16"]
 
 
+def _shakespeare(folder: Path) -> list[str]:
+    lines = [_words(6, line) for line in range(60)]
+    text_writer()(str(folder / "tinyshakespeare/input.txt"), lines)
+    return []
+
+
 _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
     "digits.ini": _digits,
     "e2e.ini": _e2e,
     "fashion.ini": _fashion,
     "intents.ini": _intents,
     "intents_pretrained.ini": _intents_pretrained,
+    "shakespeare.ini": _shakespeare,
     "tagging.ini": _tagging,
     "g2p.ini": _g2p,
     "own_part.ini": lambda folder: [],  # It makes up its own data.

@@ -36,7 +36,14 @@ from runner.run_folder.layout import LOG, RunFolder
 from runner.run_folder.record import require_python_values, saved_vocabularies
 from runner.run_folder.weights import Weights
 from runner.runners import BeamSearchRunner, Hypothesis, NBestRunner, Runner, XentRunner
-from runner.running.dataset_run import DatasetRun, Outputs, RunnerResult, metrics_of, output_series
+from runner.running.dataset_run import (
+    DatasetRun,
+    Outputs,
+    RunnerResult,
+    continued_texts,
+    metrics_of,
+    output_series,
+)
 from runner.running.outputs import OutputFiles
 from runner.settings import DataMain, listed
 from runner.source import Changes, ExperimentSource, output_folder
@@ -226,7 +233,8 @@ class Predictor:
     def input_series(self, runners: Sequence[Runner], targets: bool = True) -> list[str]:
         """The series that a user must give to these runners, before any preprocessing."""
         names: list[str] = []
-        for field in readers_of([each.fetch for each in runners], targets):
+        read = readers_of([each.fetch for each in runners], targets)
+        for field in *read, *continued_texts(runners):
             is_known = field.series in self.pipeline
             names += self.pipeline.roots(field.series) if is_known else [field.series]
         return list(dict.fromkeys(names))
@@ -280,7 +288,7 @@ class Predictor:
         """
         assembly = self.assembly
         with assembly.active("running"):
-            dataset_run = DatasetRun(assembly, dataset, runners, with_losses=False)
+            dataset_run = DatasetRun(assembly, dataset, runners, with_losses=False, continues=True)
             if show is None:
                 _warn_of_cuts(dataset_run)
             else:
@@ -318,7 +326,7 @@ class Predictor:
         # The name of the activity seeds it. With a fixed one, samples would repeat themselves.
         with assembly.active(f"serving batch {next(self._served_batches)}"):
             datasets, joined = self._joined(requests, check_series)
-            dataset_run = DatasetRun(assembly, joined, with_losses=False)
+            dataset_run = DatasetRun(assembly, joined, with_losses=False, continues=True)
             for problem in alignment_problems(assembly, dataset_run.corpus, training=False):
                 raise RunnerError(problem.message)
             results = dataset_run.run(progress=progress, int8=self.int8, trained=True)
@@ -393,7 +401,7 @@ class Predictor:
     ) -> tuple[list[Dataset], Dataset]:
         """A dataset for each request, and one with all their examples in the model's series."""
         runners, datasets = self.assembly.runners, []
-        fields = fields_of(each.fetch for each in runners)
+        fields = [*fields_of(each.fetch for each in runners), *continued_texts(runners)]
         with self.assembly.blaming(None, "preprocessing"):
             for request in requests:
                 datasets.append(self._preprocessed(runners, request, {}))

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, ClassVar, cast
 
@@ -26,6 +27,7 @@ __all__ = [
     "UtfPlainTextWriter",
     "Writer",
     "auto_writer",
+    "jsonl_writer",
     "numpy_array_writer",
     "numpy_dict_writer",
     "t2t_tokenized_text_writer",
@@ -60,8 +62,8 @@ def _is_quoted(text: str) -> bool:
     return len(text) > 1 and text[0] == text[-1] == '"'
 
 
-def _as_json(text: str) -> str:
-    quoted = json.dumps(text, ensure_ascii=False)
+def _as_json(value: Any) -> str:
+    quoted = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
     return _LINE_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", quoted)
 
 
@@ -90,6 +92,20 @@ def t2t_tokenized_text_writer(encoding: str = "utf-8") -> Writer:
         encoding: The text encoding of the file that it writes.
     """
     return _LineWriter(_t2t_line, encoding)
+
+
+def jsonl_writer(field: str = "text") -> Writer:
+    """Writes JSON Lines. Text stays exactly as it is, and tokens are joined by spaces.
+
+    Args:
+        field: The key under which each line's object has the example.
+    """
+    return _LineWriter(partial(_json_line, field), "utf-8")
+
+
+def _json_line(field: str, example: Any) -> str:
+    is_tokens = isinstance(example, list) and all(type(each) is str for each in example)
+    return _as_json({field: " ".join(example) if is_tokens else example})
 
 
 @dataclass(frozen=True)
@@ -124,8 +140,13 @@ def _joined(example: Any) -> str:
             return str(example.item() if hasattr(example, "detach") else example)
         return " ".join(map(_joined, example))
     if isinstance(example, list | tuple):
-        return " ".join(item if isinstance(item, str) else _joined(item) for item in example)
+        return " ".join(item if type(item) is str else _member(item) for item in example)
     return str(example)
+
+
+def _member(item: Any) -> str:
+    """An item of a list, such as a text in an n-best list, whose line breaks must survive too."""
+    return as_line(item) if isinstance(item, ExactText) else _joined(item)
 
 
 def _t2t_line(example: Any) -> str:
@@ -197,6 +218,8 @@ def _stacked(data: Iterable[Any], path: str) -> np.ndarray:
 def auto_writer(encoding: str = "utf-8") -> Writer:
     """Writes arrays as `.npy`, dicts of arrays as `.npz`, and anything else as lines of text.
 
+    A language model's exact text is written as JSON Lines if the file's name ends in `.jsonl`.
+
     Args:
         encoding: The encoding of the file, if it is text.
     """
@@ -224,8 +247,16 @@ class _AutoWriter:
             numpy_array_writer(path, examples)
         elif isinstance(first, Mapping) and any(map(_is_array, first.values())):
             numpy_dict_writer(path, examples)
+        elif _has_exact_text(first) and os.fspath(path).lower().endswith((".jsonl", ".jsonl.gz")):
+            jsonl_writer()(path, examples)
         else:
             text_writer(self.encoding)(path, examples)
+
+
+def _has_exact_text(example: Any) -> bool:
+    if isinstance(example, list | tuple):
+        return any(map(_has_exact_text, example))
+    return isinstance(example, ExactText)
 
 
 def _is_array(example: Any) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from runner.assembly import Assembly
 from runner.checking.series import series_setting
-from runner.dataset import Dataset
-from runner.decoders import Classifier, CTCDecoder, aligned_inputs
+from runner.dataset import Dataset, TextWindow
+from runner.decoders import Classifier, CTCDecoder, TransformerDecoder, aligned_inputs
 from runner.errors import Problem, Setting, SettingError, warning
 from runner.feeding import Arrays, Corpus, Field, Statistics, Tokens, Window
 from runner.graph import Part
@@ -215,6 +215,21 @@ def target_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:
             yield from _cut_labels(part, corpus)
         elif isinstance(part, CTCDecoder) and part.targets in corpus.fields:
             yield from _overlong_references(part, corpus)
+        elif isinstance(part, TransformerDecoder) and part.targets in corpus.fields:
+            yield from _untrained_context(part, corpus)
+
+
+def _untrained_context(part: TransformerDecoder, corpus: Corpus) -> Iterator[Problem]:
+    """A model of windows never stops by itself, so it would write at positions it never learnt."""
+    first = next(corpus.dataset.get_series(part.data_id), None)
+    longest = corpus.statistics()[part.targets].max_length
+    if isinstance(first, TextWindow) and part.context_length > max(longest, 2):
+        yield Problem(
+            f"'{part.name}' would write with up to {part.context_length} tokens of context, and "
+            f"the windows of '{corpus.dataset.name}' train it on at most {longest}",
+            Setting(part, "context_length"),
+            f"set context_length={longest}, or make the windows longer",
+        )
 
 
 def tie_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:

@@ -5,12 +5,14 @@ from runner.dataset._files import NumberedLines, read_given_lines
 from runner.dataset._load import Mixture, load, mix, unopened
 from runner.dataset._series import InMemory, Read
 from runner.dataset._torch import IndexedDataset, from_torch
+from runner.dataset._windows import TextWindow, from_text
 
 # What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "BatchingScheme",
     "Dataset",
     "Output",
+    "from_text",
     "from_torch",
     "load",
     "mix",

@@ -18,7 +18,7 @@ from runner.writers import text_writer
 
 def read_files(patterns: Sequence[str], reader: Reader) -> Series:
     """The series in the files that these paths or globs match."""
-    paths = [path for pattern in patterns for path in _matches(pattern)]
+    paths = [path for pattern in patterns for path in matching_files(pattern)]
     if not paths:
         raise SettingError("the list of files is empty")
     if all(Path(path).is_file() for path in paths):
@@ -164,7 +164,7 @@ class _InFiles(Series):
         return paths
 
 
-def _matches(pattern: str) -> list[str]:
+def matching_files(pattern: str) -> list[str]:
     if os.path.exists(pattern):  # noqa: PTH110 - unlike Path's, it is False for an invalid name.
         if Path(pattern).is_dir():
             hint = f'name its files, as in "{Path(pattern, "*.txt")}"'

@@ -55,7 +55,7 @@ def from_torch(
     for index, key in enumerate(series):
         if series.index(key) < index:
             raise SettingError(f"series '{key}' is named twice", Setting(None, "series", (index,)))
-    rows = _Rows(dataset, series, buffer_size or 0)
+    rows = Rows(dataset, series, buffer_size or 0)
     if rows.is_indexed and not is_unopened():
         return IndexedDataset(name, rows, batching, outputs, buffer_size, shuffled)
     data: dict[str, Iterable[Any]]
@@ -79,7 +79,7 @@ class IndexedDataset(Dataset):
     def __init__(
         self,
         name: str,
-        rows: "_Rows",
+        rows: "Rows",
         batching: BatchingScheme | None,
         outputs: list[OutputEntry] | None,
         buffer_size: int | None,
@@ -207,7 +207,7 @@ def _bytes_of(value: Any) -> int:
     return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
 
 
-class _Rows:
+class Rows:
     """The items of the user's dataset as rows: tuples with one value for each series."""
 
     def __init__(self, dataset: Any, series: list[str], buffer_size: int) -> None:
@@ -304,7 +304,7 @@ class _Follower(Iterator[Any]):
 class _StreamedSeries(Series):
     """A series of an iterable dataset."""
 
-    def __init__(self, rows: _Rows, column: int, length: int) -> None:
+    def __init__(self, rows: Rows, column: int, length: int) -> None:
         self._rows, self._column, self._length = rows, column, length
 
     def __len__(self) -> int:

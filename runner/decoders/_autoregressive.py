@@ -10,7 +10,7 @@ from runner.arguments import NonNegativeFloat, PositiveInt
 from runner.decoders._base import TextDecoder, Trace
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
-from runner.feeding import Batch, Tokens
+from runner.feeding import Batch, Prompts, Tokens
 from runner.graph import Fetch, Given, Loss, Part, PassOptions, fields_of
 from runner.nn import Packing, dense, embedding_table, linear, projected_cross_entropy
 from runner.search import (
@@ -47,10 +47,15 @@ class AutoregressiveDecoder(TextDecoder):
         suppress_unk: Never write `<unk>`.
         scale_embeddings: Multiply embeddings by the square root of their width.
         edges: A subclass's inputs, such as its encoders.
+
+    Attributes:
+        given_text: A decoder without inputs is a language model, which continues what a user gives
+            as the series `data_id`. Only a batch of a user's input has this field.
     """
 
     kind_description = "a decoder that writes one token after another"
     short_rehearsal = False
+    given_text: Prompts | None = None
 
     def __init_subclass__(cls, short_rehearsal: bool = False, **options: Any) -> None:
         """A class says `short_rehearsal=True` if a check need only try a search's first steps.
@@ -94,9 +99,14 @@ class AutoregressiveDecoder(TextDecoder):
             raise SettingError("a decoder needs embedding_size or embeddings_source")
         self.embedding_scale = self.embedding_size**0.5 if scale_embeddings else 1.0
         self._inputs = fields_of([self])
+        reading: Part | Fetch = self
+        if not self._inputs:
+            self.given_text = Prompts(data_id, vocabulary)
+            # A reference is scored from its beginning, even while another runner continues it.
+            reading = Fetch(self.without_given_text, decoding=self)
 
         self.targets = Tokens(data_id, vocabulary, max_output_len, add_end=True)
-        self.train_trace = Fetch(self.trace, decoding=self, tokens=self.targets)
+        self.train_trace = Fetch(self.trace, decoding=reading, tokens=self.targets)
         self.cost = Fetch(self._cost, trace=self.train_trace)
         self.train_loss = Fetch(self._train_loss, trace=self.train_trace)
         self.decoded = Fetch.across_models(self._greedy, decodings=self)
@@ -106,7 +116,7 @@ class AutoregressiveDecoder(TextDecoder):
         )
         # Training cuts long references, but a score must cover the whole of one.
         whole = Tokens(data_id, vocabulary, add_end=True)
-        self.xents = Fetch.across_models(self._xents, decodings=self, targets=whole)
+        self.xents = Fetch.across_models(self._xents, decodings=reading, targets=whole)
 
     def build_output(self, size: int, setting: str) -> None:
         """Make the output layer for hidden states of this `size`, which `setting` decides."""
@@ -128,6 +138,18 @@ class AutoregressiveDecoder(TextDecoder):
     def step(self, memory: Any, state: Any, tokens: Tensor) -> tuple[Tensor, Any]:
         """Read tokens [rows, time]; give hidden states [rows, time, size] and the next state."""
         raise NotImplementedError
+
+    def after_given_text(self, memory: Any, prompts: Tensor) -> Any:
+        """The state from which a search continues `prompts`, which begin with the start symbol."""
+        raise SettingError(
+            "this decoder cannot continue a given text",
+            Setting(self),
+            hint="give it empty lines, or train a decoders.TransformerDecoder, which can",
+        )
+
+    def without_given_text(self, decoding: Decoding) -> Decoding:
+        """Undo `after_given_text`."""
+        return decoding
 
     def select_state(self, state: Any, rows: Tensor) -> Any:
         """A new state made of these rows, which may repeat. The given state must stay as it is.
@@ -153,6 +175,10 @@ class AutoregressiveDecoder(TextDecoder):
 
     def forward(self, batch: Batch, pass_options: PassOptions, **inputs: Any) -> Decoding:
         memory, state = self.start(len(batch), **inputs)
+        given = self.given_text
+        continues = given is not None and given in batch and bool(batch.lengths[given].max() > 1)
+        if given is not None and continues:
+            state = self.after_given_text(memory, batch[given])
         stops_early = pass_options.rehearsal and self.short_rehearsal
         return Decoding(
             self,
@@ -161,7 +187,7 @@ class AutoregressiveDecoder(TextDecoder):
             empty=self._without_input(batch),
             special=self.vocabulary.special,
             suppressed=self.suppressed,
-            allows_empty=self.allows_empty,
+            allows_empty=self.allows_empty or continues,  # A given text may be complete.
             step_limit=_SHORT_REHEARSAL_STEPS if stops_early else None,
             inference_mode=pass_options.training_is_over,
         )

@@ -1,14 +1,16 @@
 """The Transformer decoder."""
 
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from runner.arguments import Fraction, PositiveInt
+from runner.arguments import Fraction, PositiveInt, Range
 from runner.decoders._autoregressive import AutoregressiveDecoder
 from runner.encoders import EmbeddedFactorSequence
 from runner.errors import Setting, SettingError
+from runner.feeding import Prompts
 from runner.graph import (
     Grid,
     SequencePart,
@@ -22,6 +24,7 @@ from runner.nn import (
     Block,
     Dropout,
     FeedForward,
+    KeysValues,
     LayerNorm,
     Packing,
     Remembered,
@@ -30,9 +33,12 @@ from runner.nn import (
     compute_dtype,
     sinusoids,
 )
+from runner.search import Decoding
 from runner.vocabulary import Vocabulary
 
 T = TypeVar("T")
+# For each layer, the keys and values of each encoder.
+_Memory = list[list[Remembered]]
 
 
 class EncoderAttention(nn.Module):
@@ -101,10 +107,19 @@ class DecoderLayer(Block):
 
 
 class _TransformerState(NamedTuple):
-    """How many tokens have been read, and each layer's keys and values for them."""
+    """How many tokens have been read, and each layer's keys and values for them.
 
-    position: int
+    Attributes:
+        position: After prompts, it is a tensor with each row's own.
+        held_back: [rows, 1], the last token of a given text. It is read in place of the start
+            symbol, with which every search begins.
+        context: [rows, context_length], the tokens that have been read, if the context slides.
+    """
+
+    position: int | Tensor
     caches: list[Remembered | None]
+    held_back: Tensor | None = None
+    context: Tensor | None = None
 
 
 class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
@@ -131,6 +146,10 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         attention_dropout: Applies to the weights over the encoders: one rate, or one for each.
         use_att_transform_bias: Give attention's projections a bias.
         suppress_unk: Never write `<unk>`.
+        prompt_id: A series that it reads before it writes. Only `data_id` is trained. Without
+            this and encoders, it continues whatever text a user gives as `data_id`.
+        context_length: The most tokens that such a language model looks back on while it writes;
+            by default `max_output_len`. When they are used up, it forgets the older half.
     """
 
     def __init__(
@@ -156,7 +175,13 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         attention_dropout: Fraction | list[Fraction] = 0.0,
         use_att_transform_bias: bool = False,
         suppress_unk: bool = False,
+        prompt_id: str | None = None,
+        context_length: Annotated[int, Range(at_least=2)] | None = None,
     ) -> None:
+        if prompt_id == data_id:
+            hint = "leave it out: a language model continues any text that it is given"
+            raise SettingError("the prompt would hold the answer itself", "prompt_id", hint=hint)
+        prompts = {} if prompt_id is None else {"prompts": Prompts(prompt_id, vocabulary)}
         super().__init__(
             vocabulary,
             data_id,
@@ -168,7 +193,12 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
             suppress_unk,
             scale_embeddings=True,
             encoders=encoders,
+            **prompts,
         )
+        if context_length is not None and self.given_text is None:
+            message = "context_length is for a language model, without encoders and prompt_id"
+            raise SettingError(message, "context_length")
+        self.prompt_id, self.context_length = prompt_id, context_length or max(max_output_len, 2)
         self.encoders, self._strategy = encoders, attention_combination_strategy
         size = self.embedding_size
         for encoder in encoders:
@@ -208,9 +238,7 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         self.final_norm = LayerNorm(size)
         self.build_output(size, "embedding_size")
 
-    def start(
-        self, batch_size: int, **inputs: Any
-    ) -> tuple[list[list[Remembered]], _TransformerState]:
+    def start(self, batch_size: int, **inputs: Any) -> tuple[_Memory, _TransformerState]:
         encoders: list[States | Grid] = inputs["encoders"]
         sources = list(map(states_of, encoders))
         if self._strategy == "flat" and sources:
@@ -219,13 +247,39 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         packings = [Packing(source.mask) for source in sources]
         packed = [(p.pack(source.values), p) for source, p in zip(sources, packings, strict=True)]
         memory = [layer.encoder_attention.remember(packed) for layer in self._layers()]
-        return memory, _TransformerState(0, [None] * len(self.layers))
+        if self.prompt_id is not None:
+            # The start symbol, which is read next, tells the answer from the prompt.
+            return memory, self._after(memory, inputs["prompts"])
+        return memory, self._first_state()
+
+    def after_given_text(self, memory: _Memory, prompts: Tensor) -> _TransformerState:
+        prompts = _latest(prompts, self.context_length, self.pad_id)
+        last = (prompts != self.pad_id).sum(dim=1, keepdim=True) - 1
+        state = self._with_context(memory, prompts.scatter(1, last, self.pad_id))
+        return state._replace(held_back=prompts.gather(1, last))
+
+    def without_given_text(self, decoding: Decoding) -> Decoding:
+        return replace(decoding, state=self._first_state())
 
     def step(
-        self, memory: list[list[Remembered]], state: _TransformerState, tokens: Tensor
+        self, memory: _Memory, state: _TransformerState, tokens: Tensor
+    ) -> tuple[Tensor, _TransformerState]:
+        if state.held_back is not None:
+            tokens = torch.cat([state.held_back, tokens[:, 1:]], dim=1)
+        outgrows = self.given_text is not None and self.context_length < self.max_output_len
+        if not (outgrows or state.context is not None) or tokens.shape[1] > 1:
+            return self._read(memory, state, tokens)
+        state = self._with_room(memory, state, tokens)
+        assert state.context is not None and isinstance(state.position, Tensor)
+        context = state.context.scatter(1, state.position[:, None], tokens)
+        hidden, state = self._read(memory, state, tokens)
+        return hidden, state._replace(context=context)
+
+    def _read(
+        self, memory: _Memory, state: _TransformerState, tokens: Tensor
     ) -> tuple[Tensor, _TransformerState]:
         time = tokens.shape[1]
-        values = self.embed(tokens) + sinusoids(state.position, time, self.size, tokens.device)
+        values = self.embed(tokens) + self._position_signal(state, time, tokens.device)
         packing = Packing(tokens != self.pad_id, full=time == 1)
         rows = self.dropout(packing.pack(values.to(compute_dtype(values))))
         caches: list[Remembered | None] = []
@@ -235,6 +289,44 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         return packing.unpack(self.final_norm(rows)), _TransformerState(
             state.position + time, caches
         )
+
+    def _first_state(self) -> _TransformerState:
+        return _TransformerState(0, [None] * len(self.layers))
+
+    def _position_signal(self, state: _TransformerState, time: int, device: torch.device) -> Tensor:
+        if not isinstance(state.position, Tensor):
+            return sinusoids(state.position, time, self.size, device)
+        # No row has read more tokens than the cache has places.
+        places = cast(KeysValues, state.caches[0]).keys.shape[2]
+        table = sinusoids(0, places + time, self.size, device)
+        return table[state.position[:, None] + torch.arange(time, device=device)]
+
+    def _after(self, memory: _Memory, tokens: Tensor) -> _TransformerState:
+        """The state after reading padded tokens. Later tokens do not see the padding."""
+        # A single position would be cached in the form for searches, which has no mask.
+        tokens = nn.functional.pad(tokens, (0, 1), value=self.pad_id)
+        real = tokens != self.pad_id
+        caches = cast(list[KeysValues], self._read(memory, self._first_state(), tokens)[1].caches)
+        mask = real[:, None, None]
+        return _TransformerState(real.sum(dim=1), [each._replace(mask=mask) for each in caches])
+
+    def _with_context(self, memory: _Memory, tokens: Tensor) -> _TransformerState:
+        spare = self.context_length - tokens.shape[1]
+        context = nn.functional.pad(tokens, (0, spare), value=self.pad_id)
+        return self._after(memory, tokens)._replace(context=context)
+
+    def _with_room(
+        self, memory: _Memory, state: _TransformerState, tokens: Tensor
+    ) -> _TransformerState:
+        """Make room for one more token, since the model has learnt no later positions."""
+        if state.context is None:
+            return self._with_context(memory, torch.full_like(tokens, self.pad_id))
+        length = self.context_length
+        is_full = cast(Tensor, state.position) >= length
+        if not is_full.any():
+            return state
+        kept = torch.where(is_full, length // 2, length)
+        return self._with_context(memory, _latest(state.context, kept, self.pad_id))
 
     def _layers(self) -> list[DecoderLayer]:
         return [layer for layer in self.layers if isinstance(layer, DecoderLayer)]
@@ -253,3 +345,14 @@ class TransformerDecoder(AutoregressiveDecoder, short_rehearsal=True):
         if len(set(values)) > 1:
             raise SettingError("the flat strategy has one attention, so one value", argument)
         return values[:1]
+
+
+def _latest(tokens: Tensor, kept: Tensor | int, pad_id: int) -> Tensor:
+    """Shorten each padded row to `kept` tokens: its start symbol, and then its last ones."""
+    lengths = (tokens != pad_id).sum(dim=1)
+    dropped = (lengths - kept).clamp(min=0)[:, None]
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    sources = torch.where(places > 0, places + dropped, 0)
+    moved = tokens.gather(1, sources.clamp(max=tokens.shape[1] - 1))
+    moved = moved.masked_fill(sources >= lengths[:, None], pad_id)
+    return moved[:, :kept] if isinstance(kept, int) else moved

@@ -13,6 +13,7 @@ from runner.feeding._fields import (
     ExampleError,
     Field,
     Frames,
+    Prompts,
     Tokens,
     padded,
     text_tokens,

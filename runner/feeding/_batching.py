@@ -22,6 +22,7 @@ from runner.feeding._fields import (
     frame,
     framed_lengths,
     plain_text,
+    uncut_lengths,
 )
 
 # Changes the ids of a text series just before they are collated.
@@ -142,18 +143,17 @@ class Window:
 
     def fed_lengths(self, field: Field) -> np.ndarray | None:
         """Lengths as the model gets them."""
-        lengths = self.data_lengths(field)
-        if lengths is not None and plain_text(field):
-            return framed_lengths(cast(Tokens, field), lengths)
-        return lengths
+        if isinstance(column := self.columns[source_of(field)], Ragged):
+            return framed_lengths(cast(Tokens, field), column, self.rows)
+        return self.data_lengths(field)
 
     def are_cut(self, field: Field) -> np.ndarray:
         """For each example, whether the field's limit takes away anything, even its end token."""
         column = self.columns[source_of(field)]
         if isinstance(column, Arrays):
             return np.array([field.is_cut(column.arrays[row]) for row in self.rows], bool)
-        text, lengths = cast(Tokens, field), cast(Ragged, column).lengths[self.rows]
-        return framed_lengths(text, lengths) < lengths + text.add_start + text.add_end
+        text, ids = cast(Tokens, field), cast(Ragged, column)
+        return framed_lengths(text, ids, self.rows) < uncut_lengths(text, ids, self.rows)
 
     def extremes(self, field: Field) -> np.ndarray:
         """The field's `extremes`, as [measures, examples]."""

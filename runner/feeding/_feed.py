@@ -187,7 +187,7 @@ class TrainingFeed:
         random = _generator(self._seed, "unknown", text.series, epoch, number)
         hidden = rare & (random.random(len(rare)) < vocabulary.unk_sample_prob)
         values = np.where(hidden, vocabulary.special.unknown, ids.values)
-        return Ragged(values.astype(ids.values.dtype), ids.offsets)
+        return Ragged(values.astype(ids.values.dtype), ids.offsets, ids.unfinished)
 
 
 def _bytes_of(batch: Batch) -> int:

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from runner.dataset import TextWindow
 from runner.errors import SettingError
 from runner.readers import number_type
 from runner.vocabulary import Vocabulary, as_tokens
@@ -91,6 +92,10 @@ class Tokens(Field):
     add_end: bool = False
     closed: bool = False
 
+    @property
+    def reads_exact_text(self) -> bool:
+        return self.vocabulary.is_exact
+
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         return frame(self, text_ids(self.vocabulary, examples))
 
@@ -99,6 +104,13 @@ class Tokens(Field):
 
     def length(self, encoded: np.ndarray) -> int:
         return len(encoded)
+
+
+@dataclass(frozen=True)
+class Prompts(Tokens):
+    """Text that a decoder continues. It never equals a field that an encoder reads."""
+
+    add_start: bool = True
 
 
 @dataclass(frozen=True)
@@ -265,10 +277,14 @@ class Column(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Rows of numbers in one flat array: row i is `values[offsets[i]:offsets[i + 1]]`."""
+    """Rows of numbers in one flat array: row i is `values[offsets[i]:offsets[i + 1]]`.
+
+    `unfinished` marks the rows that are windows of a longer text, and so get no end token.
+    """
 
     values: np.ndarray
     offsets: np.ndarray
+    unfinished: np.ndarray | None = None
 
     @classmethod
     def from_lists(cls, rows: Sequence[Sequence[int]], dtype: np.dtype) -> Self:
@@ -278,7 +294,11 @@ class Ragged:
     @classmethod
     def join(cls, columns: Sequence[Self]) -> Self:
         lengths = np.concatenate([column.lengths for column in columns])
-        return cls(np.concatenate([column.values for column in columns]), _offsets(lengths))
+        values, unfinished = np.concatenate([column.values for column in columns]), None
+        if any(column.unfinished is not None for column in columns):
+            marks = [column.are_unfinished(np.arange(len(column.lengths))) for column in columns]
+            unfinished = np.concatenate(marks)
+        return cls(values, _offsets(lengths), unfinished)
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -289,7 +309,11 @@ class Ragged:
         offsets = _offsets(lengths)
         places = np.repeat(self.offsets[rows] - offsets[:-1], lengths)
         places += np.arange(len(places))
-        return type(self)(self.values[places], offsets)
+        unfinished = None if self.unfinished is None else self.unfinished[rows]
+        return type(self)(self.values[places], offsets, unfinished)
+
+    def are_unfinished(self, rows: np.ndarray) -> np.ndarray:
+        return np.zeros(len(rows), bool) if self.unfinished is None else self.unfinished[rows]
 
     def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """For each row, the sum of `measure` of its values, modulo 2 ** 64."""
@@ -346,9 +370,14 @@ def id_type(vocabulary: Vocabulary) -> np.dtype:
 
 
 def text_ids(vocabulary: Vocabulary, examples: Sequence[Any]) -> Ragged:
-    sentences = [text_tokens(example, index) for index, example in enumerate(examples)]
+    sentences = [
+        [each] if vocabulary.is_exact and isinstance(each, str) else text_tokens(each, index)
+        for index, each in enumerate(examples)
+    ]
     rows = vocabulary.encode_batch(sentences)
     ids = Ragged.from_lists(rows, id_type(vocabulary))
+    if any(unfinished := [isinstance(each, TextWindow) for each in examples]):
+        ids = Ragged(ids.values, ids.offsets, np.array(unfinished))
     # Where the data itself says `<unk>`, store a separate mark. The statistics then count only
     # the words that the vocabulary lacks. `frame` turns the mark back into the unknown id.
     unknown = vocabulary.special.unknown
@@ -361,11 +390,18 @@ def text_ids(vocabulary: Vocabulary, examples: Sequence[Any]) -> Ragged:
     return ids
 
 
-def framed_lengths(field: Tokens, lengths: np.ndarray) -> np.ndarray:
-    """The positions that examples of `lengths` tokens take once `frame` has been applied."""
-    ended = lengths + int(field.add_end)
-    cut = ended if field.max_length is None else np.minimum(ended, field.max_length)
-    return cut + int(field.add_start)
+def uncut_lengths(field: Tokens, ids: Ragged, rows: np.ndarray) -> np.ndarray:
+    """The positions that these rows would take with their start and end tokens, if none was cut."""
+    ends = ~ids.are_unfinished(rows) & field.add_end
+    return ids.lengths[rows] + ends + int(field.add_start)
+
+
+def framed_lengths(field: Tokens, ids: Ragged, rows: np.ndarray) -> np.ndarray:
+    """The positions that these rows take once `frame` has been applied."""
+    whole = uncut_lengths(field, ids, rows)
+    if field.max_length is None:
+        return whole
+    return np.minimum(whole, field.max_length + int(field.add_start))
 
 
 def frame(field: Tokens, ids: Ragged) -> list[np.ndarray]:
@@ -380,7 +416,7 @@ def frame(field: Tokens, ids: Ragged) -> list[np.ndarray]:
     if field.add_start:
         values = np.insert(values, starts, special.start)
         starts = starts + np.arange(len(starts))
-    ends = starts + framed_lengths(field, ids.lengths)
+    ends = starts + framed_lengths(field, ids, np.arange(len(starts)))
     return [values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 

@@ -1,6 +1,6 @@
 """Layers and tensor functions that know nothing of experiments. `_cpu` has the CPU tricks."""
 
-from runner.nn._attention import Remembered, TransformerAttention, attend
+from runner.nn._attention import KeysValues, Remembered, TransformerAttention, attend
 from runner.nn._cpu import (
     Dropout,
     Packing,

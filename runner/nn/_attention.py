@@ -120,10 +120,13 @@ class TransformerAttention(nn.Module):
         else:
             queries, keys, values = joined.chunk(3, dim=2)
             keys, values = self.split(keys), self.split(values)
+            mask = None
             if past is not None:
                 past = _unpooled(past, keys.dtype)
                 keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
-            memory = KeysValues(keys, values)
+                if past.mask is not None:  # The past has padding, as after prompts.
+                    mask = nn.functional.pad(past.mask, (0, joined.shape[1]), value=True)
+            memory = KeysValues(keys, values, mask)
         return self._attend(queries, packing, memory, causal=True), memory
 
     def split(self, states: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from runner.decoders import (
 )
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Batch, Corpus, Field, Tokens
-from runner.graph import Node, PassOptions, fields_of
+from runner.graph import Node, PassOptions, fields_of, parts_of
 from runner.nn import fixed_weights
 from runner.runners import Runner
 from runner.running.limits import (
@@ -75,6 +75,16 @@ def _without_ignored(output: list[str], reference: list[str]) -> _Pairs:
         [label for place, label in enumerate(output) if place not in ignored],
         [label for label in reference if label != IGNORED],
     )
+
+
+def continued_texts(runners: Iterable[Runner]) -> list[Field]:
+    """The fields through which these runners' language models continue a user's text."""
+    found: list[Field] = []
+    for runner in runners:
+        scored = {each.series for each in fields_of([runner.fetch])}
+        decoders = (x for x in parts_of([runner.fetch]) if isinstance(x, AutoregressiveDecoder))
+        found += [x.given_text for x in decoders if x.given_text and x.data_id not in scored]
+    return list(dict.fromkeys(found))
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -136,7 +146,8 @@ class _Tally:
 class DatasetRun:
     """A dataset that is encoded once, and can then be run any number of times.
 
-    Only the runners and losses whose series the dataset has are computed.
+    Only the runners and losses whose series the dataset has are computed. With `continues`, a
+    language model takes its series for texts to continue, and not for references.
     """
 
     def __init__(
@@ -145,6 +156,7 @@ class DatasetRun:
         dataset: Dataset,
         runners: Sequence[Runner] | None = None,
         with_losses: bool = True,
+        continues: bool = False,
     ) -> None:
         self.assembly, self.dataset = assembly, dataset
         candidates = assembly.runners if runners is None else runners
@@ -158,6 +170,8 @@ class DatasetRun:
         losses = (node for each in self._losses for node in each.values())
         self._nodes = list(dict.fromkeys([*(runner.fetch for runner in self.runners), *losses]))
         self.fields: list[Field] = fields_of(self._nodes)
+        if continues:
+            self.fields += [x for x in continued_texts(self.runners) if x.series in dataset]
         with assembly.blaming(dataset, f"reading '{dataset.name}'"):
             self.corpus = Corpus(dataset, self.fields)
 

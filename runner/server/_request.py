@@ -13,6 +13,7 @@ from runner.graph import fields_of
 from runner.inference import Predictor
 from runner.pretrained import Prompt
 from runner.readers import LineReader, ListedFiles, RecordReader
+from runner.running.dataset_run import continued_texts
 
 _MAX_AXES = 8
 # A tool's schema is nested far deeper than an array.
@@ -71,7 +72,7 @@ class ServedInputs:
 
     def __init__(self, predictor: Predictor, trust_code: bool) -> None:
         runners, self._recipes = predictor.assembly.runners, predictor.pipeline.recipes
-        self.fields = fields_of(each.fetch for each in runners)
+        self.fields = [*fields_of(each.fetch for each in runners), *continued_texts(runners)]
         self.read = list(dict.fromkeys(field.series for field in self.fields))
         self.prompts = [field.series for field in self.fields if isinstance(field, Prompt)]
         self.needed = predictor.input_series(runners)

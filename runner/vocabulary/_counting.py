@@ -16,6 +16,7 @@ from runner.vocabulary._vocabulary import (
     SPECIAL_TOKENS,
     Characters,
     Datasets,
+    ExactCharacters,
     Labels,
     SeriesIds,
     Texts,
@@ -71,14 +72,20 @@ def from_dataset(
     return vocabulary
 
 
-def characters(datasets: Datasets, series_ids: SeriesIds) -> Vocabulary:
+def characters(datasets: Datasets, series_ids: SeriesIds, exact: bool | None = None) -> Vocabulary:
     """The characters of some series. It spells text out, and joins its output into words again.
 
     Args:
         datasets: Where the series are read from.
         series_ids: The series to read, from each of `datasets` that has them.
+        exact: Keep every space and line break, as it does by default for `dataset.from_text`.
     """
-    words = _word_counts(Texts(datasets, series_ids))
+    texts = Texts(datasets, series_ids)
+    if texts.has_windows() if exact is None else exact:
+        if not (found := set(chain.from_iterable(texts.exact_strings()))):
+            raise texts.empty_error()
+        return ExactCharacters(sorted(found))
+    words = _word_counts(texts)
     return Characters(sorted({" ", *chain.from_iterable(words)}))
 
 

@@ -17,12 +17,13 @@ from runner.vocabulary._vocabulary import (
     FORMAT_VERSION,
     SPECIAL_TOKENS,
     Characters,
+    ExactCharacters,
     FirstTokenLabels,
     Labels,
     Vocabulary,
 )
 
-_SAVED_CLASSES = (Vocabulary, Characters, Subwords, Labels, FirstTokenLabels)
+_SAVED_CLASSES = (Vocabulary, Characters, ExactCharacters, Subwords, Labels, FirstTokenLabels)
 _KINDS = {each.saved_kind: each for each in _SAVED_CLASSES}
 
 _COUNT = re.compile(r" *-?\d[\d.,eE+-]*")

@@ -5,16 +5,16 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Annotated, Any, Self
 
 import numpy as np
 
 from runner.arguments import Fraction, NonEmpty
-from runner.dataset import Dataset
+from runner.dataset import Dataset, TextWindow
 from runner.errors import Problem, Setting, SettingError, did_you_mean
 from runner.storage import digest
-from runner.writers import text_writer
+from runner.writers import ExactText, text_writer
 
 Datasets = Annotated[list[Dataset], NonEmpty()]
 SeriesIds = Annotated[list[str], NonEmpty()]
@@ -51,6 +51,7 @@ class Vocabulary:
         special: The ids of the special tokens. A subclass may have them elsewhere.
         singletons: The ids of the singletons.
         segments: Whether `encode` splits tokens further, so that ids and tokens do not align.
+        is_exact: Whether it takes a string whole, with its spaces and line breaks.
         closed: Whether there can be no other words, as with labels. No model then predicts `<unk>`.
         savable: Whether the file that `save` writes can stand in for it, so that a run keeps that
             file. It is loaded as a built-in class, without a subclass's own methods. So a subclass
@@ -61,6 +62,7 @@ class Vocabulary:
     kind_description = "a vocabulary"
     special = SpecialIds(PAD, START, END, UNKNOWN)
     segments = False
+    is_exact = False
     closed = False
     savable = True
     saved_kind = "words"
@@ -172,6 +174,18 @@ class Characters(Vocabulary):
         return "".join(self.words[index] for index in ids if index not in silent).split()
 
 
+class ExactCharacters(Characters):
+    """A vocabulary of characters that keeps every space and line break."""
+
+    is_exact = True
+    savable = True
+    saved_kind = "exact characters"
+
+    def _tokens(self, ids: list[int]) -> Any:
+        silent = (self.special.pad, self.special.start)
+        return ExactText("".join(self.words[index] for index in ids if index not in silent))
+
+
 class Texts:
     """The text that a vocabulary is learned from. Iteration gives the tokens of each sentence."""
 
@@ -207,6 +221,17 @@ class Texts:
                         "series_ids",
                         location=dataset.locate(series, index),
                     )
+
+    def has_windows(self) -> bool:
+        """Whether any of it is a long text in windows."""
+        firsts = (next(dataset.get_series(series), None) for dataset, series in self._sources)
+        return any(isinstance(each, TextWindow) for each in firsts)
+
+    def exact_strings(self) -> Iterator[str]:
+        """Each example as it was read. One that has only tokens gets spaces between them."""
+        examples = chain.from_iterable(each.exact_series(key) for each, key in self._sources)
+        for example, tokens in zip(examples, self, strict=True):
+            yield example if isinstance(example, str) else " ".join(tokens)
 
     def preferring(self, series: str) -> "Texts":
         """The text of this series alone, or all the text if it has no such series."""
