@@ -137,7 +137,7 @@ def generation(options: Options, precision: str) -> dict[str, Any]:
     workload.write_pairs(few, distinct[:2])
     measure([*RUNNER, "export", str(run), str(merged), "--input", f"mr={few}"], environment)
 
-    cost, answers, theirs = (folder / name for name in ("cost.json", "ours.jsonl", "theirs.json"))
+    cost, answers, theirs = (folder / name for name in ("cost.json", "ours.txt", "theirs.json"))
     timed = [sys.executable, _HERE.parent / "peers/timed_run.py", cost, "run", run]
     timed += ["-s", f'precision="{precision}"', "--input", f"mr={inputs}"]
     timed += ["--output", f"ref={answers}"]
@@ -147,7 +147,7 @@ def generation(options: Options, precision: str) -> dict[str, Any]:
         for command in timed, peer:
             measure(list(map(str, command)), environment)
         seconds.append([json.loads(each.read_text())[0] for each in (cost, theirs)])
-    own_answers = map(json.loads, answers.read_text(encoding="utf-8").splitlines())
+    own_answers = answers.read_text(encoding="utf-8").split("\n")[:-1]
     both = zip(own_answers, json.loads(theirs.read_text())[1], strict=True)
     return {
         "inputs": len(distinct),

@@ -149,6 +149,7 @@ class PretrainedDecoder(AutoregressiveDecoder):
             probe = self.eval()._probe(hardware.device)
             self.network.choose_paths(probe)
             self.generator.choose_paths(probe)
+        self.network.verify_next_batch()
         self.train(was_training)
 
     def _probe(self, device: torch.device) -> tuple[Contexts, Tensor, Tensor]:

@@ -460,7 +460,7 @@ def _plain_top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 # or three times slower than oneDNN.
 
 # With fewer rows, compiling oneDNN's kernel costs more than it saves.
-_FEWEST_ROWS = 32
+_FEWEST_ROWS = 16
 
 
 def matrix_product(left: Tensor, right: Tensor) -> Tensor:

@@ -61,7 +61,11 @@ class Network:
         if self.packs:
             use_packed_attention(self.model, self._keeps_examples_apart())
         if self.packs:
+            self.verify_next_batch()
             self.states(*probe)  # This compares the two paths.
+
+    def verify_next_batch(self) -> None:
+        """Compare the two paths again however short the next batch is, as it has real examples."""
         self._verified_length = 0
 
     def states(

@@ -42,6 +42,7 @@ def model_of(kind, **changes):
 def network_of(model):
     network = Network(model, limit=256)
     network.choose_paths(batch([[1, 2], [1]], [[3], [4, 5]]))
+    network.verify_next_batch()
     return network
 
 
