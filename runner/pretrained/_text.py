@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.dataset import TextWindow
 from runner.feeding import Field, padded
 from runner.pretrained._tokenization import Tokenization
 
@@ -95,7 +96,9 @@ class Answers(_TextField):
     max_length: int | None = None
 
     def _ids(self, examples: list[Any]) -> list[list[int]]:
-        return self.tokenization.answers(examples)
+        answers = zip(examples, self.tokenization.answers(examples), strict=True)
+        # A long text goes on after a window of it, so no end token is learnt there.
+        return [ids[:-1] if isinstance(each, TextWindow) else ids for each, ids in answers]
 
     def collate(self, encoded: list[np.ndarray]) -> Tensor:
         cut = [each[: self.max_length] for each in encoded]

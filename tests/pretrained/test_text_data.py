@@ -97,3 +97,17 @@ def test_a_pretrained_model_gets_exact_text_by_default_and_through_a_template():
     exact = predictor.predict({"asked": [f"Say\n{CODE}"]}, None)
     assert predictor.predict([CODE], None) == served[0][0]["answer"] == exact
     assert predictor.predict([" ".join(CODE.split())], None) != exact
+
+
+def test_a_pretrained_model_trains_on_windows_without_an_end_token():
+    lay_out()
+    Path("long.txt").write_text("go on, the sky\n  stop " * 8)
+    ini = INI.replace("<train>", "<long>").replace('prompt_id="prompt"\n', "")
+    ini += '[long]\nclass=dataset.from_text\npath="long.txt"\nwindow=22\nseries="answer"\n'
+    Path("exp.ini").write_text(ini)
+    trained = experiment()
+    (corpus,) = trained._plan().corpora.values()
+    field = trained.section("model").targets
+    words = transformers.AutoTokenizer.from_pretrained("base")
+    assert words.decode(corpus.take([1])[field][0]) == "go on, the sky\n  stop "
+    trained.train()
