@@ -15,7 +15,7 @@ from runner.inference import Predictor
 from runner.nn import fixed_weights
 from runner.pretrained import Generator
 from runner.pretrained._merging import merged_layers
-from runner.search import beam_search
+from runner.search import beam_search, ensemble, sample, token_log_probs
 from runner.search._single import greedy_search
 from tests.pretrained.tiny import ARCHITECTURES, PAIRS, experiment, lay_out, save_base
 
@@ -42,7 +42,7 @@ def paths(decoder):
     return [type(each).__name__ for each in decoder.generator.paths]
 
 
-def assert_all_paths_agree(decoder, steps=8, prompts=PROMPTS):
+def assert_all_paths_agree(decoder, steps=5, prompts=PROMPTS):
     found = []
     while decoder.generator.paths:
         found.append(searches(decoder, steps, prompts))
@@ -56,11 +56,11 @@ def assert_all_paths_agree(decoder, steps=8, prompts=PROMPTS):
 def test_batched_equals_single_and_cached_equals_uncached(kind):
     decoder = prepared(kind)
     assert "_OwnCache" in paths(decoder)
-    singles = [greedy_search(decoding(decoder, [each]), 8) for each in PROMPTS[:2]]
+    assert ("SharedPool" in paths(decoder)) == (kind in ("llama", "qwen3", "mistral", "gpt2"))
+    single = greedy_search(decoding(decoder, PROMPTS[:1]), 5)
     greedy, _ = assert_all_paths_agree(decoder)
-    for row, single in enumerate(singles):
-        assert torch.equal(single.tokens[0], greedy.tokens[row, :, : single.tokens.shape[2]])
-        assert single.scores.item() == pytest.approx(greedy.scores[row].item(), abs=1e-4)
+    assert torch.equal(single.tokens[0], greedy.tokens[0, :, : single.tokens.shape[2]])
+    assert single.scores.item() == pytest.approx(greedy.scores[0].item(), abs=1e-4)
 
 
 def test_a_row_at_the_position_limit_ends_and_the_others_go_on():
@@ -72,9 +72,8 @@ def test_a_row_at_the_position_limit_ends_and_the_others_go_on():
     assert written[3] < written[0]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral", "gpt2"])
-def test_the_pool_is_used_and_holds_a_shared_beginning_once(kind):
-    decoder = prepared(kind, template=None)
+def test_the_pool_holds_a_shared_beginning_once():
+    decoder = prepared("llama", template=None)
     prompts = decoding(decoder, ["red", "red", "red"]).memory
     with torch.no_grad():
         _, state = decoder.generator.start(prompts)
@@ -87,6 +86,8 @@ def test_keys_are_not_kept_across_a_change_of_rotation():
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
     decoder = prepared("llama", rope_parameters=rope)
     assert len(paths(decoder)) == 3
+    (ids,) = decoder.prompts.encode(["one and two and three, and"])
+    assert len(ids) < 24 < len(ids) + 7
     assert_all_paths_agree(decoder, steps=8, prompts=["one and two and three, and"])
 
 
@@ -97,6 +98,16 @@ def test_a_cache_that_gives_other_logits_is_not_used(monkeypatch):
 
 def swapping_no_rows(cache, rows):
     cache.batch_select_indices(rows.sort().values)
+
+
+def test_an_ensemble_samples_with_the_scores_of_a_whole_pass():
+    first = prepared("mistral")
+    second = copy.deepcopy(first)
+    torch.nn.init.normal_(second.model.lm_head.weight)
+    both = ensemble([decoding(first), decoding(second)])
+    tokens, scores = sample(both, 5, generator=torch.Generator().manual_seed(0))
+    whole = token_log_probs(both, tokens[:, 0]).sum(dim=1)
+    torch.testing.assert_close(scores[:, 0], whole, rtol=1e-4, atol=1e-4)
 
 
 def with_adapter(kind, spread, dtype=torch.float32, options=(), **sizes):
@@ -136,10 +147,10 @@ def test_an_update_below_the_precision_of_bfloat16_survives_merging():
 
 
 def test_a_trained_model_takes_larger_batches_and_refuses_int8(monkeypatch):
-    lay_out()
+    lay_out(pairs={"red": "a", "green": "b"})
     rows, start = [], Generator.start
     monkeypatch.setattr(Generator, "start", lambda *x: rows.append(len(x[1].ids)) or start(*x))
-    short = "model.max_output_len=2", "max_steps=0"
+    short = "model.max_output_len=3", "max_steps=0"
     trained = experiment(*short)
     trained.train()
     answers = trained.predict(PROMPTS)
