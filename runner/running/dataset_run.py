@@ -398,8 +398,9 @@ def _language_model(runner: Runner) -> PretrainedDecoder | None:
     if isinstance(decoder, BeamSearchDecoder):
         parent = decoder.parent_decoder
         return parent if isinstance(parent, PretrainedDecoder) else None
-    is_greedy = isinstance(decoder, PretrainedDecoder) and runner.fetch is decoder.decoded
-    return decoder if is_greedy else None
+    if isinstance(decoder, PretrainedDecoder) and runner.fetch is decoder.decoded:
+        return decoder
+    return None
 
 
 def _batch_growth(runner: Runner) -> int:
