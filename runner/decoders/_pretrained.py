@@ -24,6 +24,7 @@ from runner.pretrained import (
     Network,
     Prompt,
     Tokenization,
+    adapter_scales,
     add_adapter,
     add_tokens,
     load_base,
@@ -109,7 +110,7 @@ class PretrainedDecoder(AutoregressiveDecoder):
         self._from_base = {id(each): each for each in given}
         # The peft model only wraps `network`, so it is kept out of the parameters' names.
         vars(self)["peft_model"] = adapter and add_adapter(network, adapter, new_ids)
-        self.model = network
+        self.model, self.adapter_scales = network, adapter_scales(network)
         self.network = Network(network, words.limit)
         self.generator = Generator(self.network)
 

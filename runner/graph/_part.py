@@ -111,6 +111,7 @@ class Part(nn.Module):
         max_positions: The longest sequence that it can take as its first input. An example that
             is longer is refused before the model runs.
         base_hash: Identifies the pretrained model that its `given_weights` are from.
+        adapter_scales: What its adapter's updates are multiplied by, which no weight shows.
         needs_weights: It was built from what `save_assets` wrote, so its weights are still missing
             and must come from a checkpoint.
         name: The prefix of its parameters' names; by default, the section's name.
@@ -120,6 +121,7 @@ class Part(nn.Module):
     size: int
     max_positions: int | None = None
     base_hash: str | None = None
+    adapter_scales: str | None = None
 
     def __init__(self, **edges: Edge) -> None:
         super().__init__()

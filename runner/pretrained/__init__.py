@@ -3,7 +3,7 @@
 `decoders.PretrainedDecoder` puts these together as a part.
 """
 
-from runner.pretrained._adapters import add_adapter
+from runner.pretrained._adapters import adapter_scales, add_adapter
 from runner.pretrained._base import (
     BaseModel,
     add_tokens,

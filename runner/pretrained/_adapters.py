@@ -26,6 +26,15 @@ def add_adapter(network: Any, adapter: Any, new_ids: list[int]) -> Any:
     if start.startswith(("pissa", "olora", "loftq", "corda", "lora_ga")):
         message = f"'{start}' changes the base model's own weights, which a run does not keep"
         raise SettingError(message, Setting(adapter, "init_lora_weights"))
+    # peft builds these, but they act only through its own model or calls in the training loop.
+    for name, is_used in (
+        ("AdaLoRA", isinstance(adapter, peft.AdaLoraConfig)),
+        ("activated LoRA", bool(getattr(adapter, "alora_invocation_tokens", None))),
+        ("EVA", start == "eva"),
+    ):
+        if is_used:
+            message = f"{name} needs steps of its own in training, which a run does not take"
+            raise SettingError(message, Setting(adapter), hint="use a plain peft.LoraConfig")
     if problems := list(_unmatched_names(network, adapter)):
         raise SettingError.gather(problems)
     own = copy.deepcopy(adapter)  # peft fills in what it finds, and the section may be shared.
@@ -38,6 +47,13 @@ def add_adapter(network: Any, adapter: Any, new_ids: list[int]) -> Any:
         return peft.get_peft_model(network, own)
     except ValueError as error:
         raise SettingError(str(error).strip().partition("\n")[0], Setting(adapter)) from error
+
+
+def adapter_scales(network: nn.Module) -> str | None:
+    """The factors of the adapter's updates, such as LoRA's `lora_alpha / r`, if it has any."""
+    by_layer = (vars(layer).get("scaling") for layer in network.modules())
+    factors = {x for each in by_layer if isinstance(each, dict) for x in each.values()}
+    return " and ".join(f"{each:g}" for each in sorted(factors)) or None
 
 
 def _train_rows(network: Any, adapter: Any, ids: list[int], setting: Setting) -> None:

@@ -78,6 +78,8 @@ class Network:
         """
         answers = answers.masked_fill(~real, 0)
         if self.is_encoder_decoder:
+            # A model with learned positions has none for an answer's tokens past its limit.
+            answers, real = answers[:, : self.limit], real[:, : self.limit]
             start = self.model.generation_config.decoder_start_token_id
             return self.call(
                 real.flatten().nonzero()[:, 0],

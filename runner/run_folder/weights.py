@@ -126,6 +126,7 @@ class Weights:
         absent = [name for name, tensor in wanted.items() if id(tensor) not in known]
         pairs = [(*found[id(tensor)], tensor) for tensor in wanted.values() if id(tensor) in found]
         problems = list(self._mismatches(pairs, setting or Setting()))
+        problems += self._unplaced(graph, chosen, setting or Setting())
         if absent and (not partial or not found):
             held = dict.fromkeys(name.partition(".")[0] for name in self.tensors)
             message = f"{self.origin} lacks {summarised(absent)}"
@@ -143,6 +144,24 @@ class Weights:
             if isinstance(part, TextDecoder) and part.name in self.allows_empty:
                 part.allows_empty = self.allows_empty[part.name]
         return absent
+
+    def _unplaced(self, graph: Graph, parts: Sequence[Part], setting: Setting) -> Iterator[Problem]:
+        """A pretrained model lacks no weight, so trained ones could be dropped without a trace."""
+        names = {name for part in graph.parts for name in graph.weights([part])}
+        for part in (each for each in parts if each.base_hash is not None):
+            own = (name for name in self.tensors if name.startswith(f"{part.name}.model."))
+            scales = self.vocabularies.get(f"{part.name}:scales", part.adapter_scales)
+            if lost := [name for name in own if name not in names]:
+                difference = f"'{part.name}' has no place for {summarised(lost)}"
+            elif scales != part.adapter_scales:
+                difference = f"its updates were scaled by {scales}, not {part.adapter_scales}"
+            else:
+                continue
+            yield Problem(
+                f"{self.origin} was trained with another `adapter` setting: {difference}",
+                setting if setting.argument is not None else Setting(part, "adapter"),
+                "set it as in that run, or `runner export` that run and name the export as `model`",
+            )
 
     def _mismatches(
         self, pairs: list[tuple[Part, str, Tensor]], setting: Setting
@@ -211,4 +230,6 @@ def _fingerprints(parts: Iterable[Part]) -> dict[str, str]:
             found[part.name] = " ".join(prints)
         if part.base_hash is not None:
             found[f"{part.name}:base"] = part.base_hash
+        if part.adapter_scales is not None:
+            found[f"{part.name}:scales"] = part.adapter_scales
     return found

@@ -108,6 +108,31 @@ def test_a_changed_base_is_refused_and_a_moved_one_is_not():
             attempt()
 
 
+def test_weights_from_another_adapter_setting_are_refused():
+    lay_out()
+    experiment().train()
+    experiment(WHOLE, 'output="whole"').train()
+    for run, change, message in (
+        ("out", WHOLE, "no place for"),
+        ("out", 'lora.target_modules=["q_proj"]', "no place for"),
+        ("out", "lora.lora_alpha=8", "scaled by 4, not 1"),
+        ("whole", "lora.r=8", "no place for"),
+    ):
+        (found,) = errors(
+            'output="next"', f'initial_variables="{run}/variables.data.final"', change
+        )
+        assert message in found.message
+
+
+def test_bart_is_trained_on_as_much_of_an_answer_as_it_has_positions_for():
+    sizes = {"d_model": 16, "max_position_embeddings": 32}
+    for side in "encoder", "decoder":
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
+    lay_out(kind="bart", pairs={"long": "q z " * 40, "x y " * 40: "short"}, template=None, **sizes)
+    experiment("model.max_output_len=None").train()
+    assert all(each.any() for each in weights().values())
+
+
 def test_a_wholly_tuned_run_needs_no_base():
     lay_out()
     trained = experiment(WHOLE)
@@ -147,9 +172,12 @@ def test_a_rate_that_float32_would_round_away_is_an_error():
         ('lora.target_modules=["q_proj", "v_porj"]', "'v_porj' matches no layer", "'v_proj'"),
         ('lora.modules_to_save=["lm_haed"]', "'lm_haed' matches no layer", "'lm_head'"),
         ('lora.init_lora_weights="pissa"', "changes the base model's own weights", ""),
+        ('lora.init_lora_weights="eva"', "EVA needs steps of its own", ""),
+        ("lora.alora_invocation_tokens=[1]", "activated LoRA needs steps", ""),
         ("model.max_length=999", "at most 256 tokens", ""),
     ],
 )
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_mistakes_in_the_set_up(change, message, hint):
     lay_out()
     (found,) = errors(change)

@@ -80,7 +80,9 @@ def save_base(folder, kind="llama", template=CHATML, **sizes):
 
 
 def load_class(kind):
-    return transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    if kind in ("t5", "bart"):
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
 
 
 INI = """\
