@@ -230,7 +230,9 @@ def summarize(
         own = [each for each in part.parameters() if id(each) not in counted]
         counted |= set(map(id, own))
         if own:
-            frozen = "" if any(each.requires_grad for each in own) else ", not trained"
+            trained = sum(each.numel() for each in own if each.requires_grad)
+            frozen = f", {trained:,} of them trained" if trained else ", not trained"
+            frozen = "" if all(each.requires_grad for each in own) else frozen
             size = f"{sum(each.numel() for each in own):,} parameters{frozen}"
             sizes[part.name] = "; ".join([size, *part.remarks()])
     lines += _table(sizes)

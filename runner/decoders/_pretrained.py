@@ -74,6 +74,8 @@ class PretrainedDecoder(AutoregressiveDecoder):
         label_smoothing: The share of each target that is spread over the vocabulary.
     """
 
+    peft_model: Any
+
     def __init__(
         self,
         model: str,

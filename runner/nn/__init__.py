@@ -3,6 +3,7 @@
 from runner.nn._attention import KeysValues, Remembered, TransformerAttention, attend
 from runner.nn._cpu import (
     Dropout,
+    OneDnnLinear,
     Packing,
     PooledKeysValues,
     additive_energies,

@@ -474,7 +474,7 @@ def hasten_float32_layers(layers: Iterable[nn.Module]) -> None:
     """Have each plain `torch.nn.Linear` among these use oneDNN when it computes in float32."""
     for layer in layers:
         if type(layer) is nn.Linear:
-            layer.__class__ = _OneDnnLinear
+            layer.__class__ = OneDnnLinear
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -484,7 +484,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return left.numel() >= _FEWEST_ROWS * left.shape[-1] > 0 and _can_pack(torch.float32)
 
 
-class _OneDnnLinear(nn.Linear):
+class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not _suits_onednn(input, self.weight):
             return super().forward(input)

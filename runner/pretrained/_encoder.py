@@ -120,4 +120,5 @@ class Encoder:
             for index, each in self._tokens.items()
         }
         copy.add_tokens(list(aliases.values()))
-        return copy, {copy.token_to_id(each.content): index for index, each in aliases.items()}
+        ids = copy.get_vocab()
+        return copy, {ids[each.content]: index for index, each in aliases.items()}

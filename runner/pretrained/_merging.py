@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.nn import compute_dtype, float_product, kept_while_fixed
+from runner.nn import Linear, OneDnnLinear, compute_dtype, float_product, kept_while_fixed
 
 # A model that takes more bytes than this gets no copy, which might not fit beside it.
 _MOST_COPIED_BYTES = 4 << 30
@@ -65,10 +65,8 @@ def _forwards(model: nn.Module, dtype: torch.dtype) -> list[tuple[nn.Module, _Fo
 def _is_linear(layer: nn.Module) -> bool:
     """Whether it is no more than a product. Another library's subclass may be."""
     kind = type(layer)
-    is_ours = isinstance(layer, nn.Linear) and kind.__module__.startswith("runner.")
-    return (is_ours or kind is nn.Linear or kind.__name__ == "Conv1D") and "forward" not in vars(
-        layer
-    )
+    is_plain = kind in (nn.Linear, Linear, OneDnnLinear) or kind.__name__ == "Conv1D"
+    return is_plain and "forward" not in vars(layer)
 
 
 def _weight_of(layer: Any) -> Tensor:

@@ -71,7 +71,8 @@ class SharedPool:
         ids = ids.scatter(1, lengths + torch.arange(time), written)
         positions = torch.arange(ids.shape[1]).expand_as(ids)
         real = positions < lengths + time
-        row, cache = PackedRow(ids, real), transformers.DynamicCache()
+        row = PackedRow(ids, real)
+        cache: Any = transformers.DynamicCache()
         last = row.places.gather(1, lengths + time - 1)[:, 0]
         with row.running():
             states, _ = network.call(last, **row.inputs | {"cache": cache, "use_cache": True})

@@ -398,9 +398,9 @@ def _language_model(runner: Runner) -> PretrainedDecoder | None:
     if isinstance(decoder, BeamSearchDecoder):
         parent = decoder.parent_decoder
         return parent if isinstance(parent, PretrainedDecoder) else None
-    if isinstance(decoder, PretrainedDecoder) and runner.fetch is decoder.decoded:
-        return decoder
-    return None
+    if not isinstance(decoder, PretrainedDecoder):
+        return None
+    return decoder if runner.fetch is decoder.decoded else None
 
 
 def _batch_growth(runner: Runner) -> int:
