@@ -12,7 +12,14 @@ from runner.errors import Problem, RunnerError, Setting, SettingError, warning
 from runner.evaluators import is_pure
 from runner.graph import parts_of
 from runner.run_folder.weights import Weights, summarised
-from runner.running.dataset_run import DatasetRun, Outputs, can_evaluate, metrics_of, output_series
+from runner.running.dataset_run import (
+    DatasetRun,
+    Outputs,
+    as_trained_on,
+    can_evaluate,
+    metrics_of,
+    output_series,
+)
 from runner.training.checkpoint import require_storable, stateful_objects
 from runner.training.examples import preview
 from runner.training.plan import TrainingPlan, dataset_of
@@ -105,11 +112,14 @@ def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
 
 def _read_references(assembly: Assembly, dataset: Dataset, produced: Iterable[str]) -> None:
     """Go through all references. A pure evaluator also checks that it can score them."""
+    runners = {runner.output_series: runner for runner in assembly.runners}
     for each in assembly.evaluations:
         if each.needs_references and can_evaluate(each, dataset, produced):
             references = iter(dataset.get_series(each.reference))
             with assembly.blaming(dataset, f"reading the references of {each.name}"):
                 while chunk := list(islice(references, 1000)):
+                    if each.output in runners:
+                        chunk = as_trained_on(runners[each.output], chunk, chunk)[1]
                     if is_pure(each.evaluator):
                         each.evaluator.check_references(chunk)
 

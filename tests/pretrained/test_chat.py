@@ -258,3 +258,18 @@ def test_a_run_on_conversations_is_scored_on_last_turns_and_takes_a_string_as_a_
     experiment.train()
     words = Experiment.load("out").section("model").tokenization
     assert words.prompt_ids("red") == words.prompt_ids(turns("red"))
+
+
+def test_an_evaluator_scores_the_last_turn_of_each_conversation():
+    tiny.lay_out()
+    chats = [turns("a", "b", "c", "go on"), turns("d", "stop")]
+    Path("train.jsonl").write_text("".join(json.dumps({"messages": x}) + "\n" for x in chats))
+    Path("exp.ini").write_text(tiny.INI + "[turns]\nclass=readers.conversation_reader\n")
+    tiny.experiment(
+        'train.series=["answer"]',
+        'train.data=[("train.jsonl", <turns>)]',
+        "model.prompt_id=None",
+        "val_dataset=<train>",
+        'evaluation=[("answer", evaluators.ChrF3)]',
+    ).train()
+    assert "answer/ChrF-3" in Path("out/metrics.jsonl").read_text()
