@@ -213,6 +213,9 @@ class PretrainedDecoder(AutoregressiveDecoder):
         if not torch.equal(real, answers != self.pad_id):
             message = f"a prompt and its answer have over {self.network.limit:,} tokens together"
             raise SettingError(f"{message}, so the answer cannot be scored", Setting(self))
+        if not real.any(dim=1).all():
+            hint = "give whole conversations, each with the answer as the assistant's last turn"
+            raise SettingError("a conversation has no answer to score", Setting(self), hint=hint)
         return scores, real
 
     def _mean_loss(

@@ -11,6 +11,7 @@ from runner.arguments import PositiveFloat, PositiveInt, Range
 from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, TextDecoder
 from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Loss
+from runner.pretrained import Tokenization
 from runner.runners._base import Postprocess, Runner
 from runner.search import Decoding, Hypotheses, ensemble, sample, token_log_probs
 from runner.vocabulary import Vocabulary
@@ -213,7 +214,11 @@ def _with_log_probabilities(
     tokens, scores = found[0].tokens[:, :max_rank], found[0].scores[:, :max_rank]
     columns = []
     for rank in tokens.unbind(dim=1):
-        targets = field.collate(field.encode(decode(search.vocabulary, rank)))
+        outputs: list[Any] = decode(search.vocabulary, rank)
+        if isinstance(search.vocabulary, Tokenization) and search.vocabulary.uses_chat:
+            # Among conversations, a bare string is a plain text, which has another stop token.
+            outputs = [[{"role": "assistant", "content": each}] for each in outputs]
+        targets = field.collate(field.encode(outputs))
         columns.append(token_log_probs(decoding, targets.to(tokens.device)).sum(dim=1))
     scores = torch.stack(columns, dim=1).masked_fill(scores == -math.inf, -math.inf)
     if search.length_normalization:

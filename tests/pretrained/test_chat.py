@@ -273,3 +273,23 @@ def test_an_evaluator_scores_the_last_turn_of_each_conversation():
         'evaluation=[("answer", evaluators.ChrF3)]',
     ).train()
     assert "answer/ChrF-3" in Path("out/metrics.jsonl").read_text()
+
+
+def test_a_model_of_conversations_scores_answers_as_the_assistants_turns():
+    tiny.lay_out()
+    tiny.tokenizer(end="<|endoftext|>").save_pretrained("base")
+    Path("train.jsonl").write_text(json.dumps({"messages": turns("a", "b")}) + "\n")
+    sections = (
+        "[turns]\nclass=readers.conversation_reader\n"
+        "[beam]\nclass=decoders.BeamSearchDecoder\nparent_decoder=<model>\nbeam_size=1\nmax_steps=2\n"
+        '[search]\nclass=runners.BeamSearchRunner\ndecoder=<beam>\noutput_series="answer"\n'
+    )
+    Path("exp.ini").write_text(tiny.INI + sections)
+    data = 'train.series=["answer"]', 'train.data=[("train.jsonl", <turns>)]'
+    tiny.experiment(*data, "model.prompt_id=None", "runners=[<search>]").train()
+    model = Experiment.load("out")
+    ((best,),) = model.n_best(["a"], 1)
+    whole = {"messages": turns("a", str(best.output))}
+    assert model.score([], [whole]) == pytest.approx([best.score], abs=1e-4)
+    with pytest.raises(RunnerError, match="no answer to score"):
+        model.score([], [{"messages": turns("a")}])
