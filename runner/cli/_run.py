@@ -82,6 +82,8 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
     runners = _runners(predictor, list(outputs), options)
     target = predictor.target_series(runners) if options.score else None
     if target is not None:
+        if target in files:
+            raise RunnerError(f"--score gives series '{target}', so --input cannot give it too")
         files[target] = options.score
     missing = [each for each in predictor.input_series(runners) if each not in files]
     if not options.input and len(missing) == 1:

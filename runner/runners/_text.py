@@ -1,6 +1,7 @@
 """Runners that give text: by greedy search, by sampling, or from a beam."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -212,6 +213,8 @@ def _with_log_probabilities(
     """
     field, decoding = search.parent_decoder.targets, ensemble(decodings)
     tokens, scores = found[0].tokens[:, :max_rank], found[0].scores[:, :max_rank]
+    # An output that was stopped at the limit is still scored whole, with its end token.
+    field = replace(field, max_length=None)
     columns = []
     for rank in tokens.unbind(dim=1):
         outputs: list[Any] = decode(search.vocabulary, rank)

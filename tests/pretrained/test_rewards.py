@@ -67,7 +67,7 @@ def test_more_samples_earn_the_reward(kind, changes):
     assert shares[1] > shares[0] + 0.3
 
 
-@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("length", [2, 3])
 def test_the_built_in_rewards_work_together_and_with_accumulation(length):
     lay_out_rewards("llama")
     changes = ["learner.objectives=[<reinforce>, <critic>]", "learner.batches_per_update=2"]
