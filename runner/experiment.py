@@ -13,7 +13,8 @@ from runner.config.printing import withhold_secrets
 from runner.console import Console, format_metrics
 from runner.dataset import Dataset
 from runner.errors import Diagnostic, RunnerError, is_strict
-from runner.inference import Inputs, Predictor
+from runner.evaluation import Report
+from runner.inference import Inputs, Predictor, is_frame
 from runner.run_folder.layout import RunFolder
 from runner.runners import Hypothesis
 from runner.running.dataset_run import Outputs, RunnerResult, SeriesView
@@ -193,20 +194,21 @@ class Experiment:
 
     def evaluate(
         self,
-        dataset: Dataset | str | None = None,
+        dataset: Dataset | str | os.PathLike[str] | None = None,
         write_out: bool = False,
         log_progress: float = 0,
         name: str | None = None,
-    ) -> dict[str, float]:
-        """The metrics and losses of a dataset or a section; by default, the last validation set.
+    ) -> Report:
+        """A dict of the metrics and losses, with `intervals`, `classes`, `confusions` and `errors`.
 
-        With `name`, they are also printed under it. The rest is as in `run_model`.
+        Args:
+            dataset: A dataset, a section's name, a file like the training file, or a DataFrame. By
+                default, the last validation set.
+            name: Also print the scores, under this name. The rest is as in `run_model`.
         """
-        predictor = self.predictor
-        if not isinstance(dataset, Dataset):
-            dataset = predictor.stored_dataset(dataset)
+        dataset = self._dataset_to_score(dataset)
         results, outputs, _ = self.run_model(dataset, write_out, log_progress)
-        metrics = predictor.metrics(dataset, results, outputs)
+        metrics = Report(self.predictor, dataset, results, outputs)
         if name is not None:
             self._console.say(f"{name}:  {format_metrics(metrics)}")
         return metrics
@@ -215,10 +217,15 @@ class Experiment:
         """The outputs of the first runner, or of `series`. Text comes back as strings.
 
         Args:
-            inputs: Lines as the training files had them, or a dict of such lists by series.
+            inputs: Lines as the training files had them, a dict of such lists by series, or a
+                DataFrame with the model's columns.
             series: The output series.
         """
         return self.predictor.predict(inputs, series)
+
+    def probabilities(self, inputs: Inputs, series: str | None = None) -> list[dict[str, float]]:
+        """For each input, a classifier's probability of each class."""
+        return self.predictor.probabilities(inputs, series)
 
     def n_best(self, inputs: Inputs, n: int, series: str | None = None) -> list[list[Hypothesis]]:
         """For each input, its `n` best outputs with their scores, from a beam of at least `n`."""
@@ -229,6 +236,22 @@ class Experiment:
     ) -> list[float]:
         """The log-probability, in nats, of each target given its input."""
         return self.predictor.score(inputs, targets, series)
+
+    def _dataset_to_score(self, given: Any) -> Dataset:
+        predictor = self.predictor
+        if isinstance(given, Dataset):
+            return given
+        # A plain word that names neither is more likely a misspelt section than a missing file.
+        is_section = isinstance(given, str) and (
+            predictor.has_section(given) or (given.isidentifier() and not Path(given).is_file())
+        )
+        if is_frame(given):
+            dataset = predictor.dataset(predictor.assembly.runners, given)
+        elif isinstance(given, str | os.PathLike) and not is_section:
+            dataset = predictor.dataset_of_file(predictor.assembly.runners, os.fspath(given))
+        else:
+            return predictor.stored_dataset(given)
+        return predictor.with_references(dataset, self._console.say)
 
     def _plan(self) -> TrainingPlan:
         if self._checked is None:

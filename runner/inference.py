@@ -7,8 +7,8 @@ data was, and compute its `outputs`.
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -18,24 +18,37 @@ import torch
 
 from runner import dataset as datasets
 from runner.assembly import Assembly, assemble_for_running
-from runner.checking.check import check_data, check_test_sets
+from runner.checking.check import check_data
 from runner.checking.data import alignment_problems, cut_problems
 from runner.checking.series import missing_series
 from runner.config import ObjectRef
 from runner.config.builder import Builder
-from runner.config.reading import read
-from runner.console import Console
 from runner.dataset import Dataset, InMemory
-from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, PretrainedDecoder, TextDecoder
+from runner.decoders import (
+    AutoregressiveDecoder,
+    BeamSearchDecoder,
+    Classifier,
+    PretrainedDecoder,
+    SequenceRegressor,
+    TextDecoder,
+)
 from runner.errors import Diagnostic, RunnerError, Setting, SettingError, did_you_mean, is_strict
 from runner.feeding import Array
 from runner.graph import Part, fields_of, readers_of
 from runner.nn import Linear, adopt_linear_layers, int8_levels
+from runner.readers import cell_text, is_missing
 from runner.run_folder.as_trained import TRAINED_PIPELINE, restore_trained_model
 from runner.run_folder.layout import LOG, RunFolder
 from runner.run_folder.record import require_python_values, saved_vocabularies
 from runner.run_folder.weights import Weights
-from runner.runners import BeamSearchRunner, Hypothesis, NBestRunner, Runner, XentRunner
+from runner.runners import (
+    BeamSearchRunner,
+    Hypothesis,
+    NBestRunner,
+    ProbabilityRunner,
+    Runner,
+    XentRunner,
+)
 from runner.running.dataset_run import (
     DatasetRun,
     Outputs,
@@ -45,9 +58,10 @@ from runner.running.dataset_run import (
     output_series,
 )
 from runner.running.outputs import OutputFiles
-from runner.settings import DataMain, listed
+from runner.settings import listed
 from runner.source import Changes, ExperimentSource, output_folder
 from runner.training.plan import TrainingPlan
+from runner.writers import as_text
 
 # The examples of the model's only input series, or those of each series by its name.
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
@@ -192,6 +206,13 @@ class Predictor:
             raise RunnerError(f"'{decoder.name}' does not search, so it has no n-best lists")
         return NBestRunner(runner.output_series, search, size, runner.postprocess)
 
+    def probability_runner(self, series: str | None) -> ProbabilityRunner:
+        """A runner that gives the probability of each class."""
+        runner = self.runner(series)
+        if not isinstance(runner.decoder, Classifier):
+            raise RunnerError(f"'{runner.decoder.name}' is no classifier, so it has no classes")
+        return ProbabilityRunner(runner.output_series, runner.decoder)
+
     def scoring_runner(self, series: str | None) -> XentRunner:
         """A runner that gives the cross-entropy of each token of given targets."""
         runner = self.runner(series)
@@ -209,23 +230,26 @@ class Predictor:
         section = self._run.manifest["pipeline"] if self._run else self._main_dataset()
         if TRAINED_PIPELINE in builder.document.sections:
             section = TRAINED_PIPELINE
-        if section is None or section not in builder.document.sections:
+        if section is None or not self.has_section(section):
             return Dataset("input", {})
         with datasets.unopened():
-            return Builder(
-                builder.document, existing=builder.objects, data_files=False
-            ).build_section(section)
+            return self._built(section, data_files=False)
+
+    def has_section(self, name: str) -> bool:
+        """Whether the INI has this section, or the one of which it is a part, as `data.test` is."""
+        sections = self.assembly.builder.document.sections
+        whole, _, part = name.rpartition(".")
+        return name in sections or (whole in sections and part in ("train", "validation", "test"))
 
     def stored_dataset(self, section: str | None) -> Dataset:
         """The dataset of a section, or else the last validation set."""
-        builder = self.assembly.builder
         if section is None and self.assembly.validation_sets:
             return self.assembly.validation_sets[-1]
         if (section := section or self._main_dataset(["val_dataset"])) is None:
             raise RunnerError("the experiment has no val_dataset, so name a dataset to evaluate")
         if not isinstance(section, str):
             raise RunnerError(f"expected a dataset or a section, not {type(section).__name__}")
-        built = Builder(builder.document, existing=builder.objects).build_section(section)
+        built = self._built(section, data_files=True)
         if not isinstance(built, Dataset):
             raise RunnerError(f"[{section}] is not a dataset")
         return built
@@ -250,8 +274,64 @@ class Predictor:
     ) -> Dataset:
         """The user's examples, and the series in `files`, preprocessed as in training."""
         with self.assembly.active("reading"):
-            given = _by_series(inputs, self.input_series(runners))
+            given = _by_series(inputs, self.input_series(runners), self.reference_series())
             return self._preprocessed(runners, given, files or {})
+
+    def reference_series(self) -> list[str]:
+        """The raw series that the evaluators and the losses compare outputs with."""
+        assembly = self.assembly
+        names = [each.reference for each in assembly.evaluations if each.needs_references]
+        losses = (loss for runner in assembly.runners for loss in runner.losses.values())
+        names += [field.series for field in fields_of(losses)]
+        roots = [
+            x
+            for name in names
+            for x in (self.pipeline.roots(name) if name in self.pipeline else [name])
+        ]
+        inputs = self.input_series(assembly.runners, targets=False)
+        return [name for name in dict.fromkeys(roots) if name not in inputs]
+
+    def dataset_of_file(self, runners: Sequence[Runner], path: str) -> Dataset:
+        """The inputs in a file that is like the training file, and its references if it has any."""
+        inputs = self.input_series(runners)
+        references = [name for name in self.reference_series() if name not in inputs]
+        with self.assembly.active("reading"):
+            dataset = self.pipeline.with_file(path, inputs, references)
+        dataset.name = path
+        return dataset
+
+    def referenced(self, dataset: Dataset) -> list[int]:
+        """The examples that have a reference. An empty cell is none for a class or a number."""
+        names = [name for name in self.reference_series() if name in dataset]
+        if self.reference_series() and not names:
+            return []
+        parts = self.assembly.graph.parts
+        single = [x.data_id for x in parts if isinstance(x, Classifier | SequenceRegressor)]
+        # A file of new inputs may well have the column of the references, with nothing in it.
+        if names and all(is_missing(x) for name in names for x in dataset.get_series(name)):
+            return []
+        lacking = {
+            index
+            for name in single
+            if name in dataset
+            for index, each in enumerate(dataset.get_series(name))
+            if is_missing(each)
+        }
+        return [index for index in range(len(dataset)) if index not in lacking]
+
+    def with_references(self, dataset: Dataset, say: Callable[[str], None]) -> Dataset:
+        """The examples that can be scored. `say` is told of those that are left out."""
+        if not (kept := self.referenced(dataset)):
+            wanted = ", ".join(map(repr, self.reference_series()))
+            raise RunnerError(
+                f"'{dataset.name}' has no references to score against"
+                + f" in {wanted}" * bool(wanted),
+                "to get outputs alone, use `runner run`; --input SERIES=PATH names a file for each series",
+            )
+        if len(kept) == len(dataset):
+            return dataset
+        say(f"warning: {len(dataset) - len(kept):,} examples have no reference, and are left out")
+        return dataset.subset(kept)
 
     # Running
 
@@ -260,6 +340,11 @@ class Predictor:
         series = series or self.runner().output_series
         runners = self.runners_for([series])
         return list(map(as_text, self.outputs(runners, self.dataset(runners, inputs))[series]))
+
+    def probabilities(self, inputs: Inputs, series: str | None) -> list[dict[str, float]]:
+        runners = [self.probability_runner(series)]
+        (found,) = self.outputs(runners, self.dataset(runners, inputs)).values()
+        return found
 
     def n_best(self, inputs: Inputs, size: int, series: str | None) -> list[list[Hypothesis]]:
         runners = [self.n_best_runner(series, size)]
@@ -299,16 +384,22 @@ class Predictor:
             return {result.output_series: result.outputs for result in results}
 
     def run(
-        self, dataset: Dataset, progress: Progress | None = None
+        self,
+        dataset: Dataset,
+        progress: Progress | None = None,
+        show: Callable[[Sequence[Diagnostic]], None] | None = None,
     ) -> tuple[list[RunnerResult], Outputs]:
-        """Run all the runners on a dataset, with their losses if it has references."""
+        """Run all the runners, with their losses if there are references. `show` is as above."""
         assembly = self.assembly
         inputs = readers_of((runner.fetch for runner in assembly.runners), targets=False)
         with assembly.active("running"), assembly.blaming(None, "running the model"):
             if problems := list(missing_series([(dataset, inputs)])):
                 raise SettingError.gather(problems)
             dataset_run = DatasetRun(assembly, dataset)
-            _warn_of_cuts(dataset_run)
+            if show is None:
+                _warn_of_cuts(dataset_run)
+            else:
+                show(self._check_input(dataset_run))
             results = dataset_run.run(progress=progress, int8=self.int8, trained=True)
             return results, output_series(assembly, dataset, results)
 
@@ -373,7 +464,8 @@ class Predictor:
     ) -> Dataset:
         """Strings go through the series' reader, as lines of a file. Other examples do not."""
         nodes = [node for each in runners for node in (each.fetch, *each.losses.values())]
-        known = dict.fromkeys([*self.pipeline.series, *(each.series for each in fields_of(nodes))])
+        read = (each.series for each in fields_of(nodes))
+        known = dict.fromkeys([*self.pipeline.series, *read, *self.reference_series()])
         for series in *given, *files:
             if series not in known:
                 hint = did_you_mean(series, known) or f"it reads: {', '.join(known)}"
@@ -443,13 +535,22 @@ class Predictor:
         builder.raise_errors(self._strict)
         return builder.diagnostics[shown:]
 
+    def _built(self, name: str, data_files: bool) -> Any:
+        document, objects = self.assembly.builder.document, self.assembly.builder.objects
+        builder = Builder(document, existing=objects, data_files=data_files)
+        if name in document.sections or not self.has_section(name):
+            return builder.build_section(name)
+        whole, _, part = name.rpartition(".")
+        return getattr(builder.build_section(whole), part, None)
+
     def _main_dataset(self, keys: Sequence[str] = ("val_dataset", "train_dataset")) -> str | None:
         """The section of the last dataset under the first of these keys that has one."""
         main = self.assembly.builder.document.sections["main"]
         for entry in filter(None, map(main.entry, keys)):
             for value in listed(entry.value)[-1:]:
-                if isinstance(value, ObjectRef) and not value.attributes:
-                    return value.name
+                if isinstance(value, ObjectRef):
+                    name = ".".join([value.name, *value.attributes])
+                    return name if self.has_section(name) else None
         return None
 
 
@@ -464,13 +565,21 @@ def room_after(decoder: PretrainedDecoder, prompt_length: int) -> int:
     return words.limit if words.is_encoder_decoder else words.limit - prompt_length
 
 
-def as_text(output: Any) -> Any:
-    """Join a list of tokens into a string, and leave any other output as it is."""
-    is_tokens = isinstance(output, list) and all(isinstance(token, str) for token in output)
-    return " ".join(output) if is_tokens else output
+def is_frame(inputs: Any) -> bool:
+    """Whether it is a DataFrame of pandas or polars, neither of which is imported here."""
+    return hasattr(inputs, "columns") and hasattr(inputs, "dtypes")
 
 
-def _by_series(inputs: Inputs, needed: Sequence[str]) -> dict[str, Sequence[Any]]:
+def _by_series(
+    inputs: Any, needed: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, Sequence[Any]]:
+    if is_frame(inputs):
+        columns = {" ".join(str(name).split()): name for name in inputs.columns}
+        if missing := [name for name in needed if name not in columns]:
+            hint = did_you_mean(missing[0], columns)
+            raise RunnerError(f"the DataFrame has no column {', '.join(map(repr, missing))}", hint)
+        names = [name for name in [*needed, *optional] if name in columns]
+        return {name: list(map(cell_text, inputs[columns[name]].to_list())) for name in names}
     if isinstance(inputs, str):
         raise RunnerError("expected a list of inputs, not one string", f"write [{inputs[:30]!r}]")
     if isinstance(inputs, Mapping):
@@ -494,61 +603,3 @@ def _warn_of_cuts(dataset_run: DatasetRun) -> None:
         return  # The run is about to raise an error, which says more than a warning would.
     for problem in cut_problems(dataset_run.cuts, dataset_run.dataset):
         warnings.warn(problem.message, stacklevel=2)
-
-
-@dataclass(frozen=True)
-class Slice:
-    """The examples of one task of a job array. Its output files are numbered by `start`."""
-
-    start: int
-    size: int
-
-
-def run_data_file(
-    source: ExperimentSource,
-    path: str,
-    checkpoints: list[str] | None,
-    strict: bool,
-    console: Console,
-    part: Slice | None = None,
-    int8: bool = False,
-    overwrite: bool = False,
-) -> Iterator[tuple[Dataset, dict[str, float]]]:
-    """Check the datasets of the data INI at `path`; then run, write and score each of them."""
-    builder = Builder(read(path))
-    builder.check(DataMain)
-    values: dict[str, Any] = builder.build_main(DataMain)
-    builder.raise_errors(strict)
-    data = DataMain(**values)
-    trained = Predictor.from_source(source, checkpoints or data.variables, strict)
-    assembly = trained.assembly
-    assembly.builder.adopt(builder, data)
-    named_here = data.variables and not checkpoints
-    trained.load(checkpoints or data.variables, Setting(data, "variables") if named_here else None)
-    if int8:
-        trained.use_int8()
-    tests = data.test_datasets if part is None else [_sliced(data.test_datasets, part)]
-    files = OutputFiles(assembly, overwrite, builder.document)
-    dataset_runs = check_test_sets(files, tests, strict)
-    for diagnostic in assembly.builder.diagnostics:
-        console.show(diagnostic)
-    for dataset_run in dataset_runs:
-        dataset = dataset_run.dataset
-        with assembly.active("running"), builder.importing():
-            results = dataset_run.run(int8=int8, trained=True)
-            outputs = output_series(assembly, dataset, results)
-            for written in files.write(dataset, outputs):
-                console.say(f"Wrote {written}.")
-            metrics = metrics_of(assembly, dataset, results, outputs)
-        yield dataset, metrics
-
-
-def _sliced(datasets: list[Dataset], part: Slice) -> Dataset:
-    if len(datasets) != 1:
-        raise RunnerError(f"--sge takes one dataset, not {len(datasets)}")
-    (whole,) = datasets
-    if part.start >= len(whole):
-        raise RunnerError(f"the task starts at line {part.start + 1} of {len(whole)}")
-    piece = whole.subset(range(part.start, min(part.start + part.size, len(whole))))
-    piece.outputs = [each._replace(path=f"{each.path}.{part.start:010d}") for each in whole.outputs]
-    return piece

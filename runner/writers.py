@@ -46,6 +46,14 @@ class ExactText(str):
     """Text whose line breaks and spaces are part of it, such as a language model's answer."""
 
 
+class LabelSet(list[str]):
+    """The labels of an example that may have several. In a line, bars separate them."""
+
+
+class Probabilities(dict[str, float]):
+    """The probability of each class. In a line, they are a JSON object."""
+
+
 def as_line(example: Any) -> str:
     """An example as exactly one line, without its ending.
 
@@ -55,7 +63,17 @@ def as_line(example: Any) -> str:
     """
     if isinstance(example, ExactText) and (_LINE_BREAK.search(example) or _is_quoted(example)):
         return _as_json(example)
-    return _LINE_BREAK.sub(" ", _joined(example))
+    if isinstance(example, Probabilities):
+        return _as_json(example)
+    return _LINE_BREAK.sub(
+        " ", "|".join(example) if isinstance(example, LabelSet) else _joined(example)
+    )
+
+
+def spreadsheet_cell(text: str) -> str:
+    """Put a quote before text that a spreadsheet would run as a formula."""
+    is_formula = re.match(r"\s*[=+\-@]", text) and not re.fullmatch(r"-[\d.]+(e[+-]?\d+)?", text)
+    return f"'{text}" if is_formula else text
 
 
 def _is_quoted(text: str) -> bool:
@@ -104,8 +122,14 @@ def jsonl_writer(field: str = "text") -> Writer:
 
 
 def _json_line(field: str, example: Any) -> str:
-    is_tokens = isinstance(example, list) and all(type(each) is str for each in example)
-    return _as_json({field: " ".join(example) if is_tokens else example})
+    is_n_best = isinstance(example, list) and any(isinstance(x, ExactText) for x in example)
+    return _as_json({field: example if is_n_best else as_text(example)})
+
+
+def as_text(output: Any) -> Any:
+    """Join a list of tokens into a string, and leave any other output as it is."""
+    is_tokens = isinstance(output, list) and all(isinstance(token, str) for token in output)
+    return " ".join(output) if is_tokens and not isinstance(output, LabelSet) else output
 
 
 @dataclass(frozen=True)

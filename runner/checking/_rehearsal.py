@@ -101,7 +101,8 @@ def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
     _read_references(assembly, dataset, outputs)
     if dataset in assembly.validation_sets:
         with assembly.blaming(dataset, f"reading '{dataset.name}'"):
-            list(preview(assembly.main, dataset, {}))
+            list(preview(assembly, dataset, {}))
+            list(preview(assembly, few, outputs))
     if [dataset] == assembly.validation_sets[-1:] and assembly.main_metric not in metrics:
         message = f"the main metric, {assembly.main_metric}, cannot be computed on '{dataset.name}'"
         hint = "the last validation set chooses checkpoints"

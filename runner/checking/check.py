@@ -16,6 +16,7 @@ from runner.checking._settings import (
     plateau_problems,
     training_problems,
 )
+from runner.checking._tables import baseline_lines, table_problems
 from runner.checking.data import (
     alignment_problems,
     cut_problems,
@@ -29,6 +30,7 @@ from runner.checking.series import evaluation_problems, input_problems
 from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import Dataset
+from runner.decoders import SequenceRegressor
 from runner.errors import Problem, RunnerError, Setting, Severity
 from runner.feeding import Corpus, Field, Statistics, Tokens
 from runner.graph import readers_of
@@ -68,6 +70,8 @@ def check_experiment(
     builder.raise_errors()
     with assembly.active("preparing"), assembly.blaming(None, "reading the training data"):
         assembly.note_empty_targets(plan.corpora.values())
+        for part, corpus in plan.corpus_of_part.items():
+            part.learn_from(corpus)
     _rehearse(plan, files)
     builder.raise_errors(strict)
     return plan, summarize(plan, statistics)
@@ -99,9 +103,14 @@ def _check_encoded_data(plan: TrainingPlan) -> dict[Corpus, dict[Field, Statisti
         assembly.report(language_model_problems(plan))
     assembly.report(length_problems(plan))
     assembly.report(memory_problems(plan))
+    if _has_errors(assembly.builder):
+        return statistics
+    numbers = [x.targets for x in assembly.graph.parts if isinstance(x, SequenceRegressor)]
     for train in plan.corpora.values():
-        for dataset in dict.fromkeys(assembly.test_sets):
-            assembly.report(leak_problems(train, plan.dataset_runs[dataset].corpus))
+        for dataset_run in plan.dataset_runs.values():
+            assembly.report(leak_problems(train, dataset_run.corpus, numbers))
+    with assembly.blaming(None, "comparing the columns"):
+        assembly.report(table_problems(plan))
     return statistics
 
 
@@ -237,6 +246,8 @@ def summarize(
             sizes[part.name] = "; ".join([size, *part.remarks()])
     lines += _table(sizes)
     lines += shown_examples(plan)
+    with assembly.blaming(None, "scoring a constant answer"):
+        lines += baseline_lines(plan)
     total = sum(each.numel() for each in assembly.graph.parameters())
     steps = "" if plan.planned_steps is None else f", {plan.planned_steps:,} in all"
     length = f"{plan.steps_per_epoch:,} steps an epoch{steps}"

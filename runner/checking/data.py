@@ -12,11 +12,13 @@ from runner.assembly import Assembly
 from runner.checking.series import series_setting
 from runner.dataset import Dataset, TextWindow
 from runner.decoders import Classifier, CTCDecoder, TransformerDecoder, aligned_inputs
+from runner.encoders import Pieces
 from runner.errors import Problem, Setting, SettingError, warning
-from runner.feeding import Arrays, Corpus, Field, Statistics, Tokens, Window
+from runner.feeding import Arrays, Cell, Corpus, Field, Statistics, Tokens, Window
 from runner.graph import Part
 from runner.running.limits import Cut
 from runner.trainers import Reference, side_by_side
+from runner.writers import as_line
 
 WORRYING_SHARE = 0.2
 _COMPARED_AT_ONCE = 1024
@@ -157,13 +159,21 @@ def _first_misaligned(
     return None
 
 
-def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
-    """Test examples that are in the training data too.
+def is_textual(field: Field) -> bool:
+    """Whether its examples are text or a table's cells, which are cheap to compare."""
+    return isinstance(field, Tokens | Cell | Pieces)
+
+
+def leak_problems(train: Corpus, test: Corpus, targets: Sequence[Field]) -> Iterator[Problem]:
+    """Validation or test examples that are in the training data too.
 
     Checksums of the ids find the suspects, so that only those have to be compared as text.
+    `targets` are numbers that are compared too.
     """
     shared = [field for field in test.fields if field in train.fields]
-    if not shared or not all(isinstance(field, Tokens) for field in shared):
+    if train.dataset is test.dataset or not any(map(is_textual, shared)):
+        return
+    if not all(is_textual(field) or field in targets for field in shared):
         return
     series = list(dict.fromkeys(field.series for field in shared))
     unseen: dict[int, list[int]] = {}
@@ -181,7 +191,10 @@ def leak_problems(train: Corpus, test: Corpus) -> Iterator[Problem]:
             f"'{train.dataset.name}'; the first is example {min(leaked) + 1}"
         )
         training = Setting(train.dataset, "data", remark="the training data is named here")
-        yield warning(message, Setting(test.dataset, "data"), None, training)
+        problem = warning(message, Setting(test.dataset, "data"), None, training)
+        # The parts of a split share a section, so only the line in the file tells them apart.
+        place = test.dataset.built_by and test.dataset.locate(series[0], min(leaked))
+        yield replace(problem, location=place or None)
 
 
 def _suspects(train: Corpus, test: Corpus, fields: Sequence[Field]) -> bytes:
@@ -205,7 +218,7 @@ def _keys(rows: Iterable[tuple[Any, ...]]) -> Iterator[int | None]:
 
 
 def _text(example: Any) -> str:
-    return str(example) if isinstance(example, str | int) else " ".join(map(str, example))
+    return as_line(str(example) if isinstance(example, str) else example)
 
 
 def target_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:

@@ -73,6 +73,8 @@ def series_setting(part: Part | None, series: str, remark: str = "") -> Setting:
     """Where a part was told to read a series."""
     if isinstance(part, Reference) and series == part.rejected.series:
         return replace(part.setting, remark=remark)
+    if series == getattr(part, "pair_id", None):
+        return Setting(part, "pair_id", remark=remark)
     several = getattr(part, "data_ids", ())
     if not hasattr(part, "data_id") and series in several:
         return Setting(part, "data_ids", (list(several).index(series),), remark)

@@ -1,19 +1,20 @@
 """A function for each command, from its parsed options to its exit status.
 
 Each imports what it needs itself. So `runner compare` never waits for torch, and no command pays
-for the imports of another. `runner run` is long enough to have a module of its own.
+for the imports of another. `run` and `evaluate` are long enough to have modules of their own.
 """
 
 import argparse
 import json
 import os
 import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from runner.cli._reporting import (
     is_stdout,
@@ -29,15 +30,37 @@ from runner.config import ConfigBuildException
 from runner.config.diagnostics import as_json, printable
 from runner.config.printing import format_value
 from runner.config.reading import quote_if_text
-from runner.errors import RunnerError
+from runner.errors import Diagnostic, RunnerError
 from runner.run_folder.layout import is_run_file
 from runner.run_folder.sweep import RECORD, STUDY, SweepFolder
 
 if TYPE_CHECKING:
+    from runner.experiment import Experiment
     from runner.report import Comparison, Significance
 
 # How long a worker waits for another to report a mistake that both have found.
 _GRACE_SECONDS = 5
+
+
+def init(options: argparse.Namespace) -> int:
+    from runner.experiment import Experiment
+    from runner.starting import Request, Survey, experiment_text
+
+    path = Path(options.output)
+    if os.path.lexists(path):
+        raise RunnerError(f"'{path}' exists already", "choose another name with --output")
+    require_writable(options.output)
+    survey = Survey(Request(**{each.name: getattr(options, each.name) for each in fields(Request)}))
+    text = experiment_text(survey)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+    for line in *survey.findings, f"Wrote {path}.":
+        print(printable(line), flush=True)
+    experiment = Experiment(path, strict=options.strict)
+    _show_checked(options.output, experiment, experiment.check(), sys.stdout)
+    print(printable(f"Next: runner train {shlex.quote(options.output)}"))
+    return 0
 
 
 def check(options: argparse.Namespace) -> int:
@@ -61,15 +84,21 @@ def check(options: argparse.Namespace) -> int:
             diagnostics, failed = error.diagnostics, True
             show_error(error, options.traceback)
         else:
-            show_diagnostics(diagnostics)
-            warnings = f", with {len(diagnostics)} warning{'s' * (len(diagnostics) > 1)}"
-            heading = f"{path} is ready to train{warnings if diagnostics else ''}"
-            for line in heading, *experiment.summary().splitlines():
-                print(printable(line), file=results, flush=True)
+            _show_checked(path, experiment, diagnostics, results)
         found += [{"experiment": path, **as_json(each)} for each in diagnostics]
     if options.json is not None:
         write_json(options.json, found)
     return int(failed)
+
+
+def _show_checked(
+    path: str, experiment: "Experiment", diagnostics: list[Diagnostic], stream: TextIO
+) -> None:
+    show_diagnostics(diagnostics)
+    warnings = f", with {len(diagnostics)} warning{'s' * (len(diagnostics) > 1)}"
+    heading = f"{path} is ready to train{warnings if diagnostics else ''}"
+    for line in heading, *experiment.summary().splitlines():
+        print(printable(line), file=stream, flush=True)
 
 
 def train(options: argparse.Namespace) -> int:
@@ -110,6 +139,12 @@ def train(options: argparse.Namespace) -> int:
     return 0
 
 
+def evaluate(options: argparse.Namespace) -> int:
+    from runner.cli import _evaluate
+
+    return _evaluate.evaluate(options)
+
+
 def run(options: argparse.Namespace) -> int:
     from runner.cli import _run
 
@@ -142,7 +177,7 @@ def sweep(options: argparse.Namespace) -> int:
 
 def _sweep_keys(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """The flags as overrides of `[sweep]`, so that they are checked just as its keys are."""
-    for key in "trials", "jobs", "output", "cluster":
+    for key in "trials", "folds", "jobs", "output", "cluster":
         if (value := getattr(options, key)) is not None:
             yield key, format_value(value)
     if options.seeds is not None:

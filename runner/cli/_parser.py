@@ -1,9 +1,12 @@
 """The commands and their flags."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 _Add = Callable[..., object]
 
@@ -16,6 +19,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if name in commands and not (place and _takes_value(commands[name], arguments[place - 1])):
             command, others = commands[name], arguments[:place] + arguments[place + 1 :]
             options = command.parse_intermixed_args(others)
+            if name == "run" and options.file is not None and _is_ini(options.file):
+                options.data, options.file = options.file, None
             if conflict := _conflict(options):
                 command.error(conflict)
             return options
@@ -37,6 +42,18 @@ def _takes_value(parser: argparse.ArgumentParser, flag: str) -> bool:
     return any(flag in action.option_strings and action.nargs != 0 for action in parser._actions)
 
 
+def _is_ini(path: str) -> bool:
+    """An INI file may have any name, so one without a suffix of data is looked into."""
+    suffix = Path(path).suffix.lower()
+    if suffix in (".csv", ".tsv", ".json", ".jsonl") or suffix == ".ini":
+        return suffix == ".ini"
+    if not Path(path).is_file():
+        return Path(path).exists()  # A pipe cannot be looked into, and cannot be a data file.
+    with suppress(OSError), Path(path).open("rb") as file:
+        return bool(re.search(rb"(?m)^(\xef\xbb\xbf)?\[(main|include)]", file.read(1 << 16)))
+    return False
+
+
 def _conflict(options: argparse.Namespace) -> str | None:
     """Why these flags do not go together, if they do not."""
     if options.command == "train":
@@ -46,12 +63,19 @@ def _conflict(options: argparse.Namespace) -> str | None:
             return "--init does not train, so it takes neither --resume nor --json"
     if options.command == "run":
         piped = options.input or options.output or options.n_best is not None or options.score
-        if options.data and piped:
+        if options.data and (piped or options.probabilities):
             return "DATA_INI names the inputs and outputs; leave it out to use these flags"
-        if not options.data and (options.json or options.grid or options.overwrite):
-            return "--json, --overwrite and --sge go with a DATA_INI"
-        if (options.n_best is not None or options.score) and len(options.output) > 1:
-            return "--n-best and --score give one output"
+        if options.file and (options.input or options.score):
+            return "FILE holds the inputs; leave it out to use --input or --score"
+        if not options.data and (options.grid or options.overwrite):
+            return "--overwrite and --sge go with a DATA_INI"
+        is_special = options.n_best is not None or options.score or options.probabilities
+        if options.json and (is_special or not (options.data or options.file or options.input)):
+            return "--json writes the scores of a DATA_INI, or of references in FILE or --input"
+        if is_special and len(options.output) > 1:
+            return "--n-best, --score and --probabilities give one output"
+    if options.command == "evaluate" and options.file and options.input:
+        return "FILE holds the inputs; leave it out to use --input"
     if options.command == "sweep" and options.check and options.resume:
         return "--check does not train, so it takes no --resume"
     if options.command == "describe" and options.markdown and options.subject:
@@ -68,7 +92,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     parser.add_argument("--version", action="version", version=metadata.version("runner"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for define in _check, _train, _run, _sweep, _compare, _describe, _serve, _export:
+    for define in (
+        _init,
+        _check,
+        _train,
+        _evaluate,
+        _run,
+        _sweep,
+        _compare,
+        _describe,
+        _serve,
+        _export,
+    ):
         name, summary = define.__name__.lstrip("_"), define.__doc__
         # An abbreviation would stop working once a later flag began the same way.
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -76,6 +111,43 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         define(added)
         _switch(added)("--traceback", help="show an error's full traceback")
     return parser, commands.choices
+
+
+def _init(parser: argparse.ArgumentParser) -> None:
+    """Look at a data file, write an experiment that suits it, and check that."""
+    add, repeated = parser.add_argument, _repeated(parser)
+    add("file", metavar="FILE", help="CSV, TSV, JSON, Parquet, CoNLL-U or CoNLL")
+    add("--target", metavar="COLUMN", help="what to predict: a name, or a number from 1")
+    add("--model", metavar="NAME", help="build on this pretrained model of transformers")
+    add("--output", metavar="INI", default="exp.ini", help="the file to write: %(default)s")
+    tasks = ["classify", "multilabel", "regress", "tag", "generate"]
+    add("--task", choices=tasks, help="what kind of target it is, where the data leaves it open")
+    repeated("--input", metavar="COLUMN", help="read just these columns")
+    repeated("--ignore", metavar="COLUMN", help="do not read this column")
+    add("--group", metavar="COLUMN", help="keep rows on one side of the split if they share this")
+    _switch(parser)("--ordered", help="validate and test on the last rows, as for a time series")
+    add(
+        "--missing",
+        action="append",
+        metavar="TEXT",
+        help='a label that means "unknown"; "" for none',
+    )
+    add("--header", action=argparse.BooleanOptionalAction, help="whether row 1 names the columns")
+    add("--delimiter", metavar="CHARACTER", help="what is between the cells")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--encoding", help="the file's encoding, if that is not UTF-8")
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    """Score a trained model on a file, and show what it gets wrong."""
+    add = parser.add_argument
+    add("model", metavar="DIR|INI", help="a run folder, or its experiment file")
+    add("file", nargs="?", metavar="FILE", help="like the training file; by default, validation")
+    _pairs(parser, "--input", "SERIES=PATH", "read a series or its references from a file")
+    add("--json", metavar="FILE", help="write the scores here; - is stdout")
+    add("--errors", metavar="FILE", help="write the wrong examples here as CSV; - is stdout")
+    _weights(parser)
+    _changes(parser)
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
@@ -104,8 +176,9 @@ def _run(parser: argparse.ArgumentParser) -> None:
     """Run a trained model on standard input, on files, or on a data INI."""
     add = parser.add_argument
     add("model", metavar="DIR|INI", help="a run folder, or its experiment file")
-    add("data", nargs="?", metavar="DATA_INI", help="datasets to run on and score")
-    add("--json", metavar="FILE", help="write DATA_INI's scores here; - is stdout")
+    add("file", nargs="?", metavar="FILE|DATA_INI", help="data like the training file, or datasets")
+    parser.set_defaults(data=None)
+    add("--json", metavar="FILE", help="write the scores of any references here; - is stdout")
     _switch(parser)("--sge", "-g", "--grid", dest="grid", help="run this SGE task's share of it")
     _switch(parser)("-f", "--overwrite", help="let DATA_INI's outputs replace other files")
     _pairs(parser, "--input", "SERIES=PATH", "read a series; - is stdin")
@@ -113,6 +186,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _weights(parser)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--n-best", type=int, metavar="N", help="give N lines an input: number, score, output")
+    either("--probabilities", action="store_true", help="give each class's, as a JSON object")
     either("--score", metavar="PATH", help="give the log-probability of these targets")
     _changes(parser)
 
@@ -123,6 +197,7 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
     add("ini", metavar="INI", help="an experiment file")
     _pairs(parser, "--grid", "SECTION.KEY=A,B", "try each of these values")
     add("--seeds", metavar="N|A,B", help="give each point the seeds 1 to N, or these")
+    add("--folds", type=int, metavar="K", help="cross-validate each point on its dataset.split")
     _pairs(parser, "--search", "SECTION.KEY=SPACE", 'search A,B or (LOW,HIGH) or (LOW,HIGH,"log")')
     add("--trials", type=int, metavar="N", help="how many points a search tries")
     add("--jobs", type=int, metavar="N", help="how many trials run at once")

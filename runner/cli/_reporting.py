@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from runner.config.diagnostics import printable, render, wants_color
 from runner.errors import Diagnostic, RunnerError
@@ -28,7 +28,11 @@ def show_error(error: RunnerError, with_traceback: bool) -> None:
         print("error: warnings count as errors under --strict", file=sys.stderr)
 
 
-def show_scores(scores: Iterable[tuple[str, Mapping[str, float]]], json_path: str | None) -> None:
+def show_scores(
+    scores: Iterable[tuple[str, Mapping[str, float]]],
+    json_path: str | None,
+    stream: TextIO | None = None,
+) -> None:
     """Print a line for each metric. The JSON file gets one flat object for each dataset."""
     from runner.training.hooks import as_json_numbers
 
@@ -37,7 +41,9 @@ def show_scores(scores: Iterable[tuple[str, Mapping[str, float]]], json_path: st
         objects.append(as_json_numbers(metrics))
         for name, value in metrics.items():
             line = printable(f"{dataset}  {name}  {value:.6g}")
-            print(line, file=sys.stderr if is_stdout(json_path) else sys.stdout, flush=True)
+            print(
+                line, file=sys.stderr if is_stdout(json_path) else stream or sys.stdout, flush=True
+            )
     if json_path is not None:
         write_json(json_path, objects)
 

@@ -1,4 +1,4 @@
-"""`runner run`: a trained model on a data INI, or on series from files and standard input."""
+"""`runner run`: a trained model on a file, on a data INI, or on series from files and a pipe."""
 
 import argparse
 import glob
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.cli._conversation import converse
+from runner.cli._data_ini import Slice, run_data_file
 from runner.cli._reporting import (
     is_stdout,
     require_json_path,
@@ -23,12 +24,7 @@ from runner.console import Console
 from runner.conversing import Replier, language_model_of
 from runner.dataset import Dataset, NumberedLines
 from runner.errors import RunnerError
-from runner.inference import (
-    Predictor,
-    Slice,
-    decoder_of,
-    run_data_file,
-)
+from runner.inference import Predictor, decoder_of
 from runner.readers import MAX_LINE_LENGTH, lines_of, read_lines
 from runner.runners import Runner
 from runner.source import ExperimentSource
@@ -65,7 +61,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> None:
     files, outputs = dict(options.input), options.output
-    inputs = [options.model, *files.values(), *filter(None, [options.score])]
+    inputs = [options.model, *files.values(), *filter(None, [options.score, options.file])]
+    require_writable(options.json, [*inputs, *outputs.values()])
+    require_json_path(options.json)
+    if is_stdout(options.json) and (not outputs or any(map(is_stdout, outputs.values()))):
+        raise RunnerError("the outputs go to standard output, so --json needs a file")
     _require_free(list(outputs.values()), inputs)
     predictor = Predictor.from_source(source, options.checkpoint, options.strict)
     for path in outputs.values():
@@ -80,6 +80,10 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
         return
     outputs = outputs or {predictor.runner().output_series: "-"}
     runners = _runners(predictor, list(outputs), options)
+    if options.file is not None:
+        dataset = predictor.dataset_of_file(runners, options.file)
+        _run_and_write(predictor, runners, dataset, outputs, 0, options)
+        return
     target = predictor.target_series(runners) if options.score else None
     if target is not None:
         if target in files:
@@ -108,14 +112,42 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
             dataset = _with_targets(predictor, runners, given, files, target)
         else:
             dataset = predictor.dataset(runners, given, files)
-        results = predictor.outputs(runners, dataset, show_diagnostics)
-        for series, path in outputs.items():
-            _write(path, _formatted(results[series], done, options))
+        _run_and_write(predictor, runners, dataset, outputs, done, options)
         done += len(dataset)
+
+
+def _run_and_write(
+    predictor: Predictor,
+    runners: list[Runner],
+    dataset: Dataset,
+    paths: Mapping[str, str],
+    done: int,
+    options: argparse.Namespace,
+) -> None:
+    """`done` examples have been written before. Any references are scored, on stderr."""
+    results = predictor.outputs(runners, dataset, show_diagnostics)
+    for series, path in paths.items():
+        _write(path, _formatted(results[series], done, options))
+    if options.score or options.probabilities or options.n_best is not None:
+        return
+    has_references = any(name in dataset for name in predictor.reference_series())
+    if not (kept := predictor.referenced(dataset) if has_references else []):
+        if options.json:
+            raise RunnerError("there are no references, so --json has no scores to write")
+        return
+    if len(kept) < len(dataset):
+        dataset = dataset.subset(kept)
+        results = {series: [each[index] for index in kept] for series, each in results.items()}
+    # Without an evaluator, only the losses can say how good the outputs are.
+    metrics = predictor.metrics(dataset, [], results) or predictor.metrics(
+        dataset, *predictor.run(dataset)
+    )
+    show_scores([(dataset.name, metrics)], options.json, sys.stderr)
 
 
 def _wants_to_converse(options: argparse.Namespace) -> bool:
     asks_for_more = options.input or options.output or options.score or options.n_best is not None
+    asks_for_more = asks_for_more or options.file or options.probabilities
     return not asks_for_more and sys.stdin.isatty() and sys.stdout.isatty()
 
 
@@ -188,6 +220,8 @@ def _with_targets(
 
 
 def _runners(predictor: Predictor, series: list[str], options: argparse.Namespace) -> list[Runner]:
+    if options.probabilities:
+        return [predictor.probability_runner(series[0])]
     if options.n_best is None and not options.score:
         return predictor.runners_for(series)
     if options.score:

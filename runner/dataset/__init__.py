@@ -2,8 +2,10 @@
 
 from runner.dataset._dataset import BatchingScheme, Dataset, LengthFilter, Output
 from runner.dataset._files import NumberedLines, read_given_lines
+from runner.dataset._from_file import from_file
 from runner.dataset._load import Mixture, load, mix, unopened
 from runner.dataset._series import InMemory, Read
+from runner.dataset._split import Split, split
 from runner.dataset._torch import IndexedDataset, from_torch
 from runner.dataset._windows import TextWindow, from_text
 
@@ -12,9 +14,11 @@ __all__ = [
     "BatchingScheme",
     "Dataset",
     "Output",
+    "from_file",
     "from_text",
     "from_torch",
     "load",
     "mix",
+    "split",
     "unopened",
 ]

@@ -8,7 +8,13 @@ from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
 
 from runner.arguments import Count, NonEmpty, PositiveInt, Range
-from runner.dataset._files import read_files, read_given_lines
+from runner.dataset._files import (
+    NumberedLines,
+    matching_files,
+    read_files,
+    read_given_lines,
+    series_of,
+)
 from runner.dataset._series import (
     InMemory,
     MissingSeriesError,
@@ -19,8 +25,15 @@ from runner.dataset._series import (
     files_of,
     unequal_lengths,
 )
-from runner.errors import Location, Setting, SettingError, did_you_mean
-from runner.readers import Reader, UtfPlainTextReader
+from runner.errors import DataError, Location, Setting, SettingError, did_you_mean
+from runner.readers import (
+    FileReader,
+    Reader,
+    UtfPlainTextReader,
+    excerpt,
+    format_of_name,
+    read_lines,
+)
 from runner.writers import AutoWriter, Writer
 
 Ratio = Annotated[float, Range(at_least=1)]
@@ -28,6 +41,8 @@ OutputPath = Annotated[str, NonEmpty()]
 OutputEntry = tuple[str, OutputPath] | tuple[str, OutputPath, Writer]
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+# The first record of a file may follow a bracket or a blank line.
+_LINES_OF_A_START = 2
 
 
 class Output(NamedTuple):
@@ -161,6 +176,10 @@ class Dataset:
     kind_description = "a dataset"
     # If set, it decides the order of training in place of the experiment's seed.
     random_seed: int | None = None
+    # How `from_file` read it. New input is read in the same way.
+    file_reader: FileReader | None = None
+    # The dataset that this one is a part of. Messages point at its section if this has none.
+    built_by: "Dataset | None" = None
 
     def __init__(
         self,
@@ -242,7 +261,7 @@ class Dataset:
     def is_plain(self, series: str) -> bool:
         """Whether the series is as it was read or given, and not derived by a function."""
         self.series_object(series)
-        return isinstance(self.recipes.get(series, Read()), Read)
+        return self._is_read(series)
 
     @property
     def has_pipeline(self) -> bool:
@@ -251,7 +270,7 @@ class Dataset:
             isinstance(each, Read) and each.reader is UtfPlainTextReader
             for each in self.recipes.values()
         )
-        return not all(plain)
+        return self.file_reader is not None or not all(plain)
 
     def roots(self, series: str) -> list[str]:
         """The underived series that this one comes from. An underived series is its own root."""
@@ -269,7 +288,7 @@ class Dataset:
             raise IndexError(f"dataset '{self.name}' has only {size} examples")
         series = {name: Subset(whole, chosen) for name, whole in self._series.items()}
         subset = Dataset(self.name, series, self.batching)
-        subset.recipes = self.recipes
+        subset.recipes, subset.file_reader = self.recipes, self.file_reader
         return subset
 
     def with_inputs(
@@ -295,6 +314,58 @@ class Dataset:
             series[name] = read_files([os.fspath(path)], self._reader(name))
         for name, text in lines.items():
             series[name] = read_given_lines(text, self._reader(name), f"<{name}>")
+        return self._with_series(series)
+
+    def with_file(self, path: str, inputs: Sequence[str], targets: Sequence[str]) -> "Dataset":
+        """As `with_inputs`, from one file that is like this dataset's own.
+
+        The file must have the series `inputs`, and may have `targets`. For one input, it may also
+        be plain text.
+        """
+        matching_files(path)
+        if self.file_reader is None:
+            return self._with_series(self._read_one_by_one(path, inputs, targets))
+        table = self.file_reader.read(path, inputs, targets)
+        if not (missing := [name for name in inputs if name not in table.columns]):
+            series = series_of(table, path, self.file_reader, inputs, targets)
+            return self._with_series({x: series[x] for x in series if self._is_read(x)})
+        if len(inputs) == 1 and (len(table.columns) <= 1) and format_of_name(path) is None:
+            lines = NumberedLines(read_lines(path, self.file_reader.encoding), name=path)
+            return self.with_inputs(lines={inputs[0]: lines})
+        found = ", ".join(map(excerpt, list(table.columns)[:12])) or "none"
+        hint = did_you_mean(missing[0], table.columns) or f"its columns are {found}"
+        message = f"{path} has no column {', '.join(map(repr, missing))}, which the model reads"
+        raise DataError(message, path, 1, hint=hint)
+
+    def _read_one_by_one(
+        self, path: str, inputs: Sequence[str], targets: Sequence[str]
+    ) -> dict[str, Series]:
+        """Each series by its own reader. Only those that shared a file in training can do so now."""
+        recipes = {name: self.recipes.get(name) for name in [*inputs, *targets]}
+        homes = {name: each.patterns for name, each in recipes.items() if isinstance(each, Read)}
+        home = homes.get(inputs[0]) if inputs else None
+        together = [name for name in recipes if home and homes.get(name) == home]
+        if not inputs or (len(inputs) > 1 and not set(inputs) <= set(together)):
+            raise SettingError(
+                f"the model reads {len(inputs)} series ({', '.join(inputs)}), not one file",
+                hint="name each with --input SERIES=PATH",
+            )
+        series = {name: read_files([path], self._reader(name)) for name in inputs}
+        for name in (each for each in together if each not in series):
+            try:
+                series[name] = read_files([path], self._reader(name))
+            except DataError as error:
+                # A fault in the first record means that the file has no such column.
+                if (place := error.problems[0].location) and place.line > _LINES_OF_A_START:
+                    raise
+        return series
+
+    def _is_read(self, name: str) -> bool:
+        return isinstance(self.recipes.get(name, Read()), Read)
+
+    def _with_series(self, series: dict[str, Series]) -> "Dataset":
+        """A dataset of these series, and of all that the recipes can derive from them."""
+        given = list(series)
         if problems := unequal_lengths(self.name, series, {}):
             raise SettingError.gather(problems)
         recipes: dict[str, Recipe] = {name: Read(reader=self._reader(name)) for name in given}
@@ -306,7 +377,7 @@ class Dataset:
                     series[name] = recipe.derive(series)
                     recipes[name] = recipe
         dataset = Dataset(self.name, series, self.batching, buffer_size=self.buffer_size)
-        dataset.recipes = recipes
+        dataset.recipes, dataset.file_reader = recipes, self.file_reader
         return dataset
 
     def series_object(self, name: str) -> Series:
@@ -321,7 +392,9 @@ class Dataset:
 
     def _reader(self, name: str) -> Reader:
         recipe = self.recipes.get(name)
-        return recipe.reader if isinstance(recipe, Read) else UtfPlainTextReader
+        if isinstance(recipe, Read):
+            return recipe.reader
+        return UtfPlainTextReader if self.file_reader is None else self.file_reader.column(name)
 
     def _roots(self, name: str) -> list[str]:
         sources = self.recipes.get(name, Read()).sources()

@@ -11,7 +11,15 @@ from typing import Any
 
 from runner.dataset._series import InMemory, Series, behaviour_key, combined, picked
 from runner.errors import Location, RunnerError, SettingError, did_you_mean
-from runner.readers import LineReader, ListedFiles, Reader, RecordReader, at_line, line_blocks
+from runner.readers import (
+    LineReader,
+    ListedFiles,
+    Reader,
+    RecordReader,
+    Table,
+    at_line,
+    line_blocks,
+)
 from runner.storage import digest, file_digest
 from runner.writers import text_writer
 
@@ -162,6 +170,45 @@ class _InFiles(Series):
                     )
                 self._stamps[number] = stamp
         return paths
+
+
+def series_of(table: Table, path: str, *options: Any) -> dict[str, Series]:
+    """The table's columns as series. `options` are all that decided how it was read."""
+    content = file_digest(path)
+    return {
+        name: _Column(cells, path, table.lines, content, digest(name, repr(options)))
+        for name, cells in table.columns.items()
+    }
+
+
+class _Column(InMemory):
+    """A column's cells. Text is trimmed, except for those who ask for it `unsplit`."""
+
+    def __init__(
+        self, cells: list[Any], path: str, lines: Sequence[int], content: str, options: str
+    ) -> None:
+        trimmed = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        super().__init__(trimmed)
+        self._exact = trimmed if trimmed == cells else cells
+        self._path, self._lines, self._content, self._options = path, lines, content, options
+        self._folder = Path.cwd()
+
+    def unsplit(self) -> Series:
+        exact = copy(self)
+        exact._examples, exact._options = self._exact, f"{self._options} exact"
+        return exact
+
+    def files(self) -> list[str]:
+        return [self._path if Path.cwd() == self._folder else str(self._folder / self._path)]
+
+    def locate(self, index: int) -> Location:
+        return Location(self.files()[0], self._lines[index])
+
+    def fingerprint(self) -> str:
+        return digest(self._content, self._options)
+
+    def content_hash(self) -> str:
+        return self._content
 
 
 def matching_files(pattern: str) -> list[str]:

@@ -20,9 +20,9 @@ from runner.dataset._series import (
     Preprocessor,
     Read,
     Recipe,
+    Selection,
     Series,
     SeriesFunction,
-    Stretch,
     unequal_lengths,
 )
 from runner.errors import Problem, Setting, SettingError, did_you_mean
@@ -39,7 +39,7 @@ _UNOPENED = ContextVar("unopened", default=False)
 
 @contextmanager
 def unopened() -> Iterator[None]:
-    """Inside this block, `load` and `from_torch` read no data.
+    """Inside this block, the functions that make datasets read no data.
 
     Their datasets are empty, but know their readers and preprocessors for `Dataset.with_inputs`.
     This lets a trained model be used where its training files are not.
@@ -101,7 +101,7 @@ def load(
     if is_unopened():
         made: dict[str, Series] = {key: InMemory([]) for key in recipes}
     else:
-        made = _make_series(recipes, settings, problems)
+        made = make_series(recipes, settings, problems, {})
         problems += unequal_lengths(name, made, settings)
     try:
         LengthFilter(min_length, max_length, max_length_ratio)
@@ -111,7 +111,7 @@ def load(
         raise SettingError.gather(problems)
     if (start, stop) != (None, None) and not is_unopened():
         kept = stretch_of(len(made[series[0]]), start, stop, "examples")
-        made = {key: Stretch(whole, kept) for key, whole in made.items()}
+        made = {key: Selection(whole, kept) for key, whole in made.items()}
     dataset = Dataset(
         name,
         {key: made[key] for key in series},
@@ -185,12 +185,15 @@ def _patterns(entry: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, items)) if are_paths else ()
 
 
-def _make_series(
-    recipes: Mapping[str, Recipe], settings: Mapping[str, Setting], problems: list[Problem]
+def make_series(
+    recipes: Mapping[str, Recipe],
+    settings: Mapping[str, Setting],
+    problems: list[Problem],
+    given: Mapping[str, Series],
 ) -> dict[str, Series]:
     """Follow the recipes. A failed series is not reported again for those made from it."""
-    made: dict[str, Series] = {}
-    failed = settings.keys() - recipes.keys()
+    made = dict(given)
+    failed = settings.keys() - recipes.keys() - given.keys()
     for key, recipe in recipes.items():
         try:
             if isinstance(recipe, Read):
@@ -247,7 +250,7 @@ class Mixture(Dataset):
             key: Joined([each.series_object(key) for each in datasets]) for key in _common(datasets)
         }
         super().__init__(name, joined, **options)
-        self.recipes = datasets[0].recipes
+        self.recipes, self.file_reader = datasets[0].recipes, datasets[0].file_reader
         self.datasets = list(datasets)
         self.weights = _shares(weights, datasets)
         self.epoch_size = epoch_size

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import isfunction
-from itertools import accumulate, chain, count, islice
+from itertools import accumulate, chain, compress, count, islice
 from typing import Any
 
 import numpy as np
@@ -108,23 +108,25 @@ class Subset(InMemory):
         return self._whole.locate(self._indices[index])
 
 
-class Stretch(Series):
-    """Consecutive examples of another series. Unlike a `Subset`, it does not hold them."""
+class Selection(Series):
+    """Some examples of another series, in its order. Unlike a `Subset`, it does not hold them."""
 
-    def __init__(self, whole: Series, indices: range) -> None:
+    def __init__(self, whole: Series, indices: range | np.ndarray) -> None:
         self._whole, self._indices = whole, indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __iter__(self) -> Iterator[Any]:
-        return islice(self._whole, self._indices.start, self._indices.stop)
+        if isinstance(self._indices, range):
+            return islice(self._whole, self._indices.start, self._indices.stop)
+        return compress(self._whole, np.bincount(self._indices).astype(bool).tobytes())
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
-        return self._whole.pick([self._indices[index] for index in indices])
+        return self._whole.pick([int(self._indices[index]) for index in indices])
 
     def unsplit(self) -> Series:
-        return Stretch(self._whole.unsplit(), self._indices)
+        return Selection(self._whole.unsplit(), self._indices)
 
     def files(self) -> list[str]:
         return self._whole.files()
@@ -133,13 +135,18 @@ class Stretch(Series):
         return self._whole.listed_files()
 
     def locate(self, index: int) -> Location | None:
-        return self._whole.locate(self._indices[index])
+        return self._whole.locate(int(self._indices[index]))
 
     def fingerprint(self) -> str | None:
-        return combined(self._whole.fingerprint(), str(self._indices))
+        return combined(self._whole.fingerprint(), self._key())
 
     def content_hash(self) -> str:
-        return digest(self._whole.content_hash(), str(self._indices))
+        return digest(self._whole.content_hash(), self._key())
+
+    def _key(self) -> str:
+        if isinstance(self._indices, range):
+            return str(self._indices)
+        return hashlib.sha256(self._indices.astype("<i8").tobytes()).hexdigest()
 
 
 class Mapped(Series):
@@ -293,17 +300,17 @@ class PerExample:
 class FromAll:
     """The recipe of a series that a function makes from whole series.
 
-    The function may read any of those that are `offered`. Only running it shows which it does.
-    One that sets `reads_exact_text` gets them unsplit.
+    The function may read any of those that are `offered`, or any at all if that is None. Only
+    running it shows which it does. One that sets `reads_exact_text` gets them unsplit.
     """
 
-    def __init__(self, function: SeriesFunction, offered: list[str]) -> None:
+    def __init__(self, function: SeriesFunction, offered: list[str] | None) -> None:
         self._function, self._offered = function, offered
         self._sources: list[str] | None = None
 
     def sources(self) -> list[str]:
         if self._sources is None:
-            openers = _Openers(dict.fromkeys(self._offered, ()))
+            openers = _Openers(dict.fromkeys(self._offered or (), ()), self._offered is None)
             # Run it on empty series. It may then fail, but only after opening those that it reads.
             with suppress(Exception):
                 next(iter(self._function(openers)))
@@ -311,7 +318,8 @@ class FromAll:
         return self._sources
 
     def derive(self, available: Mapping[str, Series]) -> Series:
-        offered = {name: available[name] for name in self._offered if name in available}
+        names = available if self._offered is None else self._offered
+        offered = {name: available[name] for name in names if name in available}
         if getattr(self._function, "reads_exact_text", False):
             offered = {name: series.unsplit() for name, series in offered.items()}
         openers = _Openers(offered)
@@ -335,12 +343,15 @@ Recipe = Read | PerExample | FromAll
 class _Openers(dict[str, Callable[[], Iterator[Any]]]):
     """For each series, a function that returns its iterator. `used` lists those called so far."""
 
-    def __init__(self, series: Mapping[str, Iterable[Any]]) -> None:
+    def __init__(self, series: Mapping[str, Iterable[Any]], others_are_empty: bool = False) -> None:
         super().__init__({name: partial(self._open, name, each) for name, each in series.items()})
         self.used: list[str] = []
+        self._others_are_empty = others_are_empty
 
     def __missing__(self, name: str) -> Callable[[], Iterator[Any]]:
-        raise MissingSeriesError(name)
+        if not self._others_are_empty:
+            raise MissingSeriesError(name)
+        return partial(self._open, name, ())
 
     def _open(self, name: str, examples: Iterable[Any]) -> Iterator[Any]:
         if name not in self.used:

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.arguments import Fraction, NonEmpty, PositiveInt
+from runner.arguments import Fraction, NonEmpty, NonNegativeFloat, PositiveInt
 from runner.decoders._base import TextDecoder
-from runner.errors import Setting, SettingError
-from runner.feeding import ExampleError, Tokens, text_tokens
+from runner.errors import Setting, SettingError, did_you_mean
+from runner.feeding import Corpus, ExampleError, Tokens, text_tokens
 from runner.graph import Encoded, Fetch, Grid, Loss, VectorPart, vector_of
 from runner.nn import Activation, Perceptron, dense
 from runner.readers import excerpt
@@ -31,12 +31,18 @@ class Classifier(TextDecoder):
         layers: The sizes of the hidden layers, if any.
         activation_fn: Follows each hidden layer.
         dropout: Follows each hidden layer.
+        class_weights: How much each class counts in training, as {"rare": 5}; others count 1. With
+            "balanced", all classes count the same in total.
+        multi_label: An example has any number of labels, each of them a token or an item of a list.
+            Those with a probability above a half are predicted.
 
     Attributes:
+        probabilities: Gives [batch, vocabulary]; for an ensemble, the mean.
         logits: Gives [batch, vocabulary]; for an ensemble, the log of the mean probabilities.
     """
 
     kind_description = "a classifier"
+    class_weights: Tensor | None
 
     def __init__(
         self,
@@ -46,10 +52,12 @@ class Classifier(TextDecoder):
         layers: list[PositiveInt] | None = None,
         activation_fn: Activation = torch.relu,
         dropout: Fraction = 0.5,
+        class_weights: Literal["balanced"] | dict[str | int, NonNegativeFloat] | None = None,
+        multi_label: bool = False,
     ) -> None:
         super().__init__(encoded=encoders)
         require_whole_labels(vocabulary)
-        if isinstance(vocabulary, Labels):
+        if isinstance(vocabulary, Labels) and not multi_label:
             vocabulary = vocabulary.classes_of(data_id)
         self.vocabulary, self.data_id, self.pad_id = vocabulary, data_id, vocabulary.special.pad
         self.size, self.size_source = len(vocabulary), Setting(self, "vocabulary")
@@ -60,29 +68,107 @@ class Classifier(TextDecoder):
             self.warn("this has no effect without layers", idle)
         self.output = dense(self.hidden.size, self.size)
 
-        self.targets = Label(data_id, vocabulary)
-        self.cost = Fetch(self._cost, logits=self, targets=self.targets)
-        self.train_loss = self.runtime_loss = self.cost
+        self.multi_label, self._is_balanced = multi_label, class_weights == "balanced"
+        self.register_buffer("class_weights", self._given_weights(class_weights), persistent=False)
+
+        self.targets = (LabelList if multi_label else Label)(data_id, vocabulary)
+        self.cost = self.train_loss = Fetch(self._loss, logits=self, targets=self.targets)
+        if class_weights is not None:
+            self.cost = Fetch(self._weighted_loss, logits=self, targets=self.targets)
+        self.runtime_loss = self.train_loss
         possible = Fetch(self._possible, logits=self)
-        self.logits = Fetch.across_models(ensemble_logits, logits=possible)
-        self.decoded = Fetch(_likeliest, logits=self.logits)
+        joined = _ensemble_odds if multi_label else ensemble_logits
+        self.logits = Fetch.across_models(joined, logits=possible)
+        self.probabilities = Fetch(self._probabilities, logits=self.logits)
+        self.decoded = Fetch(self._decoded, logits=self.logits)
 
     def forward(self, encoded: list[Tensor | Encoded | Grid]) -> Tensor:
         vectors = torch.cat([vector_of(each) for each in encoded], dim=1)
         return without_symbols(self.output(self.hidden(vectors)).float(), self.vocabulary.special)
 
-    def _cost(self, logits: Tensor, targets: Tensor) -> Loss:
+    @property
+    def classes(self) -> dict[str, int]:
+        """The id of each label that it can predict."""
+        allowed = only_labels(torch.zeros(self.size), self.targets) == 0
+        return {self.vocabulary.words[id_]: id_ for id_ in allowed.nonzero()[:, 0].tolist()}
+
+    def learn_from(self, corpus: Corpus) -> None:
+        if not self._is_balanced or self.targets not in corpus.fields:
+            return
+        counts, examples = torch.zeros(self.size), 0
+        for window in corpus.kept():
+            ids = window.collate([self.targets])[self.targets]
+            counts, examples = (
+                counts + ids.flatten().bincount(minlength=self.size),
+                examples + len(ids),
+            )
+        counts[self.pad_id] = 0
+        # Where each label is a yes or a no, its yeses are made to count as much as its noes.
+        wanted = examples - counts if self.multi_label else counts.sum() / counts.count_nonzero()
+        assert self.class_weights is not None
+        self.class_weights.copy_(torch.where((counts > 0) & (wanted > 0), wanted / counts, 1))
+
+    def _given_weights(self, given: str | dict[str | int, float] | None) -> Tensor | None:
+        if given is None:
+            return None
+        weights = torch.ones(self.size)
+        for label, weight in () if isinstance(given, str) else given.items():
+            if str(label) not in self.vocabulary:
+                hint = did_you_mean(str(label), self.vocabulary.words)
+                raise SettingError(f"there is no class '{label}'", "class_weights", hint=hint)
+            weights[self.vocabulary.encode([str(label)])] = weight
+        return weights
+
+    def _loss(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Loss:
+        if self.multi_label:
+            wanted = torch.zeros_like(logits).scatter(1, targets, 1)
+            losses = nn.functional.binary_cross_entropy_with_logits(
+                logits, wanted, pos_weight=weights, reduction="none"
+            )
+            is_label = self._possible(torch.zeros_like(logits[0])) == 0
+            return Loss(losses.where(is_label, 0).sum(), len(targets))
         total = nn.functional.cross_entropy(
-            logits, targets, ignore_index=self.pad_id, reduction="sum"
+            logits, targets, weights, ignore_index=self.pad_id, reduction="sum"
         )
-        return Loss(total, (targets != self.pad_id).sum())
+        counted = targets != self.pad_id
+        return Loss(total, (counted if weights is None else counted * weights[targets]).sum())
+
+    def _weighted_loss(self, logits: Tensor, targets: Tensor) -> Loss:
+        return self._loss(logits, targets, self.class_weights)
 
     def _possible(self, logits: Tensor) -> Tensor:
         return only_labels(logits, self.targets)
 
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
 
-def _likeliest(logits: Tensor) -> Tensor:
-    return logits.argmax(dim=1, keepdim=True)
+    def _decoded(self, logits: Tensor) -> Tensor:
+        if not self.multi_label:
+            return logits.argmax(dim=1, keepdim=True)
+        return torch.arange(self.size, device=logits.device).where(logits > 0, self.pad_id)
+
+
+def _ensemble_odds(logits: list[Tensor]) -> Tensor:
+    """One model's logits of yes or no, or those of several models' mean probabilities."""
+    if len(logits) == 1:
+        return logits[0]
+    yes, no = (nn.functional.logsigmoid(x * torch.stack(logits)).logsumexp(dim=0) for x in (1, -1))
+    return yes - no
+
+
+@dataclass(frozen=True)
+class LabelList(Tokens):
+    """A field with the ids of each example's labels, padded to [batch, labels]."""
+
+    closed: bool = True
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        known = self.vocabulary.known_spelling
+        lists = (set(map(known, text_tokens(each, index))) for index, each in enumerate(examples))
+        return [np.array(self.vocabulary.encode(sorted(each)), np.int64) for each in lists]
+
+    def length(self, encoded: np.ndarray) -> None:  # type: ignore[override]
+        return None
 
 
 @dataclass(frozen=True)
@@ -102,7 +188,8 @@ class Label(Tokens):
     def _ids(self, label: str, index: int) -> list[int]:
         vocabulary, special, words = self.vocabulary, self.vocabulary.special, label.split()
         if not label:
-            raise ExampleError("there is no label", index, hint=f"write {IGNORED} to ignore it")
+            hint = f"write {IGNORED} to ignore it; dataset.from_file leaves it out with `required`"
+            raise ExampleError("there is no label", index, hint=hint)
         if label in [vocabulary.words[id_] for id_ in (special.pad, special.start, special.end)]:
             raise ExampleError(f"'{label}' is reserved, and cannot be a label", index)
         if label == IGNORED:
@@ -116,7 +203,7 @@ class Label(Tokens):
                     index,
                     hint="use vocabulary.labels, or a word list that has the whole label",
                 )
-        return vocabulary.encode([label])
+        return vocabulary.encode([vocabulary.known_spelling(label)])
 
     def collate(self, encoded: list[np.ndarray]) -> Tensor:
         return super().collate(encoded)[:, 0]

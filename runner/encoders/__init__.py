@@ -32,22 +32,25 @@ from runner.encoders._modules import (
 )
 from runner.encoders._pooling import (
     AttentiveEncoder,
+    BagEncoder,
     SequenceAveragePooling,
     SequenceMaxPooling,
     SequenceSplitter,
 )
-from runner.encoders._pretrained import PretrainedEncoder
+from runner.encoders._pretrained import Pieces, PretrainedEncoder
 from runner.encoders._recurrent import (
     FactoredEncoder,
     RecurrentEncoder,
     ScanEncoder,
     SentenceEncoder,
 )
+from runner.encoders._table import Category, Number, TableEncoder
 from runner.encoders._transformer import TransformerEncoder
 
 # What users may name. The other imports above are for runner's own packages.
 __all__ = [
     "AttentiveEncoder",
+    "BagEncoder",
     "BlockedGradientMap",
     "BlockedGradientSequence",
     "BlockedGradientVector",
@@ -73,6 +76,7 @@ __all__ = [
     "SequenceSplitter",
     "SpatialFiller",
     "StatefulFiller",
+    "TableEncoder",
     "TemporalFiller",
     "TransformerEncoder",
     "VectorModule",

@@ -6,15 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from runner.arguments import Fraction, PositiveInt
+from runner.encoders._inputs import EmbeddedSequence
 from runner.errors import Setting, SettingError
 from runner.graph import Encoded, Grid, SequencePart, SpatialPart, States, VectorPart, states_of
 from runner.nn import Activation, Dropout, dense, masked_softmax
+from runner.vocabulary import Vocabulary
 
 
 def max_over_time(values: Tensor, mask: Tensor) -> Tensor:
     """The greatest of [batch, time, size] where `mask` holds, or zeros if it holds nowhere."""
     greatest = values.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
     return greatest.masked_fill(~mask.any(dim=1, keepdim=True), 0)
+
+
+def _mean_over_time(values: Tensor, mask: Tensor) -> Tensor:
+    return values.sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
 
 
 class _SequencePooling(VectorPart):
@@ -45,7 +51,41 @@ class SequenceAveragePooling(_SequencePooling):
     """
 
     def forward(self, sequence: States) -> Tensor:
-        return sequence.values.sum(dim=1) / sequence.mask.sum(dim=1, keepdim=True).clamp(min=1)
+        return _mean_over_time(sequence.values, sequence.mask)
+
+
+class BagEncoder(VectorPart):
+    """The mean and the maximum of a text's embeddings, side by side. It ignores their order.
+
+    It trains in seconds, and is a strong classifier of text where no pretrained model is used.
+
+    Args:
+        vocabulary: Gives the tokens their ids.
+        data_id: The series.
+        embedding_size: The width of the embeddings, and half that of its vector.
+        max_length: Longer examples are cut.
+        token_dropout: How often training blanks out a whole token.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        data_id: str,
+        embedding_size: PositiveInt,
+        max_length: PositiveInt | None = None,
+        token_dropout: Fraction = 0.15,
+    ) -> None:
+        embedded = EmbeddedSequence(vocabulary, data_id, embedding_size, max_length)
+        super().__init__(sequence=embedded)
+        self.input_sequence = self.adopt(embedded, "input")
+        self.data_id, self.max_length = data_id, max_length
+        self.size, self.size_source = 2 * embedding_size, Setting(self, "embedding_size")
+        self.dropout = nn.Dropout1d(token_dropout)
+
+    def forward(self, sequence: States) -> Tensor:
+        values = self.dropout(sequence.values)
+        pooled = _mean_over_time(values, sequence.mask), max_over_time(values, sequence.mask)
+        return torch.cat(pooled, dim=1)
 
 
 class AttentiveEncoder(SequencePart, VectorPart):

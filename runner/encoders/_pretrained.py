@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from runner.arguments import Fraction, PositiveInt
 from runner.errors import Setting, SettingError, require
-from runner.feeding import ExampleError, Field, padded
+from runner.feeding import Cell, ExampleError, Field, padded
 from runner.graph import Encoded, SequencePart, VectorPart
 from runner.nn import Dropout
 from runner.pretrained import load_config, load_tokenizer
@@ -37,6 +38,8 @@ class PretrainedEncoder(SequencePart, VectorPart):
         max_length: Cut examples to this many pieces; the words beyond get zeros. Without it, an
             example that is too long for the model is an error.
         dropout: Applies to its results.
+        pair_id: A second series, which the model reads together with the first, as a hypothesis
+            with its premise. The states are still those of the first one's words.
     """
 
     def __init__(
@@ -47,14 +50,17 @@ class PretrainedEncoder(SequencePart, VectorPart):
         pooling: Literal["mean", "first"] = "mean",
         max_length: PositiveInt | None = None,
         dropout: Fraction = 0.0,
+        pair_id: str | None = None,
     ) -> None:
         from_run = Path(model, _WITHOUT_WEIGHTS).exists()
         tokenizer, network = _load(model, from_run)
         limit = _position_limit(tokenizer, network) or max(_MOST_PIECES, max_length or 0)
-        least = tokenizer.num_special_tokens_to_add() + 1
+        least = tokenizer.num_special_tokens_to_add(pair=pair_id is not None) + 1
         if max_length is not None and not least <= max_length <= limit:
             raise SettingError(f"this model reads from {least} to {limit} pieces", "max_length")
-        super().__init__(pieces=_Pieces(data_id, tokenizer, max_length or limit, bool(max_length)))
+        pieces = Pieces(data_id, tokenizer, max_length or limit, bool(max_length), pair_id)
+        super().__init__(pieces=pieces, second=None if pair_id is None else _Required(pair_id))
+        self.pair_id = pair_id
         _remove_pooler(network)
         self.model, self._tokenizer = network.requires_grad_(trainable), tokenizer
         self.data_id, self.trainable, self.pooling = data_id, trainable, pooling
@@ -70,9 +76,10 @@ class PretrainedEncoder(SequencePart, VectorPart):
     def tolerates_rounding(self, field: Field) -> bool:
         return True  # The pieces are tokens.
 
-    def forward(self, pieces: tuple[Tensor, ...]) -> Encoded:
-        ids, real, starts, words = pieces
-        states = self.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
+    def forward(self, pieces: tuple[Tensor, ...], second: Tensor | None = None) -> Encoded:
+        ids, real, starts, words, *segments = pieces
+        inputs = {"token_type_ids": segments[0]} if segments else {}
+        states = self.model(input_ids=ids, attention_mask=real.long(), **inputs).last_hidden_state
         if self.pooling == "first":
             output = states[:, 0]
         else:
@@ -90,43 +97,59 @@ class PretrainedEncoder(SequencePart, VectorPart):
 
 
 @dataclass(frozen=True)
-class _Pieces(Field):
+class _Required(Cell):
+    """Tells the checks and the commands that a pair's second series is an input too."""
+
+    def values(self, examples: list[Any]) -> np.ndarray:
+        return np.zeros(len(examples), np.int8)
+
+
+@dataclass(frozen=True)
+class Pieces(Field):
     """A series of words, split into pieces by the model's tokenizer.
 
     An encoded example is one array: the header, then the position of each word's first piece (-1 if
-    it has none), then the pieces' ids.
+    it has none), then the pieces' ids. Where the model is told which text of a pair each piece is
+    from, those numbers come last.
     """
 
     tokenizer: Any
     limit: int
     cuts: bool
+    pair: str | None = None
+
+    @property
+    def paired_series(self) -> str | None:
+        return self.pair
 
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
-        sentences = [each.split() if isinstance(each, str) else each for each in examples]
-        for index, words in enumerate(sentences):
-            if not isinstance(words, list | tuple) or not all(isinstance(w, str) for w in words):
-                raise ExampleError(f"expected text, found {type(words).__name__}", index)
-        found = self._tokenize(sentences)
+        rows = [
+            [_words(text, index) for text in (each if self.pair else [each])]
+            for index, each in enumerate(examples)
+        ]
         arrays = []
-        for index, (words, ids) in enumerate(zip(sentences, found["input_ids"], strict=True)):
-            is_long = len(ids) > self.limit
+        for index, (texts, found) in enumerate(zip(rows, self._tokenize(rows), strict=True)):
+            is_long = len(found) > self.limit
             if is_long and not self.cuts:
-                message = f"it has {len(ids)} pieces, and the model reads at most {self.limit}"
+                message = f"it has {len(found)} pieces, and the model reads at most {self.limit}"
                 raise ExampleError(message, index, hint=f"set max_length={self.limit} to cut it")
-            word_ids = found.word_ids(index)
             if is_long:
-                cut = self._tokenize([words], truncation=True, max_length=self.limit)
-                ids, word_ids = cut["input_ids"][0], cut.word_ids(0)
-            first = {word: at for at, word in reversed(list(enumerate(word_ids)))}
-            starts = [first.get(word, -1) for word in range(len(words))]
-            arrays.append(np.array([len(words), is_long, *starts, *ids], np.int32))
+                (found,) = self._tokenize([texts], truncation=True, max_length=self.limit)
+            origins = list(enumerate(zip(found.sequence_ids, found.word_ids, strict=True)))
+            first = {origin: at for at, origin in reversed(origins)}
+            starts = [first.get((0, word), -1) for word in range(len(texts[0]))]
+            segments = found.type_ids if self._has_segments else []
+            arrays.append(
+                np.array([len(starts), is_long, *starts, *found.ids, *segments], np.int32)
+            )
         return arrays
 
     def collate(self, encoded: list[np.ndarray]) -> tuple[Tensor, ...]:
-        """Four tensors: the pieces' ids, their mask, the words' first positions, and their mask."""
-        pieces = [each[_HEADER + each[_WORD_COUNT] :] for each in encoded]
+        """The pieces' ids, their mask, the words' first positions, their mask, and any segments."""
+        pieces, *segments = zip(*map(self._by_piece, encoded), strict=True)
         starts = [each[_HEADER : _HEADER + each[_WORD_COUNT]] for each in encoded]
-        return (*padded(pieces, self.tokenizer.pad_token_id or 0), *padded(starts, -1))
+        ids = padded(pieces, self.tokenizer.pad_token_id or 0)
+        return (*ids, *padded(starts, -1), *(padded(each, 0)[0] for each in segments))
 
     def unread(self, collated: tuple[Tensor, ...]) -> Tensor:
         """A mask of the words that the model never reads, because the example was cut."""
@@ -136,16 +159,33 @@ class _Pieces(Field):
     def length(self, encoded: np.ndarray) -> int:
         return int(encoded[_WORD_COUNT])
 
+    def batched_length(self, encoded: np.ndarray) -> int:
+        return self._by_piece(encoded).shape[1]
+
     def is_cut(self, encoded: np.ndarray) -> bool:
         return bool(encoded[_WAS_CUT])
 
     def extremes(self, encoded: np.ndarray) -> tuple[float, ...]:
         # The example with the most pieces need not be the one with the most words.
-        return (len(encoded) - _HEADER - self.length(encoded),)
+        return (self.batched_length(encoded),)
 
-    def _tokenize(self, sentences: list[Any], **options: Any) -> Any:
-        texts = [list(words) or [""] for words in sentences]
-        return self.tokenizer(texts, is_split_into_words=True, verbose=False, **options)
+    @cached_property
+    def _has_segments(self) -> bool:
+        return self.pair is not None and "token_type_ids" in self.tokenizer("a", "b")
+
+    def _by_piece(self, encoded: np.ndarray) -> np.ndarray:
+        return encoded[_HEADER + encoded[_WORD_COUNT] :].reshape(1 + self._has_segments, -1)
+
+    def _tokenize(self, rows: list[list[list[str]]], **options: Any) -> list[Any]:
+        sides = [[words or [""] for words in side] for side in zip(*rows, strict=True)]
+        return self.tokenizer(*sides, is_split_into_words=True, verbose=False, **options).encodings
+
+
+def _words(text: Any, index: int) -> list[str]:
+    words = text.split() if isinstance(text, str) else text
+    if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
+        raise ExampleError(f"expected text, found {type(words).__name__}", index)
+    return list(words)
 
 
 def _load(model: str, from_run: bool) -> tuple[Any, Any]:

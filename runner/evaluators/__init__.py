@@ -1,6 +1,15 @@
 """Scores of outputs against references: classes to configure, and instances ready to use."""
 
-from runner.evaluators._base import Evaluator, is_pure, subset_scorer
+from runner.evaluators._base import Evaluator, is_pure, number_pairs, subset_scorer
+from runner.evaluators._classes import (
+    AUROCEvaluator,
+    ClassF1Evaluator,
+    MatthewsEvaluator,
+    PrecisionEvaluator,
+    RecallEvaluator,
+    Verdict,
+    verdicts_of,
+)
 from runner.evaluators._matches import (
     AccuracyEvaluator,
     AccuracySeqLevelEvaluator,
@@ -9,6 +18,8 @@ from runner.evaluators._matches import (
     SequenceErrorEvaluator,
     TEREvaluator,
     WEREvaluator,
+    are_entity_tags,
+    entities_of,
 )
 from runner.evaluators._ngrams import (
     BLEUEvaluator,
@@ -20,22 +31,30 @@ from runner.evaluators._ngrams import (
 )
 from runner.evaluators._numbers import (
     AverageEvaluator,
+    MAEEvaluator,
     MeanSquaredErrorEvaluator,
     PairwiseMeanSquaredErrorEvaluator,
     PerplexityEvaluator,
+    R2Evaluator,
+    RMSEEvaluator,
 )
 
 # What users may name. The other imports above are for runner's own packages.
 __all__ = [
+    "AUROC",
     "BLEU",
     "BLEU1",
     "BLEU4",
+    "MAE",
     "MSE",
+    "R2",
+    "RMSE",
     "ROUGE_1",
     "ROUGE_2",
     "ROUGE_L",
     "TER",
     "WER",
+    "AUROCEvaluator",
     "Accuracy",
     "AccuracyEvaluator",
     "AccuracySeqLevel",
@@ -45,6 +64,7 @@ __all__ = [
     "BLEUEvaluator",
     "ChrF3",
     "ChrFEvaluator",
+    "ClassF1Evaluator",
     "CorpusChrF",
     "CorpusChrFEvaluator",
     "DetokenizedBLEU",
@@ -53,11 +73,24 @@ __all__ = [
     "Evaluator",
     "F1Evaluator",
     "GLEUEvaluator",
+    "MAEEvaluator",
+    "MacroF1",
+    "MacroPrecision",
+    "MacroRecall",
+    "Matthews",
+    "MatthewsEvaluator",
     "MeanSquaredErrorEvaluator",
+    "MicroF1",
+    "MicroPrecision",
+    "MicroRecall",
     "PairwiseMSE",
     "PairwiseMeanSquaredErrorEvaluator",
     "Perplexity",
     "PerplexityEvaluator",
+    "PrecisionEvaluator",
+    "R2Evaluator",
+    "RMSEEvaluator",
+    "RecallEvaluator",
     "RougeEvaluator",
     "SacreBLEU",
     "SacreBLEUEvaluator",
@@ -84,6 +117,17 @@ Accuracy = AccuracyEvaluator()
 AccuracySeqLevel = AccuracySeqLevelEvaluator()
 SequenceError = SequenceErrorEvaluator()
 BIOF1Score = F1Evaluator("F1 measure")
+MacroF1 = ClassF1Evaluator("MacroF1")
+MicroF1 = ClassF1Evaluator("MicroF1", "micro")
+MacroPrecision = PrecisionEvaluator("MacroPrecision")
+MicroPrecision = PrecisionEvaluator("MicroPrecision", "micro")
+MacroRecall = RecallEvaluator("MacroRecall")
+MicroRecall = RecallEvaluator("MicroRecall", "micro")
+Matthews = MatthewsEvaluator()
+AUROC = AUROCEvaluator()
+RMSE = RMSEEvaluator()
+MAE = MAEEvaluator()
+R2 = R2Evaluator()
 MSE = MeanSquaredErrorEvaluator()
 PairwiseMSE = PairwiseMeanSquaredErrorEvaluator()
 Perplexity = PerplexityEvaluator()

@@ -2,17 +2,18 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeGuard, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeGuard, TypeVar
 
-if TYPE_CHECKING:
-    import numpy as np
+import numpy as np
+
+from runner.writers import LabelSet
 
 T = TypeVar("T")
 Examples = Sequence[Any]
 # What one example adds to the numerator and to the denominator of a score.
 Share = tuple[float, int]
 # Scores the examples with the given indices. An index may occur more than once.
-SubsetScorer = Callable[["np.ndarray"], float]
+SubsetScorer = Callable[[np.ndarray], float]
 
 
 class Evaluator:
@@ -70,6 +71,16 @@ class RatioEvaluator(Evaluator):
         raise NotImplementedError
 
 
+class PreparedEvaluator(Evaluator):
+    """A score that reads its examples once, and can then score any draw of them quickly."""
+
+    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
+        return self.scorer(hypotheses, references)(np.arange(len(hypotheses)))
+
+    def scorer(self, hypotheses: Examples, references: Examples | None) -> SubsetScorer:
+        raise NotImplementedError
+
+
 class SacrebleuInput(NamedTuple):
     """A metric of sacrebleu's, and the texts in the form in which it takes them."""
 
@@ -104,9 +115,9 @@ def subset_scorer(
     A score that is made of sums counts each example only once, which is a thousand times as fast
     as scoring each draw. An evaluator with a `__call__` of its own is called for each draw.
     """
-    import numpy as np
-
     call = type(evaluator).__call__
+    if isinstance(evaluator, PreparedEvaluator) and call is PreparedEvaluator.__call__:
+        return evaluator.scorer(outputs, references)
     if isinstance(evaluator, RatioEvaluator) and call is RatioEvaluator.__call__:
         shares = np.array(evaluator.shares(outputs, references))
         return lambda drawn: _ratio(*shares[drawn].sum(0).tolist())
@@ -117,7 +128,7 @@ def subset_scorer(
         compute, divisor = metric._compute_score_from_stats, evaluator.divisor
         return lambda drawn: compute(counts[drawn].sum(0).tolist()).score / divisor
 
-    def score(drawn: "np.ndarray") -> float:
+    def score(drawn: np.ndarray) -> float:
         indices = drawn.tolist()
         chosen = None if references is None else [references[index] for index in indices]
         return float(evaluator([outputs[index] for index in indices], chosen))
@@ -145,21 +156,21 @@ def token_pairs(hypotheses: Examples, references: Examples | None) -> list[tuple
         (_text(hypothesis).split(), _text(reference).split())
         if isinstance(hypothesis, str) or isinstance(reference, str)
         else (hypothesis, reference)
-        for hypothesis, reference in _pairs(hypotheses, references, _string_or_tokens, "text")
+        for hypothesis, reference in paired(hypotheses, references, string_or_tokens, "text")
     ]
 
 
 def text_pairs(hypotheses: Examples, references: Examples | None) -> list[tuple[str, str]]:
     """Outputs and references as strings, in which tokens are joined by spaces."""
-    pairs = _pairs(hypotheses, references, _string_or_tokens, "text")
+    pairs = paired(hypotheses, references, string_or_tokens, "text")
     return [(_text(hypothesis), _text(reference)) for hypothesis, reference in pairs]
 
 
 def number_pairs(
     hypotheses: Examples, references: Examples | None
-) -> list[tuple["np.ndarray", "np.ndarray"]]:
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """Outputs and references as flat arrays of floats."""
-    return _pairs(hypotheses, references, _numbers, "numbers")
+    return paired(hypotheses, references, _numbers, "numbers")
 
 
 def output_numbers(hypotheses: Examples) -> list[float]:
@@ -174,7 +185,7 @@ def mean(values: Iterable[float]) -> float:
     return float(sum(listed) / max(len(listed), 1))
 
 
-def _pairs(
+def paired(
     hypotheses: Examples, references: Examples | None, convert: Callable[[Any], T], kind: str
 ) -> list[tuple[T, T]]:
     if references is None:
@@ -198,9 +209,11 @@ def _converted(examples: Examples, role: str, convert: Callable[[Any], T], kind:
     return converted
 
 
-def _string_or_tokens(example: Any) -> Any:
+def string_or_tokens(example: Any) -> Any:
     if isinstance(example, str):
         return example
+    if isinstance(example, LabelSet):
+        return [repr(sorted(example))]  # A set of labels is right or wrong as a whole.
     example = example.tolist() if hasattr(example, "tolist") else example
     tokens = [example] if isinstance(example, int) else list(example)
     if isinstance(example, dict) or not all(isinstance(token, str | int) for token in tokens):
@@ -212,9 +225,7 @@ def _text(example: str | list[str]) -> str:
     return example if isinstance(example, str) else " ".join(example)
 
 
-def _numbers(example: Any) -> "np.ndarray":
-    import numpy as np
-
+def _numbers(example: Any) -> np.ndarray:
     if example is None:  # NumPy would read it as NaN.
         raise TypeError
     return np.asarray(example.split() if isinstance(example, str) else example, float).reshape(-1)

@@ -1,6 +1,7 @@
 """Scores that count what is right or must be edited: accuracy, entity F1 and error rates."""
 
 import reprlib
+from collections.abc import Iterable
 from itertools import zip_longest
 
 from runner.evaluators._base import (
@@ -82,12 +83,18 @@ class F1Evaluator(RatioEvaluator):
                         f"expected tags such as B-PER, I-PER and O, but reference {number} "
                         f"has {reprlib.repr(tag)}"
                     )
-            ours, theirs = _entities(output), _entities(reference)
+            ours, theirs = entities_of(output), entities_of(reference)
             shares.append((2 * len(ours & theirs), len(ours) + len(theirs)))
         return shares
 
 
-def _entities(tags: list[str]) -> set[tuple[int, int, str]]:
+def are_entity_tags(tags: Iterable[str]) -> bool:
+    """Whether they are all such as B-PER, I-PER and O, and one at least is within an entity."""
+    prefixes = {tag.partition("-")[0] for tag in tags}
+    return prefixes <= {"O", *_IN_ENTITY} and bool(prefixes & {"B", "I"})
+
+
+def entities_of(tags: list[str]) -> set[tuple[int, int, str]]:
     """The first position, last position and type of each. A tag such as `<unk>` counts as `O`."""
     entities: list[tuple[int, int, str]] = []
     open_type = None  # The type of the entity that the next tag can continue, if there is one.

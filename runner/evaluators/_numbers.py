@@ -1,10 +1,22 @@
 """Scores of outputs that are numbers."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from runner.evaluators._base import Evaluator, mean, number_pairs, output_numbers
+import numpy as np
+
+from runner.errors import require
+from runner.evaluators._base import (
+    Evaluator,
+    Examples,
+    PreparedEvaluator,
+    SubsetScorer,
+    mean,
+    number_pairs,
+    output_numbers,
+)
 
 
 class _SquaredErrorEvaluator(Evaluator):
@@ -42,6 +54,57 @@ class PairwiseMeanSquaredErrorEvaluator(_SquaredErrorEvaluator):
 
     def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any] | None) -> float:
         return mean(mean(errors) for errors in _squared_errors(hypotheses, references) if errors)
+
+
+class _RegressionEvaluator(PreparedEvaluator):
+    """A score of scikit-learn's. With several numbers an example, it is the mean of theirs."""
+
+    higher_is_better = False
+    _function: str
+
+    def scorer(self, hypotheses: Examples, references: Examples | None) -> SubsetScorer:
+        pairs = number_pairs(hypotheses, references)
+        for number, (output, reference) in enumerate(pairs, 1):
+            if not output.size == reference.size == pairs[0][1].size:
+                raise ValueError(
+                    f"output {number} has {output.size} numbers and its reference {reference.size}, "
+                    f"where {pairs[0][1].size} are expected"
+                )
+        function = getattr(require("sklearn.metrics", "scores"), self._function)
+        outputs, wanted = (np.array([pair[side] for pair in pairs]) for side in (0, 1))
+
+        def score(drawn: np.ndarray) -> float:
+            if not len(drawn) or not np.isfinite(outputs[drawn]).all():
+                return math.nan
+            with warnings.catch_warnings(action="ignore"):  # R² of one example is NaN.
+                return float(function(wanted[drawn], outputs[drawn]))
+
+        return score
+
+    def check_references(self, references: Sequence[Any]) -> None:
+        self(references, references)
+
+
+class RMSEEvaluator(_RegressionEvaluator):
+    """The root of the mean squared error, in the target's own unit."""
+
+    pure = True
+    _function = "root_mean_squared_error"
+
+
+class MAEEvaluator(_RegressionEvaluator):
+    """The mean absolute error, in the target's own unit."""
+
+    pure = True
+    _function = "mean_absolute_error"
+
+
+class R2Evaluator(_RegressionEvaluator):
+    """The share of the variance that is explained: 1 is perfect, and 0 as good as the mean."""
+
+    pure = True
+    higher_is_better = True
+    _function = "r2_score"
 
 
 class PerplexityEvaluator(Evaluator):

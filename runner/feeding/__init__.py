@@ -10,6 +10,7 @@ from runner.feeding._feed import Feed, TrainingFeed
 from runner.feeding._fields import (
     Array,
     Arrays,
+    Cell,
     ExampleError,
     Field,
     Frames,

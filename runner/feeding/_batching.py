@@ -14,6 +14,7 @@ from torch import Tensor
 from runner.dataset import BatchingScheme, LengthFilter
 from runner.feeding._fields import (
     Arrays,
+    Cells,
     Collated,
     Column,
     Field,
@@ -133,7 +134,7 @@ class Window:
         columns = dict(self.columns)
         for source, column in self.columns.items():
             if isinstance(column, Arrays):
-                columns[source] = Arrays([np.empty(0)] * len(column.arrays), column.lengths)
+                columns[source] = replace(column, arrays=[np.empty(0)] * len(column.arrays))
         return replace(self, columns=columns)
 
     def data_lengths(self, field: Field) -> np.ndarray | None:
@@ -147,9 +148,18 @@ class Window:
             return framed_lengths(cast(Tokens, field), column, self.rows)
         return self.data_lengths(field)
 
+    def batched_lengths(self, field: Field) -> np.ndarray | None:
+        """Lengths as `batch_tokens` counts them."""
+        column = self.columns[source_of(field)]
+        if isinstance(column, Arrays) and column.batched_lengths is not None:
+            return column.batched_lengths[self.rows]
+        return self.fed_lengths(field)
+
     def are_cut(self, field: Field) -> np.ndarray:
         """For each example, whether the field's limit takes away anything, even its end token."""
         column = self.columns[source_of(field)]
+        if isinstance(column, Cells):
+            return np.zeros(len(self), bool)
         if isinstance(column, Arrays):
             return np.array([field.is_cut(column.arrays[row]) for row in self.rows], bool)
         text, ids = cast(Tokens, field), cast(Ragged, column)
@@ -162,11 +172,13 @@ class Window:
         return np.array([field.extremes(each) for each in arrays]).T
 
     def checksums(self, fields: Sequence[Field]) -> np.ndarray:
-        """A hash of the text that each example has in these fields, for finding duplicates."""
+        """A hash of the text and the cells that each example has in these fields, for finding duplicates."""
         total = np.zeros(len(self), np.uint64)
         for field in fields:
             if isinstance(column := self.columns[source_of(field)], Ragged):
                 total = _scrambled(total) + column.row_sums(_scrambled)[self.rows]
+            elif isinstance(column, Cells):
+                total = _scrambled(total) + column.values[self.rows].astype(float).view(np.uint64)
         return total
 
     def collate(self, fields: Sequence[Field], noise: Noise | None = None) -> Batch:
@@ -194,6 +206,8 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
 def _encoded(field: Field, column: Column) -> list[np.ndarray]:
     if isinstance(column, Ragged):
         return frame(cast(Tokens, field), column)
+    if isinstance(column, Cells):
+        return cast(list[np.ndarray], column.values)
     return cast(Arrays, column).arrays
 
 
@@ -286,7 +300,7 @@ def _batches(
 
 def _lengths(window: Window, fields: Sequence[Field], scheme: BatchingScheme) -> np.ndarray:
     # Bucket boundaries apply to lengths in the data, and `batch_tokens` to those in the tensors.
-    measure = window.fed_lengths if scheme.bucket_boundaries is None else window.data_lengths
+    measure = window.batched_lengths if scheme.bucket_boundaries is None else window.data_lengths
     longest = np.zeros(len(window), np.int32)
     for field in fields:
         ignored = field.series in (scheme.ignore_series or ())

@@ -211,8 +211,7 @@ class Corpus:
         numbers = indices.tolist()
         examples = fetch(numbers)
         columns = {
-            source: column_of(self.dataset, source, examples[source.series], numbers)
-            for source in self._readers
+            source: column_of(self.dataset, source, examples, numbers) for source in self._readers
         }
         return Window(columns, np.arange(len(indices)), indices)
 

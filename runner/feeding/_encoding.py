@@ -3,7 +3,7 @@
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,8 @@ from runner.dataset import Dataset
 from runner.errors import Setting, SettingError
 from runner.feeding._fields import (
     Arrays,
+    Cell,
+    Cells,
     Column,
     ExampleError,
     Field,
@@ -48,27 +50,35 @@ def column_reader(dataset: Dataset, source: Field) -> Callable[[int], Iterator[C
     return _IdFile(key, id_type(text.vocabulary), partial(encode, _CHUNK)).read
 
 
-def column_of(dataset: Dataset, source: Field, examples: list[Any], indices: list[int]) -> Column:
+def column_of(
+    dataset: Dataset, source: Field, fetched: Mapping[str, list[Any]], indices: list[int]
+) -> Column:
     """Encode examples that the caller has fetched. Messages number them by `indices`."""
-    text = plain_text(source)
+    text, examples = plain_text(source), fetched[source.series]
+    if source.paired_series is not None:
+        examples = list(zip(examples, fetched[source.paired_series], strict=True))
     try:
         return _arrays(source, examples) if text is None else text_ids(text.vocabulary, examples)
     except ExampleError as error:
         raise _with_location(error, dataset, source.series, indices[error.index]) from None
 
 
-def _arrays(field: Field, examples: list[Any]) -> Arrays:
+def _arrays(field: Field, examples: list[Any]) -> Arrays | Cells:
+    if isinstance(field, Cell):
+        return Cells(field.values(examples))
     arrays = field.encode(examples)
-    lengths = [field.length(array) for array in arrays]
-    return Arrays(arrays, None if None in lengths else np.array(lengths, np.int32))
+    measures = (list(map(each, arrays)) for each in (field.length, field.batched_length))
+    return Arrays(arrays, *(None if None in x else np.array(x, np.int32) for x in measures))
 
 
 def _encode(
-    dataset: Dataset, field: Field, encode: Callable[[list[Any]], Ragged | Arrays], size: int
+    dataset: Dataset, field: Field, encode: Callable[[list[Any]], Column], size: int
 ) -> Iterator[Any]:
     series = field.series
     read = dataset.exact_series if field.reads_exact_text else dataset.get_series
-    examples = iter(read(series))
+    examples: Iterator[Any] = read(series)
+    if field.paired_series is not None:
+        examples = zip(examples, read(field.paired_series), strict=True)
     done = 0
     while True:
         chunks: list[Any] = []

@@ -53,6 +53,11 @@ class Field:
         """Whether `encode` gets text as it was read, even from a reader that splits it."""
         return False
 
+    @property
+    def paired_series(self) -> str | None:
+        """With a second series, `encode` gets a pair for each example."""
+        return None
+
     def encode(self, examples: list[Any]) -> list[np.ndarray]:
         """One array for each example. Raises `ExampleError` for an example of the wrong kind."""
         raise NotImplementedError
@@ -63,6 +68,10 @@ class Field:
 
     def length(self, encoded: np.ndarray) -> int | None:
         """How many positions the example takes, or None for data that is not a sequence."""
+        return None
+
+    def batched_length(self, encoded: np.ndarray) -> int | None:
+        """What the example counts for in `batch_tokens`, if that is not its `length`."""
         return None
 
     def is_cut(self, encoded: np.ndarray) -> bool:
@@ -169,6 +178,23 @@ class Array(Field):
 
 
 @dataclass(frozen=True)
+class Cell(Field):
+    """One number for each example, collated to [batch]. A subclass defines `values`.
+
+    A whole column is kept as one array, which is far smaller and quicker than one for each example.
+    """
+
+    def values(self, examples: list[Any]) -> np.ndarray:
+        raise NotImplementedError
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        return list(self.values(examples))
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.asarray(encoded))
+
+
+@dataclass(frozen=True)
 class Frames(Field):
     """A [time, size] array for each example, cut to `max_length` frames.
 
@@ -261,7 +287,7 @@ def padded(
 
 
 class Column(Protocol):
-    """The encoded examples of one series: `Ragged` for text, and `Arrays` for anything else."""
+    """The encoded examples of one series: `Ragged` for text, `Cells`, or else `Arrays`."""
 
     @property
     def lengths(self) -> np.ndarray | None:
@@ -336,16 +362,33 @@ class Arrays:
 
     arrays: list[np.ndarray]
     lengths: np.ndarray | None
+    batched_lengths: np.ndarray | None = None
 
     @classmethod
     def join(cls, columns: Sequence[Self]) -> Self:
         arrays = [array for column in columns for array in column.arrays]
         lengths = [column.lengths for column in columns if column.lengths is not None]
-        return cls(arrays, np.concatenate(lengths) if lengths else None)
+        batched = [each.batched_lengths for each in columns if each.batched_lengths is not None]
+        return cls(arrays, *(np.concatenate(x) if x else None for x in (lengths, batched)))
 
     def take(self, rows: np.ndarray) -> Self:
-        lengths = None if self.lengths is None else self.lengths[rows]
-        return type(self)([self.arrays[row] for row in rows.tolist()], lengths)
+        lengths = (None if x is None else x[rows] for x in (self.lengths, self.batched_lengths))
+        return type(self)([self.arrays[row] for row in rows.tolist()], *lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The values of a `Cell` field."""
+
+    values: np.ndarray
+    lengths = None
+
+    @classmethod
+    def join(cls, columns: Sequence[Self]) -> Self:
+        return cls(np.concatenate([column.values for column in columns]))
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.values[rows])
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

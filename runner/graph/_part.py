@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from runner.arguments import Deferred, common_options
 from runner.errors import Problem, Setting, SettingError
-from runner.feeding import Field
+from runner.feeding import Corpus, Field
 from runner.hardware import Hardware
 
 Initializer: TypeAlias = Deferred[Tensor] | Callable[[Tensor], Any]
@@ -208,6 +208,12 @@ class Part(nn.Module):
 
     def begin_training(self) -> None:
         """The model now has the weights that a run starts from. A resume replaces them later."""
+
+    def learn_from(self, corpus: Corpus) -> None:
+        """Take what it needs from a training set before the first step, such as a target's mean.
+
+        It is called once, with the first training set on which one of its losses is computed.
+        """
 
     def given_weights(self) -> list[Tensor]:
         """The weights that building this part gives again, such as those of a pretrained model.

@@ -15,11 +15,15 @@ from runner.processors._text import (
     GermanPreprocessor,
     WordAlignmentPreprocessor,
     as_label,
+    lowercase,
     pipeline,
     postprocess_char_based,
     preprocess_add_noise,
     preprocess_char_based,
     untruecase,
+    word_prefixes,
+    word_shapes,
+    word_suffixes,
 )
 
 __all__ = [
@@ -34,10 +38,14 @@ __all__ = [
     "WordAlignmentPreprocessor",
     "WordpiecePreprocessor",
     "as_label",
+    "lowercase",
     "pipeline",
     "postprocess_char_based",
     "postprocess_wordpieces",
     "preprocess_add_noise",
     "preprocess_char_based",
     "untruecase",
+    "word_prefixes",
+    "word_shapes",
+    "word_suffixes",
 ]

@@ -10,6 +10,12 @@ from runner.errors import Setting, SettingError
 from runner.readers import excerpt
 
 
+class _Text(string.Template):
+    """In braces, a name may be anything that a column can be called."""
+
+    braceidpattern = r"[^{}]+"
+
+
 class Template:
     """A series of texts in which each `$name` stands for that series' example, exactly as it is.
 
@@ -28,7 +34,7 @@ class Template:
     ) -> None:
         self._is_list, self._separator = not isinstance(text, str), separator
         texts = [text] if isinstance(text, str) else text
-        self._paragraphs = [string.Template(each) for each in texts]
+        self._paragraphs = [_Text(each) for each in texts]
         self._names = [each.get_identifiers() for each in self._paragraphs]
         for index, paragraph in enumerate(self._paragraphs):
             if not paragraph.is_valid():

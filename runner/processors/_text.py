@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,37 @@ def as_label(sentence: Sequence[str]) -> list[str]:
 
 
 as_label.cache_key = "label"  # type: ignore[attr-defined]
+
+
+def lowercase(sentence: Sequence[str]) -> list[str]:
+    """Each token in lower case."""
+    return [token.lower() for token in tokens_of(sentence)]
+
+
+def word_prefixes(sentence: Sequence[str]) -> list[str]:
+    """The first two letters of each token. Such features tell a tagger about unseen words."""
+    return [token[:2] for token in lowercase(sentence)]
+
+
+def word_suffixes(sentence: Sequence[str]) -> list[str]:
+    """The last three letters of each token."""
+    return [token[-3:] for token in lowercase(sentence)]
+
+
+def word_shapes(sentence: Sequence[str]) -> list[str]:
+    """Each token's kinds of characters, and its last letter: "Kaapstad" is "Aa/d"."""
+    return [f"{_shape(token)}/{token[-1:].lower()}" for token in tokens_of(sentence)]
+
+
+def _shape(token: str) -> str:
+    kinds = (
+        "A" if x.isupper() else "a" if x.isalpha() else "0" if x.isdigit() else x for x in token
+    )
+    return "".join(kind for kind, _ in groupby(kinds))
+
+
+for _feature in lowercase, word_prefixes, word_suffixes, word_shapes:
+    _feature.cache_key = "v1"  # type: ignore[attr-defined]
 
 
 def postprocess_char_based(sentences: Iterable[Sequence[str]]) -> list[list[str]]:

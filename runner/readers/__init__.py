@@ -9,6 +9,13 @@ from runner.readers._arrays import (
     number_type,
     single_tensor,
 )
+from runner.readers._cells import (
+    MISSING,
+    as_number,
+    cell_text,
+    is_missing,
+    plain_number,
+)
 from runner.readers._json import conversation_reader, jsonl_reader
 from runner.readers._lines import (
     MAX_LINE_LENGTH,
@@ -37,6 +44,7 @@ from runner.readers._structured import (
     read_merges,
 )
 from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
+from runner.readers._whole_files import FileReader, Format, Table, format_of_name, replaced
 
 # What users may name. The other imports above are for runner's own packages.
 __all__ = [

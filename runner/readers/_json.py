@@ -12,6 +12,7 @@ from runner.errors import DataError, SettingError, did_you_mean
 from runner.readers._lines import (
     Reader,
     RecordReader,
+    at_line,
     check_encoding,
     excerpt,
     filled_lines,
@@ -22,7 +23,7 @@ from runner.readers._lines import (
 _FORMS_HINT = 'a file has one whole object on each line, as in {"text": "a b"}, or one list of them'
 _SPACE = re.compile(r"[ \t\r\n]*")
 # Where records keep their turns: in OpenAI's form, and in ShareGPT's.
-_TURN_FIELDS = ("messages", "conversations")
+TURN_FIELDS = ("messages", "conversations")
 
 
 def jsonl_reader(field: str, tokenize: bool = True, encoding: str = "utf-8") -> Reader:
@@ -46,6 +47,21 @@ def conversation_reader(field: str | None = None, encoding: str = "utf-8") -> Re
     """
     check_encoding(encoding)
     return _ConversationReader(encoding, field)
+
+
+def json_objects(path: str, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The line and all the fields of each object. Its turns are as `conversation_reader`'s."""
+
+    def parse(record: str) -> dict[str, Any]:
+        fields = _object_in(record)
+        _require_encodable(fields, record)
+        for key in TURN_FIELDS:
+            if isinstance(turns := fields.get(key), list) and turns and isinstance(turns[0], dict):
+                fields[key] = _ConversationReader(encoding, key).parse(record)
+        return fields
+
+    for number, record in _JsonReader(encoding).records(path):
+        yield number, at_line(parse, record, path, number)
 
 
 @dataclass(frozen=True)
@@ -122,7 +138,7 @@ class _ConversationReader(_JsonReader):
         return {"messages": [{"role": "user", "content": line}]}
 
     def _key_of_turns(self, fields: dict[str, Any]) -> str:
-        return self.field or next((key for key in _TURN_FIELDS if key in fields), _TURN_FIELDS[0])
+        return self.field or next((key for key in TURN_FIELDS if key in fields), TURN_FIELDS[0])
 
 
 def _object_in(record: str) -> dict[str, Any]:
@@ -145,10 +161,14 @@ def _value_of(fields: dict[str, Any], key: str, record: str) -> Any:
         raise SettingError(f"it has no field {key!r}", hint=hint or f"it has {known}")
     if (value := fields[key]) is None:
         raise SettingError(f"its field {key!r} is null")
-    if "\\ud" in record.lower():
-        # Half of a surrogate pair is valid JSON but cannot be encoded. This raises for one.
-        json.dumps(value, ensure_ascii=False).encode()
+    _require_encodable(value, record)
     return value
+
+
+def _require_encodable(value: Any, record: str) -> None:
+    """Half of a surrogate pair is valid JSON but cannot be encoded. This raises for one."""
+    if "\\ud" in record.lower():
+        json.dumps(value, ensure_ascii=False).encode()
 
 
 def _array_items(text: str, path: str) -> Iterator[tuple[int, str]]:

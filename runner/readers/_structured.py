@@ -1,9 +1,9 @@
 """Readers of CoNLL files with one token on each line, and of BPE merge tables."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Literal, NamedTuple, get_args
 
 from runner.arguments import PositiveInt
@@ -17,8 +17,13 @@ from runner.readers._lines import (
 )
 
 _Column = Literal["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
-_COLUMNS: tuple[str, ...] = get_args(_Column)
+CONLLU_COLUMNS: tuple[str, ...] = get_args(_Column)
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
+# A lone # may be a token, so a comment must also have a key, as in "# sent_id = 1".
+_COMMENT = re.compile(r"# \w[\w.]* ?[=:]|# (id|newdoc|newpar)\b")
+
+# The number of a sentence's first line, and the cells of each of its tokens.
+Sentence = tuple[int, list[list[str]]]
 
 
 def conll_reader(column: PositiveInt = 1, encoding: str = "utf-8") -> Reader:
@@ -44,27 +49,37 @@ class _ConllReader(RecordReader):
     cache_key = property(repr)
 
     def records(self, path: str) -> Iterator[tuple[int, list[str]]]:
-        lines = enumerate(read_lines(path, self.encoding), 1)
-        width = None
-        for has_tokens, group in groupby(lines, lambda each: _is_token_row(each[1])):
-            if not has_tokens:
-                continue
-            rows = [(number, _cells(line)) for number, line in group]
-            width = width or max(len(rows[0][1]), self.column)
-            for number, cells in rows:
-                # A token that is missing would move its tag into another column.
-                if len(cells) != width or not cells[self.column - 1]:
-                    raise DataError(
-                        f"line {number} of {path} has {sum(map(bool, cells))} column(s), "
-                        f"where {width} are expected",
-                        path,
-                        number,
-                        hint="each line has a token and its tags; a blank line ends a sentence",
-                    )
-            yield rows[0][0], [cells[self.column - 1] for _, cells in rows]
+        for number, rows in conll_sentences(path, self.encoding, self.column):
+            yield number, [cells[self.column - 1] for cells in rows]
 
     def from_line(self, line: str) -> list[str]:
         return line.split()
+
+
+def conll_sentences(path: str, encoding: str, needed: int = 1) -> Iterator[Sentence]:
+    """Every row must have as many cells as the first, and something in column `needed`."""
+    width = None
+    for rows in conll_groups(read_lines(path, encoding)):
+        width = width or max(len(rows[0][1]), needed)
+        for number, cells in rows:
+            # A token that is missing would move its tag into another column.
+            if len(cells) != width or not cells[needed - 1]:
+                raise DataError(
+                    f"line {number} of {path} has {sum(map(bool, cells))} column(s), "
+                    f"where {width} are expected",
+                    path,
+                    number,
+                    hint="each line has a token and its tags; a blank line ends a sentence",
+                )
+        yield rows[0][0], [cells for _, cells in rows]
+
+
+def conll_groups(lines: Iterable[str]) -> Iterator[list[tuple[int, list[str]]]]:
+    """The numbered rows between blank lines, without the comments that lead them."""
+    for has_tokens, group in groupby(enumerate(lines, 1), lambda each: _is_token_row(each[1])):
+        kept = dropwhile(lambda each: _COMMENT.match(each[1]), group)
+        if has_tokens and (rows := [(number, _cells(line)) for number, line in kept]):
+            yield rows
 
 
 def _is_token_row(line: str) -> bool:
@@ -84,15 +99,18 @@ def conllu_reader(column: _Column = "form", encoding: str = "utf-8") -> Reader:
         encoding: The text encoding of the files.
     """
     check_encoding(encoding)
-    if column not in _COLUMNS:
-        hint = did_you_mean(str(column), _COLUMNS) or f"the columns are {', '.join(_COLUMNS)}"
+    if column not in CONLLU_COLUMNS:
+        hint = (
+            did_you_mean(str(column), CONLLU_COLUMNS)
+            or f"the columns are {', '.join(CONLLU_COLUMNS)}"
+        )
         raise SettingError(f"CoNLL-U has no column {column!r}", "column", hint=hint)
-    return _ConlluReader(_COLUMNS.index(column), encoding)
+    return _ConlluReader(CONLLU_COLUMNS.index(column), encoding)
 
 
 @dataclass(frozen=True)
 class _ConlluReader(RecordReader):
-    """Reads one column of each sentence's words, and checks their numbering."""
+    """Reads one column of each sentence's words."""
 
     place: int
     encoding: str
@@ -100,41 +118,47 @@ class _ConlluReader(RecordReader):
     cache_key = property(repr)
 
     def records(self, path: str) -> Iterator[tuple[int, list[str]]]:
-        start = 0
-        words: list[str] = []
-        for number, text in enumerate(read_lines(path, self.encoding), 1):
-            if not (line := text.strip()):
-                if words:
-                    yield start, words
-                words = []
-            elif not line.startswith("#"):
-                cells = line.split("\t")
-                if len(cells) != len(_COLUMNS):
-                    raise DataError(
-                        f"line {number} of {path} has {len(cells)} column(s): {excerpt(line)}",
-                        path,
-                        number,
-                        hint="CoNLL-U has 10 columns, separated by tabs, with _ for an empty one",
-                    )
-                if cells[0] == str(len(words) + 1):
-                    start = start if words else number
-                    words.append(cells[self.place].strip() or "_")
-                elif not _RANGE_OR_EMPTY_NODE.fullmatch(cells[0]):
-                    raise DataError(
-                        f"line {number} of {path} has the id {excerpt(cells[0])}, "
-                        f"where {len(words) + 1} is due",
-                        path,
-                        number,
-                        hint="words are numbered from 1, and a blank line ends each sentence",
-                    )
-        if words:
-            yield start, words
+        for number, words in conllu_sentences(path, self.encoding):
+            yield number, [cells[self.place] for cells in words]
 
     def from_line(self, line: str) -> list[str]:
-        if line.count("\t") == len(_COLUMNS) - 1 and line[0].isdigit():
+        if line.count("\t") == len(CONLLU_COLUMNS) - 1 and line[0].isdigit():
             message = "it is CoNLL-U, where a sentence of plain text is expected"
             raise SettingError(message, hint="name a CoNLL-U file with --input SERIES=PATH")
         return line.split()
+
+
+def conllu_sentences(path: str, encoding: str) -> Iterator[Sentence]:
+    """The words of each sentence, whose numbering is checked."""
+    start = 0
+    words: list[list[str]] = []
+    for number, text in enumerate(read_lines(path, encoding), 1):
+        if not (line := text.strip()):
+            if words:
+                yield start, words
+            words = []
+        elif not line.startswith("#"):
+            cells = line.split("\t")
+            if len(cells) != len(CONLLU_COLUMNS):
+                raise DataError(
+                    f"line {number} of {path} has {len(cells)} column(s): {excerpt(line)}",
+                    path,
+                    number,
+                    hint="CoNLL-U has 10 columns, separated by tabs, with _ for an empty one",
+                )
+            if cells[0] == str(len(words) + 1):
+                start = start if words else number
+                words.append([cell.strip() or "_" for cell in cells])
+            elif not _RANGE_OR_EMPTY_NODE.fullmatch(cells[0]):
+                raise DataError(
+                    f"line {number} of {path} has the id {excerpt(cells[0])}, "
+                    f"where {len(words) + 1} is due",
+                    path,
+                    number,
+                    hint="words are numbered from 1, and a blank line ends each sentence",
+                )
+    if words:
+        yield start, words
 
 
 # The symbol that ends a word in a merge table.

@@ -14,6 +14,7 @@ from typing import Annotated
 
 from runner.arguments import NonEmpty, PositiveInt
 from runner.errors import DataError, SettingError, did_you_mean
+from runner.readers._cells import NO_NUMBER
 from runner.readers._lines import Reader, RecordReader, check_encoding, excerpt, read_lines
 
 # The number of a row's first line, and its cells.
@@ -23,7 +24,6 @@ Row = tuple[int, list[str]]
 _SAMPLE_ROWS = 500
 # To find a total row, this many other columns are summed too. More would slow a wide table down.
 _OTHER_SUMS = 4
-_NO_VALUE = re.compile(r"|[-?.\u2013\u2014]+|#?n/?a|nan|null|none|missing|[-+]?inf", re.IGNORECASE)
 _SUMMARY = re.compile(
     r"(grand |sub-? ?)?(totals?|sum|average|mean)([\W\d]*| (of|for|all)\b.{0,20})|.{1,30} total",
     re.IGNORECASE,
@@ -33,7 +33,7 @@ Column = PositiveInt | Annotated[str, NonEmpty()]
 
 _DELIMITERS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 # If the first row lacks the column, this many more are searched for the real header.
-_TITLE_ROWS = 10
+TITLE_ROWS = 10
 
 
 def column_separated_reader(
@@ -61,7 +61,7 @@ def column_separated_reader(
         raise SettingError("quotechar cannot be the delimiter or a space", "quotechar")
     if isinstance(column, int) and column < 1:
         raise SettingError("columns are numbered from 1", "column")
-    return _ColumnReader(column, delimiter, quotechar, encoding, tokenize)
+    return _ColumnReader(delimiter, quotechar, encoding, column, tokenize)
 
 
 def csv_reader(
@@ -93,57 +93,20 @@ def tsv_reader(
 
 
 @dataclass(frozen=True)
-class _ColumnReader(RecordReader):
-    """Reads one column of a table, and checks the shape of every row."""
+class Dialect:
+    """How a table is written. It reads the rows, and checks the shape of each."""
 
-    column: int | str
     delimiter: str
     quotechar: str | None
     encoding: str
-    tokenize: bool
-    is_exact: bool = False
 
-    cache_key = property(repr)
-
-    def parse(self, record: str) -> str | list[str]:
-        if self.is_exact:
-            return record
-        return record.split() if self.tokenize else record.strip()
-
-    def unsplit(self) -> RecordReader:
-        return replace(self, is_exact=True)
-
-    def from_line(self, line: str) -> str | list[str]:
-        cells = [cell.strip('"') for cell in line.split(self.delimiter)]
-        # Tell a piped header from a sentence with commas: only the sentence has spaces.
-        has_names = self.delimiter == "\t" or not any(" " in cell for cell in cells)
-        if len(cells) > 1 and self.column in cells and has_names and self.delimiter != " ":
-            message = "it is the header of a table, where plain text is expected"
-            raise SettingError(message, hint="name a table with --input SERIES=PATH")
-        return self.parse(line)
-
-    def records(self, path: str) -> Iterator[tuple[int, str]]:
-        rows = self._rows(path)
-        if (first := next(rows, None)) is None:
-            return
-        header = None
-        if isinstance(self.column, str):
-            header = first[1]
-            place = self._place_in_header(path, first, rows)
-            least = max(index for index, name in enumerate(header, 1) if name.strip())
-        else:
-            place, least, rows = self.column - 1, self.column, chain([first], rows)
-        rows = self._rows_that_fit(path, rows, first, header, least)
-        for number, cells in _example_rows(path, rows, place, has_header=header is not None):
-            yield number, cells[place]
-
-    def _rows_that_fit(
+    def rows_that_fit(
         self, path: str, rows: Iterator[Row], first: Row, header: list[str] | None, least: int
     ) -> Iterator[Row]:
         width = len(first[1])
         for number, cells in rows:
             if len(cells) < least or "".join(cells[width:]).strip():
-                raise self._width_error(path, (number, cells), first)
+                raise self._width_error(path, (number, cells), first, least)
             if cells == header and least > 1:
                 hint = "remove it; to join tables, give the dataset a list of their files"
                 raise DataError(
@@ -151,7 +114,7 @@ class _ColumnReader(RecordReader):
                 )
             yield number, cells
 
-    def _rows(self, path: str) -> Iterator[Row]:
+    def rows(self, path: str, has_header: bool) -> Iterator[Row]:
         last_line = ""
 
         def lines() -> Iterator[str]:
@@ -182,12 +145,12 @@ class _ColumnReader(RecordReader):
                     yield from ((line, [""] * width) for line, size in blank_rows if size == width)
                     blank_rows = []
                     yield number, cells
-                elif width or (isinstance(self.column, int) and not names_delimiter):
+                elif width or not (has_header or names_delimiter):
                     blank_rows.append((number, len(cells) or 1))
                 number = rows.line_num + 1
         except csv.Error as error:
             line = next(islice(read_lines(path, self.encoding), number - 1, None))
-            hint = self._delimiter_hint(line) if f'"{self.delimiter}' not in line else None
+            hint = self.delimiter_hint(line) if f'"{self.delimiter}' not in line else None
             raise DataError(
                 f"cannot read the row at line {number} of {path}: {str(error).partition(' - ')[0]}",
                 path,
@@ -196,42 +159,17 @@ class _ColumnReader(RecordReader):
                 or "a quoted cell must end in a quote, and a quote inside it is written twice",
             ) from None
 
-    def _place_in_header(self, path: str, header: Row, rest: Iterator[Row]) -> int:
-        number, names = header[0], [name.strip() for name in header[1]]
-        column = str(self.column)
-        if names.count(column) == 1:
-            return names.index(column)
-        if column in names:
-            message = f"{path} has {names.count(column)} columns named {column!r}"
-            raise DataError(message, path, number, hint="give each column its own name")
-        hint = self._delimiter_hint(names[0]) if len(names) == 1 else None
-        if f'"{column}"' in names:
-            hint = "its cells are in quotes: give the reader quotechar='\"'"
-        hint = hint or did_you_mean(column, filter(str.isprintable, names))
-        later = (line for line, cells in islice(rest, _TITLE_ROWS) if column in cells)
-        if hint is None and (line := next(later, None)):
-            hint = f"the header seems to be line {line}: remove the lines above it"
-        shown = ", ".join(map(excerpt, names[:12])) + (", ..." if len(names) > 12 else "")
-        raise DataError(
-            f"{path} has no column {column!r}; its first row has {shown}",
-            path,
-            number,
-            hint=hint or "if the file has no header, give the column's number, from 1",
-        )
-
-    def _width_error(self, path: str, row: Row, first: Row) -> DataError:
+    def _width_error(self, path: str, row: Row, first: Row, least: int) -> DataError:
         (number, cells), width = row, len(first[1])
         message = f"the row at line {number} of {path} has {len(cells)} column(s), and "
-        message += (
-            f"line {first[0]} has {width}" if len(cells) != width else f"no column {self.column}"
-        )
-        hint = self._delimiter_hint(first[1][0]) if width == 1 else None
+        message += f"line {first[0]} has {width}" if len(cells) != width else f"no column {least}"
+        hint = self.delimiter_hint(first[1][0]) if width == 1 else None
         if hint is None and len(cells) != width:
             hint = "a cell with a delimiter or a line break in it must be in quotes"
             hint += "" if self.quotechar else ", and the reader needs that `quotechar`"
         return DataError(message, path, number, hint=hint)
 
-    def _delimiter_hint(self, line: str) -> str | None:
+    def delimiter_hint(self, line: str) -> str | None:
         others = [each for each in _DELIMITERS if each != self.delimiter and each in line]
         if not others:
             return None
@@ -244,12 +182,78 @@ class _ColumnReader(RecordReader):
         return f"its columns seem to be separated by {_DELIMITERS[found]}: use {fix}"
 
 
-def _example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -> Iterator[Row]:
+@dataclass(frozen=True)
+class _ColumnReader(Dialect, RecordReader):
+    """Reads one column of a table."""
+
+    column: int | str
+    tokenize: bool
+    is_exact: bool = False
+
+    cache_key = property(repr)
+
+    def parse(self, record: str) -> str | list[str]:
+        if self.is_exact:
+            return record
+        return record.split() if self.tokenize else record.strip()
+
+    def unsplit(self) -> RecordReader:
+        return replace(self, is_exact=True)
+
+    def from_line(self, line: str) -> str | list[str]:
+        cells = [cell.strip('"') for cell in line.split(self.delimiter)]
+        # Tell a piped header from a sentence with commas: only the sentence has spaces.
+        has_names = self.delimiter == "\t" or not any(" " in cell for cell in cells)
+        if len(cells) > 1 and self.column in cells and has_names and self.delimiter != " ":
+            message = "it is the header of a table, where plain text is expected"
+            raise SettingError(message, hint="name a table with --input SERIES=PATH")
+        return self.parse(line)
+
+    def records(self, path: str) -> Iterator[tuple[int, str]]:
+        rows = self.rows(path, has_header=isinstance(self.column, str))
+        if (first := next(rows, None)) is None:
+            return
+        header = None
+        if isinstance(self.column, str):
+            header = first[1]
+            place = self._place_in_header(path, first, rows)
+            least = max(index for index, name in enumerate(header, 1) if name.strip())
+        else:
+            place, least, rows = self.column - 1, self.column, chain([first], rows)
+        rows = self.rows_that_fit(path, rows, first, header, least)
+        for number, cells in example_rows(path, rows, place, has_header=header is not None):
+            yield number, cells[place]
+
+    def _place_in_header(self, path: str, header: Row, rest: Iterator[Row]) -> int:
+        number, names = header[0], [name.strip() for name in header[1]]
+        column = str(self.column)
+        if names.count(column) == 1:
+            return names.index(column)
+        if column in names:
+            message = f"{path} has {names.count(column)} columns named {column!r}"
+            raise DataError(message, path, number, hint="give each column its own name")
+        hint = self.delimiter_hint(names[0]) if len(names) == 1 else None
+        if f'"{column}"' in names:
+            hint = "its cells are in quotes: give the reader quotechar='\"'"
+        hint = hint or did_you_mean(column, filter(str.isprintable, names))
+        later = (line for line, cells in islice(rest, TITLE_ROWS) if column in cells)
+        if hint is None and (line := next(later, None)):
+            hint = f"the header seems to be line {line}: remove the lines above it"
+        shown = ", ".join(map(excerpt, names[:12])) + (", ..." if len(names) > 12 else "")
+        raise DataError(
+            f"{path} has no column {column!r}; its first row has {shown}",
+            path,
+            number,
+            hint=hint or "if the file has no header, give the column's number, from 1",
+        )
+
+
+def example_rows(path: str, rows: Iterator[Row], place: int, has_header: bool) -> Iterator[Row]:
     """Pass the rows on. Raise for a row of units or totals, or if each row is just one token."""
     first_rows = list(islice(rows, _SAMPLE_ROWS))
     sample = [row for row in first_rows if any(row[1])]  # Empty rows tell us nothing.
     _refuse_sentences(path, sample)
-    numeric = _numeric_columns(sample[1:-1] if len(sample) > 3 else sample[1:])
+    numeric = numeric_columns(sample[1:-1] if len(sample) > 3 else sample[1:])
     if len(sample) > 3:
         _refuse_units(path, sample[0], numeric, has_header)
     others = [column for column in numeric if column != place][-_OTHER_SUMS:]
@@ -335,7 +339,7 @@ def _total_error(path: str, row: Row, column: int, fault: str) -> DataError:
 
 def _refuse_units(path: str, first: Row, numeric: list[int], has_header: bool) -> None:
     cells = [_cell(first, column) for column in numeric]
-    words = [cell for cell in cells if not _NO_VALUE.fullmatch(cell)]
+    words = [cell for cell in cells if not NO_NUMBER.fullmatch(cell)]
     # A cell such as "<5" or "12kg" is a faulty number, and "1/s" or "m2" a unit.
     if not words or any(
         _number(each) is not None or re.match(r"[<>~]?\d+[^\d/]", each) for each in words
@@ -347,7 +351,7 @@ def _refuse_units(path: str, first: Row, numeric: list[int], has_header: bool) -
         f"it has {excerpt(words[0])} where the rows below have numbers",
         path,
         first[0],
-        hint="remove it" if has_header else "give the reader the column's name, not its number",
+        hint="remove it" if has_header else "give the column's name, not its number",
     )
 
 
@@ -370,14 +374,14 @@ def _refuse_sentences(path: str, sample: list[Row]) -> None:
         )
 
 
-def _numeric_columns(rows: list[Row]) -> list[int]:
+def numeric_columns(rows: list[Row]) -> list[int]:
     """The columns that have only numbers and marks for a missing value."""
     if not rows:
         return []
     numeric = []
     for column in range(len(rows[0][1])):
         cells = (_cell(row, column) for row in rows)
-        numbers = (_number(cell) is not None for cell in cells if not _NO_VALUE.fullmatch(cell))
+        numbers = (_number(cell) is not None for cell in cells if not NO_NUMBER.fullmatch(cell))
         if next(numbers, False) and all(numbers):
             numeric.append(column)
     return numeric

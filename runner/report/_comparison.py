@@ -24,6 +24,9 @@ from runner.report._table import (
     reasons,
 )
 from runner.run_folder.layout import CODE
+from runner.writers import LabelSet
+
+_SIDES = "outputs", "references"
 
 
 def compare(*folders: str | os.PathLike[str], group_seeds: bool = True) -> "Comparison":
@@ -31,7 +34,7 @@ def compare(*folders: str | os.PathLike[str], group_seeds: bool = True) -> "Comp
 
     Args:
         folders: Run folders, sweep folders, or folders of either.
-        group_seeds: Give one row to the finished runs that differ only in their seed.
+        group_seeds: Give one row to the finished runs that differ only in seed or fold.
     """
     if not folders:
         raise RunnerError("name at least one folder")
@@ -139,7 +142,10 @@ def _paired_tests(first: Run, second: Run, resamples: int) -> list[Significance]
     for key in [key for key in pairs if key[0] == "test"] or pairs:
         with builder.importing():
             try:
-                a, b = (subset_scorer(evaluator, **each) for each in pairs[key])
+                a, b = (
+                    subset_scorer(evaluator, *map(_revived, map(each.get, _SIDES)))
+                    for each in pairs[key]
+                )
                 count = len(pairs[key][0]["outputs"])
                 numbers = bootstrap(a, b, count, resamples)
             except Exception as error:
@@ -148,6 +154,14 @@ def _paired_tests(first: Run, second: Run, resamples: int) -> list[Significance]
         names = first.name, second.name
         results.append(Significance(names, key[1], str(first.metric), count, *numbers, rescored))
     return results
+
+
+def _revived(examples: list[Any] | None) -> Any:
+    """JSON holds a set of labels as an object with just that key."""
+    return examples and [
+        LabelSet(each["labels"]) if isinstance(each, dict) and list(each) == ["labels"] else each
+        for each in examples
+    ]
 
 
 def bootstrap(

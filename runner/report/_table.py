@@ -18,6 +18,7 @@ from runner.config.diagnostics import printable
 from runner.report._run import Run, Unscored
 from runner.run_folder.sweep import TrialEntry
 from runner.storage import digest
+from runner.writers import spreadsheet_cell
 
 SEED = "main.random_seed"
 # These say where a run is and what it is called, and not what it does.
@@ -51,7 +52,7 @@ class Spread(NamedTuple):
 
 @dataclass
 class Row:
-    """One run, or its seeds. `runs` are those that can be read, and `reason` is what went wrong."""
+    """One run, or its repeats. `runs` are those that can be read, and `reason` is what went wrong."""
 
     name: str
     folders: list[Path]
@@ -80,10 +81,11 @@ class Table:
         groups: dict[object, list[Run]] = defaultdict(list)
         for run in runs:
             definitions = tuple(map(run.definition, run.evaluations))
-            same = frozenset(each for each in settings[run].items() if each[0] != SEED), definitions
+            repeats = _repeats(settings[run])
+            same = frozenset(x for x in settings[run].items() if x[0] not in repeats), definitions
             # A score from halfway through a run would pull its group's mean down.
             joins = group_seeds and run.state == "finished"
-            joins = joins and all(run.seed != each.seed for each in groups.get(same, ()))
+            joins = joins and all(_repeat(run) != _repeat(each) for each in groups.get(same, ()))
             groups[same if joins else run].append(run)
         self._ambiguous = _names_with_several_definitions(runs)
         scored = [self._row(members, settings[members[0]]) for members in groups.values()]
@@ -91,7 +93,7 @@ class Table:
         self.settings = [
             name
             for name in _differing(list(settings.values()), [row.settings for row in others])
-            if name != SEED or len(groups) == len(runs)
+            if len(groups) == len(runs) or not any(name in _repeats(x) for x in settings.values())
         ]
         found = dict.fromkeys(name for row in scored for name in row.numbers)
         self.scores = [name for name in found if name not in (BEST_STEP, STEPS, SECONDS)]
@@ -158,6 +160,17 @@ class Table:
             shown = f'"{secrets.HIDDEN}"' if is_secret else self.hide(text)
             point[f"{section or 'main'}.{key.lower()}"] = shown
         return point
+
+
+def _repeats(settings: dict[str, str]) -> list[str]:
+    """The settings in which the runs of one row differ: the seed, and the fold of each split."""
+    kinds = ((name.rpartition("."), text) for name, text in settings.items())
+    splits = (x for (x, _, key), text in kinds if key == "class" and text.endswith("dataset.split"))
+    return [SEED, *(f"{name}.fold" for name in splits)]
+
+
+def _repeat(run: Run) -> tuple[object, ...]:
+    return run.seed, *(run.settings.get(name, "1") for name in _repeats(run.settings)[1:])
 
 
 def _names_with_several_definitions(runs: Sequence[Run]) -> set[str]:
@@ -288,10 +301,7 @@ def as_objects(table: Table) -> list[dict[str, Any]]:
 
 
 def _inert(text: str) -> str:
-    """Put a quote before text that a spreadsheet would run as a formula."""
-    text = printable(text)
-    is_formula = re.match(r"\s*[=+\-@]", text) and not re.fullmatch(r"-[\d.]+(e[+-]?\d+)?", text)
-    return f"'{text}" if is_formula else text
+    return spreadsheet_cell(printable(text))
 
 
 def _decimals(table: Table, name: str) -> int:

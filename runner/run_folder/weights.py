@@ -17,7 +17,8 @@ from runner.run_folder.layout import SUFFIX, weights_file
 from runner.storage import atomic
 from runner.vocabulary import Vocabulary
 
-# Format 2 added the projections of attention with one head, and `allows_empty`.
+# Format 2 added the projections of attention with one head, the scale of a regressor's targets,
+# and `allows_empty`.
 _FORMAT_VERSION = 2
 
 
@@ -203,13 +204,13 @@ def _with_sorted_header(stored: bytes) -> list[bytes | memoryview]:
 
 
 def added_since(version: int, parts: Iterable[Part]) -> dict[int, Tensor]:
-    """The parameters, by their `id`, that a file of this format version may lack."""
+    """The tensors, by their `id`, that a file of this format version may lack."""
     return {
-        id(parameter): parameter
+        id(tensor): tensor
         for part in parts
         for module in part.modules()
         if getattr(module, "added_in_format", 0) > version
-        for parameter in module.parameters()
+        for tensor in module.state_dict(keep_vars=True).values()
     }
 
 
@@ -218,7 +219,7 @@ def _given(parts: Iterable[Part]) -> set[int]:
 
 
 def _identity_like(tensor: Tensor) -> Tensor:
-    """The weight or bias with which a linear layer leaves its input as it is."""
+    """The weight or bias with which a layer leaves its input as it is."""
     return torch.eye(len(tensor)) if tensor.ndim == 2 else torch.zeros_like(tensor)
 
 

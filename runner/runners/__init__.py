@@ -7,6 +7,7 @@ from runner.runners._predictions import (
     LogitsRunner,
     ModuleRunner,
     PerplexityRunner,
+    ProbabilityRunner,
     RegressionRunner,
 )
 from runner.runners._preferences import PreferenceRunner
@@ -34,6 +35,7 @@ __all__ = [
     "PerplexityRunner",
     "PlainRunner",
     "PreferenceRunner",
+    "ProbabilityRunner",
     "RegressionRunner",
     "RepresentationRunner",
     "Runner",

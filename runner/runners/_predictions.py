@@ -11,6 +11,7 @@ from runner.errors import Setting, SettingError, did_you_mean
 from runner.graph import Fetch, States
 from runner.runners._base import Postprocess, Runner
 from runner.runners._text import GreedyRunner, XentRunner
+from runner.writers import Probabilities
 
 # Each loss as a class and as a function, and the score at which both classes are equally likely.
 _BINARY_LOSSES = (
@@ -64,14 +65,32 @@ class LogitsRunner(Runner):
             message = f"the labels of '{decoder.name}' have ids up to {len(words) - 1}"
             raise SettingError(message, "pick_index")
         losses = {"train_loss": decoder.train_loss, "runtime_loss": decoder.runtime_loss}
-        super().__init__(output_series, decoder, decoder.logits, losses)
+        fetch = decoder.probabilities if normalize else decoder.logits
+        super().__init__(output_series, decoder, fetch, losses)
         self.normalize, self.pick_index = normalize, pick_index
 
     def outputs(self, value: Tensor) -> list[list[str]]:
-        scores = value.softmax(dim=1) if self.normalize else value
-        if self.pick_index is not None:
-            scores = scores[:, self.pick_index, None]
+        scores = value if self.pick_index is None else value[:, self.pick_index, None]
         return [[",".join(map(str, row))] for row in scores.numpy(force=True)]
+
+
+class ProbabilityRunner(Runner):
+    """A classifier's probability of each class, as a dict for each example.
+
+    Args:
+        output_series: The name of the series that it makes.
+        decoder: The classifier.
+    """
+
+    def __init__(self, output_series: str, decoder: Classifier) -> None:
+        super().__init__(
+            output_series, decoder, decoder.probabilities, {"xent": decoder.train_loss}
+        )
+        self._classes = decoder.classes
+
+    def outputs(self, value: Tensor) -> list[Probabilities]:
+        rows = value[:, list(self._classes.values())].tolist()
+        return [Probabilities(zip(self._classes, row, strict=True)) for row in rows]
 
 
 class RegressionRunner(Runner):
@@ -86,7 +105,7 @@ class RegressionRunner(Runner):
     def __init__(
         self, output_series: str, decoder: SequenceRegressor, postprocess: Postprocess | None = None
     ) -> None:
-        losses = {"mse": decoder.cost}
+        losses = {"mse": decoder.squared_error}
         super().__init__(output_series, decoder, decoder.predictions, losses, postprocess)
 
     def outputs(self, value: Tensor) -> list[list[float]]:

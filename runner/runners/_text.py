@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from runner.arguments import PositiveFloat, PositiveInt, Range
-from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, TextDecoder
+from runner.decoders import AutoregressiveDecoder, BeamSearchDecoder, Classifier, TextDecoder
 from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Loss
 from runner.pretrained import Tokenization
 from runner.runners._base import Postprocess, Runner
 from runner.search import Decoding, Hypotheses, ensemble, sample, token_log_probs
 from runner.vocabulary import Vocabulary
+from runner.writers import LabelSet
 
 
 def decode(vocabulary: Vocabulary, ids: Tensor) -> list[list[str]]:
@@ -44,7 +45,9 @@ class GreedyRunner(Runner):
         self.vocabulary = decoder.vocabulary
 
     def outputs(self, value: Tensor) -> list[list[str]]:
-        return decode(self.vocabulary, value)
+        tokens = decode(self.vocabulary, value)
+        has_sets = isinstance(self.decoder, Classifier) and self.decoder.multi_label
+        return list(map(LabelSet, tokens)) if has_sets else tokens
 
 
 class PlainRunner(GreedyRunner):

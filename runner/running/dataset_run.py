@@ -22,7 +22,7 @@ from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Batch, Corpus, Field, Tokens
 from runner.graph import Node, PassOptions, fields_of, parts_of
 from runner.nn import fixed_weights
-from runner.runners import Runner
+from runner.runners import ProbabilityRunner, Runner
 from runner.running.limits import (
     Cut,
     find_cuts,
@@ -33,6 +33,7 @@ from runner.running.limits import (
 )
 from runner.vocabulary import IGNORED, as_tokens, whole_label
 from runner.workers import Workers
+from runner.writers import LabelSet
 
 _Pairs = tuple[list[Any], list[Any]]
 
@@ -50,23 +51,47 @@ def as_trained_on(runner: Runner, outputs: list[Any], references: list[Any]) -> 
     if isinstance(writer, PretrainedDecoder):
         # The reference in a conversation is the assistant's last turn.
         return outputs, list(map(writer.tokenization.reference, references))
-    if not isinstance(decoder, Classifier | SequenceLabeler) or runner.fetch is not decoder.decoded:
-        return outputs, references
-    predicted, wanted = (
-        [tokens for tokens in map(as_tokens, side) if tokens is not None]
-        for side in (outputs, references)
+    gives_labels = (
+        isinstance(decoder, Classifier | SequenceLabeler) and runner.fetch is decoder.decoded
     )
-    if not len(predicted) == len(wanted) == len(outputs):
-        return outputs, references  # They are not all text, as after some postprocessors.
+    wanted = [tokens for tokens in map(as_tokens, references) if tokens is not None]
+    if len(wanted) != len(outputs) or not (gives_labels or isinstance(runner, ProbabilityRunner)):
+        return outputs, references
     if isinstance(decoder, Classifier):
-        predicted, wanted = ([[whole_label(each)] for each in side] for side in (predicted, wanted))
-        if any(" " in label for (label,) in [*predicted, *wanted]):
-            outputs, references = predicted, wanted
+        return _as_classes(runner, decoder, outputs, references, wanted)
+    predicted = [tokens for tokens in map(as_tokens, outputs) if tokens is not None]
+    if len(predicted) != len(outputs):
+        return outputs, references  # They are not all text, as after some postprocessors.
     if not any(IGNORED in labels for labels in wanted):
         return outputs, references
     kept = [_without_ignored(*pair) for pair in zip(predicted, wanted, strict=True)]
     kept = [(output, reference) for output, reference in kept if output or reference]
     return [output for output, _ in kept], [reference for _, reference in kept]
+
+
+def _as_classes(
+    runner: Runner,
+    decoder: Classifier,
+    outputs: list[Any],
+    references: list[Any],
+    tokens: list[list[str]],
+) -> _Pairs:
+    # A postprocessor's outputs are not the classes, so references cannot be respelled to match.
+    known = str if runner.postprocess else decoder.vocabulary.known_spelling
+    if decoder.multi_label:
+        return outputs, [LabelSet(sorted(set(map(known, each)))) for each in tokens]
+    labels = [known(whole_label(each)) for each in tokens]
+    if all(
+        [label] == each != [IGNORED] and " " not in label
+        for label, each in zip(labels, tokens, strict=True)
+    ):
+        return outputs, references
+    kept = [place for place, label in enumerate(labels) if label != IGNORED]
+    return [_whole(outputs[place]) for place in kept], [[labels[place]] for place in kept]
+
+
+def _whole(output: Any) -> Any:
+    return output if (tokens := as_tokens(output)) is None else [whole_label(tokens)]
 
 
 def _without_ignored(output: list[str], reference: list[str]) -> _Pairs:
@@ -362,6 +387,22 @@ def can_evaluate(evaluation: Evaluation, dataset: Dataset, produced: Iterable[st
     return evaluation.output in produced and has_references
 
 
+def compared(
+    assembly: Assembly, evaluation: Evaluation, inputs: Dataset | SeriesView, outputs: Outputs
+) -> tuple[list[Any], list[Any] | None]:
+    """The outputs and the references that an evaluator is given."""
+    hypotheses = outputs[evaluation.output]
+    if not evaluation.needs_references:
+        return hypotheses, None
+    references = (SeriesView(inputs) if isinstance(inputs, Dataset) else inputs)[
+        evaluation.reference
+    ]
+    for runner in assembly.runners:
+        if runner.output_series == evaluation.output:
+            return as_trained_on(runner, hypotheses, references)
+    return hypotheses, references
+
+
 def metrics_of(
     assembly: Assembly, dataset: Dataset, results: list[RunnerResult], outputs: Outputs
 ) -> dict[str, float]:
@@ -372,17 +413,12 @@ def metrics_of(
         for name, value in result.losses.items()
     }
     inputs = SeriesView(dataset)
-    runners = {runner.output_series: runner for runner in assembly.runners}
     for each in assembly.evaluations:
         if len(dataset) and can_evaluate(each, dataset, outputs):
             try:
-                references = inputs[each.reference] if each.needs_references else None
-                hypotheses = outputs[each.output]
-                if references is not None and each.output in runners:
-                    hypotheses, references = as_trained_on(
-                        runners[each.output], hypotheses, references
-                    )
-                metrics[each.name] = float(each.evaluator(hypotheses, references))
+                metrics[each.name] = float(
+                    each.evaluator(*compared(assembly, each, inputs, outputs))
+                )
             except Exception as error:
                 raise assembly.failure(
                     error,

@@ -14,10 +14,11 @@ from runner.config.printing import withhold_secrets
 from runner.conversing import Replier, language_model_of
 from runner.errors import RunnerError
 from runner.feeding import ExampleError
-from runner.inference import Predictor, Progress, as_text
+from runner.inference import Predictor, Progress
 from runner.server._chat_request import MOST_REPLIES
 from runner.server._completions import Completion, complete
 from runner.server._request import Refusal, Request, ServedInputs, require_short
+from runner.writers import as_text
 
 Answer = dict[str, list[Any]] | Refusal
 Job = Request | Completion

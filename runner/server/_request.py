@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 
 from runner.config.names import is_built_in
 from runner.dataset import Read
+from runner.encoders import Category, Number
 from runner.errors import RunnerError, did_you_mean
 from runner.graph import fields_of
 from runner.inference import Predictor
 from runner.pretrained import Prompt
-from runner.readers import LineReader, ListedFiles, RecordReader
+from runner.readers import LineReader, ListedFiles, RecordReader, cell_text
 from runner.running.dataset_run import continued_texts
 
 _MAX_AXES = 8
@@ -68,6 +69,7 @@ class ServedInputs:
             `[main] postprocess`, which may read any series, it is all of the run's series.
         from_files: The series whose reader would take a string for a path, or cannot read a line.
         prompts: The series that a language model reads. An example may be a conversation.
+        cells: The columns of a table. An example is a number, a string or null.
     """
 
     def __init__(self, predictor: Predictor, trust_code: bool) -> None:
@@ -75,6 +77,7 @@ class ServedInputs:
         self.fields = [*fields_of(each.fetch for each in runners), *continued_texts(runners)]
         self.read = list(dict.fromkeys(field.series for field in self.fields))
         self.prompts = [field.series for field in self.fields if isinstance(field, Prompt)]
+        self.cells = [field.series for field in self.fields if isinstance(field, Number | Category)]
         self.needed = predictor.input_series(runners)
         if not self.needed:
             raise RunnerError("the model reads no series, so a request has nothing to give it")
@@ -165,6 +168,8 @@ def parse_request(body: bytes, inputs: ServedInputs, limits: Limits) -> Request:
             raise Refusal(name, "expected a list of examples")
         if len(examples) > limits.max_queue:
             raise Refusal(name, f"it has over {limits.max_queue:,} examples", 413)
+        if name in inputs.cells:
+            examples = given[name] = list(map(cell_text, examples))
         for index, example in enumerate(examples):
             is_conversation = name in inputs.prompts and _holds_objects(example)
             check = check_conversation if is_conversation else _check_example

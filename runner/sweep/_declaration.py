@@ -51,6 +51,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "output": (_is_text, "the path of a folder, in quotes"),
     "grid": (_is_table, 'lists by setting, such as {"adam.lr": [1e-3, 3e-3]}'),
     "seeds": (_are_seeds, "how many seeds there are, or a list of different ones"),
+    "folds": (lambda value: _is_count(value) and value > 1, "a whole number from 2"),
     "search": (_is_table, 'ranges or lists by setting, such as {"adam.lr": (1e-4, 1e-2, "log")}'),
     "trials": _COUNT,
     "prune": (lambda value: isinstance(value, bool), "True or False"),
@@ -65,12 +66,17 @@ _NEEDS = {"trials": "search", "prune": "search", "storage": "search", "cluster_o
 
 @dataclass
 class Declaration:
-    """The checked keys of `[sweep]`. A "target" is the name of a setting, such as "adam.lr"."""
+    """The checked keys of `[sweep]`. A "target" is the name of a setting, such as "adam.lr".
+
+    `splits` are the experiment's sections of `dataset.split`, which `folds` applies to.
+    """
 
     section: Section
+    splits: list[str]
     output: str | None = None
     grid: dict[str, list[Any]] = field(default_factory=dict)
     seeds: int | list[int] | None = None
+    folds: int | None = None
     search: dict[str, Any] = field(default_factory=dict)
     trials: int = 20
     prune: bool = True
@@ -80,7 +86,7 @@ class Declaration:
     cluster_options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, section: Section) -> "Declaration":
+    def of(cls, section: Section, document: Document) -> "Declaration":
         values: dict[str, Any] = {}
         mistakes = []
         for entry in section.entries.values():
@@ -97,16 +103,17 @@ class Declaration:
                 mistakes.append(Diagnostic(f"'{key}' must be {_KEYS[key][1]}", entry.locate()))
             else:
                 values[key] = entry.value
-        declared = cls(section, **values)
+        splits = [name for name, each in document.sections.items() if _is_split(each)]
+        declared = cls(section, splits, **values)
         if mistakes := mistakes or list(declared._conflicts(set(values))):
             raise RunnerError(mistakes)
         return declared
 
     def points(self) -> list[Point]:
-        """Each point of the grid with each seed. All get their first seed before any its second."""
+        """Each point of the grid with each seed and fold. All get their first before any its second."""
         choices = list(map(self.choices, self.grid))
         grid = [dict(zip(self.grid, each, strict=True)) for each in product(*choices)]
-        return [point | seed for seed in self._seeds() for point in grid]
+        return [x | seed | fold for seed in self._seeds() for fold in self._folds() for x in grid]
 
     def choices(self, target: str) -> list[str]:
         """A setting's values as INI text. Numbers keep their spelling, as a name may show them."""
@@ -135,7 +142,7 @@ class Declaration:
     def require_unset(self, overridden: Iterable[str]) -> None:
         """Refuse an override of a varied setting, which each point would silently replace."""
         names = set(map(_normal, overridden))
-        for target in [*self.grid, *self.search, *[SEED] * bool(self.seeds)]:
+        for target in [*self.grid, *self.search, *[SEED] * bool(self.seeds), *self._folds()[0]]:
             if _normal(target) in names:
                 message = f"'{target}' is varied by the sweep, and also set for all trials"
                 raise RunnerError([Diagnostic(message, self.locate(target))])
@@ -144,7 +151,7 @@ class Declaration:
         """Where a setting is declared, or this one of its values."""
         key, table = ("search", self.search) if self.search else ("grid", self.grid)
         if target not in table:
-            return self.place("seeds")
+            return self.place("folds" if target in self._folds()[0] else "seeds")
         texts = self.choices(target) if isinstance(table[target], list) else []
         item = [texts.index(text)] if text in texts else []
         return self.place(key, list(table).index(target), *item)
@@ -158,24 +165,38 @@ class Declaration:
         seeds = range(1, self.seeds + 1) if isinstance(self.seeds, int) else self.seeds
         return [{}] if seeds is None else [{SEED: str(seed)} for seed in seeds]
 
+    def _folds(self) -> list[Point]:
+        """A fold takes the place of the split's own validation set."""
+        if self.folds is None:
+            return [{}]
+        fixed = {"validation": "None", "folds": str(self.folds)}
+        return [
+            {f"{name}.{key}": text for name in self.splits for key, text in settings.items()}
+            for settings in (fixed | {"fold": str(fold + 1)} for fold in range(self.folds))
+        ]
+
     def _conflicts(self, given: set[str]) -> Iterator[Diagnostic]:
-        if not given & {"grid", "seeds", "search"}:
+        if self.folds and not self.splits:
+            yield Diagnostic("folds need a section of dataset.split", self.place("folds"))
+        if not given & {"grid", "seeds", "folds", "search"}:
             hint = "--resume needs the flags that the sweep began with, too"
             yield Diagnostic(
-                "the sweep needs a grid, seeds or a search", self.section.location, hint
+                "the sweep needs a grid, seeds, folds or a search", self.section.location, hint
             )
         for key, needed in _NEEDS.items():
             if key in given and needed not in given:
                 yield Diagnostic(f"'{key}' has no effect without '{needed}'", self.place(key))
-        if self.search and given & {"grid", "seeds"}:
+        if self.search and given & {"grid", "seeds", "folds"}:
             hint = "search first, and then give the best point several seeds"
-            yield Diagnostic("a search takes neither a grid nor seeds", self.place("search"), hint)
+            yield Diagnostic("a search takes no grid, seeds or folds", self.place("search"), hint)
             return
         for target, values in (self.search or self.grid).items():
             if fault := self._fault(target, values):
                 yield Diagnostic(f"'{target}' {fault}", self.locate(target))
                 return
-        if (count := math.prod(map(len, [*self.grid.values(), self._seeds()]))) > MAX_TRIALS:
+        if (
+            count := math.prod(map(len, [*self.grid.values(), self._seeds(), self._folds()]))
+        ) > MAX_TRIALS:
             message = f"the sweep has {count:,} trials, and the limit is {MAX_TRIALS:,}"
             yield Diagnostic(message, self.place("grid"), "a search tries fewer")
 
@@ -184,7 +205,12 @@ class Declaration:
         name = _normal(target)
         if list(map(_normal, self.search or self.grid)).count(name) > 1:
             return "is named twice"
-        if name == "output" or name.startswith("sweep.") or (name == SEED and self.seeds):
+        if (
+            name == "output"
+            or name.startswith("sweep.")
+            or (name == SEED and self.seeds)
+            or name in map(_normal, self._folds()[0])
+        ):
             return "is set by the sweep itself"
         if "=" in target or "\n" in target:
             return "is not of the form section.key"
@@ -197,6 +223,11 @@ class Declaration:
             return None
         is_spelled_alike = len(set(self.choices(target))) < len(texts)
         return "has the same value twice" + ("" if is_spelled_alike else "; a string needs quotes")
+
+
+def _is_split(section: Section) -> bool:
+    entry = section.entry("class")
+    return entry is not None and str(entry.value).removeprefix("runner.") == "dataset.split"
 
 
 def _normal(target: str) -> str:

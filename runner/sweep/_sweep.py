@@ -78,9 +78,11 @@ class Sweep:
         if any(each.severity == "error" for each in document.diagnostics):
             raise RunnerError(document.diagnostics)
         if (section := sweep_section(document)) is None:
-            hint = "give --grid, --seeds or --search, or add a [sweep] section with no class"
+            hint = (
+                "give --grid, --seeds, --folds or --search, or add a [sweep] section with no class"
+            )
             raise RunnerError(f"'{ini}' declares no sweep", hint)
-        self._declared = Declaration.of(section)
+        self._declared = Declaration.of(section, document)
         self._declared.require_no_secret(document)
         self._secrets = list(withhold_secrets(document).secrets.values())
         overrides = [each for each in overrides if not re.match(rf"\s*{SWEEP}\s*\.", each)]
@@ -218,14 +220,14 @@ class Sweep:
         raise failures[0]
 
     def _link_best(self, entries: list[TrialEntry]) -> None:
-        """Link `best` to the best seed of the point whose seeds have the best mean."""
+        """Link `best` to the best seed of the point whose seeds and folds have the best mean."""
         by_definition: dict[int, Any] = defaultdict(lambda: defaultdict(list))
         for entry in entries:
             path = self.folder / entry.name
             if entry.state == "finished" and RunFolder(path).holds_run and (run := Run(path)).best:
                 merit = run.best[1] if run.maximise else -run.best[1]
                 by_point = by_definition[run.definition(run.metric)]
-                by_point[_without_seed(entry)].append((merit, entry))
+                by_point[_without(entry, SEED, "fold")].append((merit, entry))
         if by_definition:
             # Scores of different definitions cannot be compared, so only the latest counts.
             points = by_definition[max(by_definition)]
@@ -247,7 +249,11 @@ class Sweep:
 
 
 def _without_seed(entry: TrialEntry) -> frozenset[tuple[str, str]]:
-    return frozenset(each for each in identity(entry.settings) if each[0].split(".")[-1] != SEED)
+    return _without(entry, SEED)
+
+
+def _without(entry: TrialEntry, *keys: str) -> frozenset[tuple[str, str]]:
+    return frozenset(x for x in identity(entry.settings) if x[0].split(".")[-1] not in keys)
 
 
 def _default_output(document: Document) -> str:

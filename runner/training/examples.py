@@ -1,7 +1,7 @@
 """A run's outputs for people: previews during training, and what is kept for reports."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,33 @@ from runner.feeding import Tokens
 from runner.graph import fields_of
 from runner.run_folder.layout import RunFolder
 from runner.runners import GreedyRunner, WordAlignmentRunner
-from runner.running.dataset_run import Outputs, as_trained_on, can_evaluate
-from runner.settings import Main
+from runner.running.dataset_run import Outputs, can_evaluate, compared
+from runner.running.mistakes import Task
 from runner.storage import write_text
-from runner.writers import as_line
+from runner.writers import LabelSet, Probabilities, as_line
 
 _WIDTH = 300  # Longer examples are cut when they are shown.
+_SEARCHED = 2000  # A preview looks for wrong outputs among this many examples.
 _KEPT_EXAMPLES, _KEPT_MAPS = 100, 10
 # An example of more numbers than this is not worth a place in a text file.
 _LARGEST_ARRAY = 64
 
 
-def preview(main: Main, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
-    """The lines that show a few examples, each with its inputs and outputs."""
-    count = min(main.val_preview_num_examples, len(dataset))
-    # The examples are evenly spread and the same each time, so that one can watch them improve.
-    indices = [number * len(dataset) // count for number in range(count)]
+def preview(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
+    """The lines that show a few wrong examples, each with its inputs and outputs."""
+    main = assembly.main
+    if not main.val_preview_num_examples:
+        return
+    candidates = _spread(range(len(dataset)), max(_SEARCHED, main.val_preview_num_examples))
+    if task := Task.of(assembly, dataset, outputs):
+        errors = {
+            pair.number: task.error(pair) for pair in task.pairs(dataset, outputs, candidates)
+        }
+        candidates = [index for index, error in errors.items() if error]
+        if task.kind == "numbers":  # They are all wrong, so show the worst.
+            worst = sorted(candidates, key=errors.__getitem__, reverse=True)
+            candidates = worst[: main.val_preview_num_examples]
+    indices = _spread(candidates, main.val_preview_num_examples)
     inputs = _chosen(main.val_preview_input_series, dataset.series)
     few = dataset.subset(indices)
     rows = {name: list(few.get_series(name)) for name in inputs}
@@ -39,6 +50,11 @@ def preview(main: Main, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
         for line, (name, examples) in enumerate(rows.items()):
             number = "" if line else index + 1
             yield f"  {number:>5} {name:>{width}}: {brief(examples[place])}"
+
+
+def _spread(indices: Sequence[int], count: int) -> list[int]:
+    count = min(count, len(indices))
+    return [indices[number * len(indices) // count] for number in range(count)]
 
 
 def _chosen(wanted: list[str] | None, present: list[str]) -> list[str]:
@@ -95,11 +111,7 @@ def _scored(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> dict[str,
     ):
         return None
     try:
-        hypotheses = outputs[main.output]
-        references = list(dataset.get_series(main.reference)) if main.needs_references else None
-        runners = {runner.output_series: runner for runner in assembly.runners}
-        if references is not None and main.output in runners:
-            hypotheses, references = as_trained_on(runners[main.output], hypotheses, references)
+        hypotheses, references = compared(assembly, main, dataset, outputs)
         return {
             "outputs": list(map(_plain, hypotheses)),
             "references": None if references is None else list(map(_plain, references)),
@@ -115,6 +127,10 @@ class _NotPlain(Exception):
 def _plain(example: Any) -> Any:
     if isinstance(example, np.generic | np.ndarray) and example.size <= _LARGEST_ARRAY:
         example = example.tolist()
+    if isinstance(example, Probabilities) and len(example) <= _LARGEST_ARRAY:
+        return example
+    if isinstance(example, LabelSet):
+        return {"labels": example}  # A plain list would be read back as a sequence of tags.
     if isinstance(example, list):
         return list(map(_plain, example))
     if not isinstance(example, str | int | float):

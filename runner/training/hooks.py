@@ -221,7 +221,7 @@ class Examples(Hook):
 
     def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
         with self._assembly.blaming(dataset, "showing examples", passing=OSError):
-            for line in preview(self._assembly.main, dataset, outputs):
+            for line in preview(self._assembly, dataset, outputs):
                 self._console.say(line)
 
     def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 from runner.assembly import Assembly, nodes_of
 from runner.dataset import Dataset
 from runner.feeding import Corpus, Feed, TrainingFeed
-from runner.graph import Node, fields_of
+from runner.graph import Node, fields_of, parts_of
 from runner.running.dataset_run import DatasetRun
 from runner.trainers import GenericTrainer
 from runner.training.parameters import frozen_norms, trained_parameters
@@ -34,6 +34,7 @@ class TrainingPlan:
     Attributes:
         corpora: Each training set, encoded.
         leading: The training set whose passes count as epochs.
+        corpus_of_part: For each part that is trained, the first training set that it sees.
         dataset_runs: Each validation and test set, ready to be run.
         parameters: What each trainer updates, by name.
         frozen_by_part: The weights that their own part had frozen.
@@ -46,6 +47,11 @@ class TrainingPlan:
             with assembly.blaming(dataset, f"reading '{dataset.name}'"):
                 self.corpora[dataset] = Corpus(dataset, fields_of(nodes), training=True)
         self.leading = next(iter(self.corpora))
+        self.corpus_of_part = {
+            part: self.corpora[dataset]
+            for dataset, nodes in reversed(training_nodes(assembly).items())
+            for part in parts_of(nodes)
+        }
         scored = dict.fromkeys([*assembly.validation_sets, *assembly.test_sets])
         self.dataset_runs = {dataset: DatasetRun(assembly, dataset) for dataset in scored}
         with assembly.blaming(None, "planning the training"):

@@ -272,7 +272,10 @@ def _compare_scores(scores: dict[str, Any], earlier: dict[str, Any], resumed: Re
 
 def _pipeline(assembly: Assembly, datasets: list[Dataset]) -> str | None:
     """The section whose readers and preprocessors new inputs go through, if it has any."""
-    return assembly.builder.section_of(datasets[0]) if datasets[0].has_pipeline else None
+    dataset = datasets[0]
+    while assembly.builder.section_of(dataset) is None and dataset.built_by is not None:
+        dataset = dataset.built_by
+    return assembly.builder.section_of(dataset) if dataset.has_pipeline else None
 
 
 def _outputs_inside(folder: RunFolder, assembly: Assembly) -> list[str]:

@@ -1,5 +1,6 @@
 """Vocabularies: tokens to ids and back."""
 
+from runner.vocabulary._columns import NUMBER_HINT, Columns, categories_of, columns, not_a_number
 from runner.vocabulary._counting import characters, from_dataset, labels
 from runner.vocabulary._files import (
     Word2Vec,
@@ -25,6 +26,7 @@ from runner.vocabulary._vocabulary import (
     SpecialIds,
     Vocabulary,
     as_tokens,
+    label_key,
     whole_label,
 )
 
@@ -37,6 +39,7 @@ __all__ = [
     "Vocabulary",
     "Word2Vec",
     "characters",
+    "columns",
     "from_bpe",
     "from_dataset",
     "from_nematus_json",

@@ -12,6 +12,7 @@ import numpy as np
 from runner.arguments import InputFile, PositiveInt
 from runner.errors import DataError, Location, Problem, Setting, SettingError
 from runner.readers import WORD_END, excerpt, filled_lines, read_lines, read_merges, read_text
+from runner.vocabulary._columns import Columns
 from runner.vocabulary._subwords import Subwords
 from runner.vocabulary._vocabulary import (
     FORMAT_VERSION,
@@ -23,7 +24,15 @@ from runner.vocabulary._vocabulary import (
     Vocabulary,
 )
 
-_SAVED_CLASSES = (Vocabulary, Characters, ExactCharacters, Subwords, Labels, FirstTokenLabels)
+_SAVED_CLASSES = (
+    Vocabulary,
+    Characters,
+    ExactCharacters,
+    Subwords,
+    Labels,
+    FirstTokenLabels,
+    Columns,
+)
 _KINDS = {each.saved_kind: each for each in _SAVED_CLASSES}
 
 _COUNT = re.compile(r" *-?\d[\d.,eE+-]*")

@@ -13,6 +13,7 @@ import numpy as np
 from runner.arguments import Fraction, NonEmpty
 from runner.dataset import Dataset, TextWindow
 from runner.errors import Problem, Setting, SettingError, did_you_mean
+from runner.readers import plain_number
 from runner.storage import digest
 from runner.writers import ExactText, text_writer
 
@@ -138,6 +139,10 @@ class Vocabulary:
         """Write `from_dataset`'s `save_file`. Training calls this; a check leaves nothing."""
         for path, lines in self.requested_files.items():
             text_writer()(path, lines)
+
+    def known_spelling(self, label: str) -> str:
+        """The class that an unknown label is a clear variant of, or else the label itself."""
+        return label
 
     def _tokens(self, ids: list[int]) -> list[str]:
         return [self.words[index] for index in ids]
@@ -271,6 +276,12 @@ def whole_label(tokens: Sequence[str]) -> str:
     return " ".join(" ".join(tokens).split())
 
 
+def label_key(label: str) -> str:
+    """The same for labels that differ only in case, spaces, a final full stop or a final .0."""
+    folded = "".join(label.split()).casefold()
+    return plain_number(folded.removesuffix(".")) or folded
+
+
 def sorted_labels(found: Iterable[str]) -> list[str]:
     return sorted(set(found) - {*SPECIAL_TOKENS, IGNORED})
 
@@ -303,6 +314,17 @@ class Labels(Vocabulary):
             if any(" " in label for label in found):
                 self._classes[series] = found
         return Labels(self._classes[series]) if series in self._classes else self
+
+    def known_spelling(self, label: str) -> str:
+        candidates = () if label in self else self._by_key.get(label_key(label), ())
+        return candidates[0] if len(candidates) == 1 else label
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for word in self.words[len(SPECIAL_TOKENS) :]:
+            found.setdefault(label_key(word), []).append(word)
+        return found
 
     @cached_property
     def fingerprint(self) -> str:
