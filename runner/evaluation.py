@@ -48,7 +48,7 @@ class ClassScores(NamedTuple):
 
 
 class Mistake(NamedTuple):
-    """A wrong example. `weight` is the model's confidence in its output, or the error of a number."""
+    """A wrong example. `weight` is the model's confidence in it, or the error of a number."""
 
     file: str | None
     line: int
@@ -263,7 +263,7 @@ def _rounded(value: float) -> str:
 
 
 def _aligned(rows: list[list[str]], texts: int) -> list[str]:
-    """The rows as lines. The first `texts` columns stand to the left, and the others to the right."""
+    """The rows as lines. The first `texts` columns are set to the left, the others right."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 

@@ -326,7 +326,7 @@ class Predictor:
             raise RunnerError(
                 f"'{dataset.name}' has no references to score against"
                 + f" in {wanted}" * bool(wanted),
-                "to get outputs alone, use `runner run`; --input SERIES=PATH names a file for each series",
+                "to get outputs alone, use `runner run`",
             )
         if len(kept) == len(dataset):
             return dataset

@@ -12,12 +12,12 @@ import numpy as np
 from runner.assembly import Assembly
 from runner.checking.data import is_textual
 from runner.checking.series import series_setting
-from runner.dataset import Dataset, IndexedDataset
+from runner.dataset import Dataset
 from runner.decoders import Classifier, SequenceLabeler, SequenceRegressor
-from runner.encoders import Category, Number
+from runner.encoders import Category, Number, TableEncoder
 from runner.errors import Problem, Setting, warning
 from runner.evaluators import is_pure, number_pairs
-from runner.feeding import Field
+from runner.feeding import Corpus, Field
 from runner.graph import fields_of, readers_of
 from runner.readers import as_number, excerpt
 from runner.runners import GreedyRunner, RegressionRunner
@@ -32,6 +32,7 @@ _MOST_EXAMPLES = 200_000
 _FEWEST_EXAMPLES = 30
 # A column gives the target away if it leaves no more than this share of a constant answer's error.
 _LEFT_ERROR = 0.01
+_MOST_REPORTED = 3
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx|index|key|no|number)$)|[a-z]I[dD]$")
 
@@ -44,7 +45,11 @@ def table_problems(plan: TrainingPlan) -> Iterator[Problem]:
             continue
         if part.targets not in corpus.fields:
             continue
-        yield from _spelling_problems(part, corpus.dataset, list(plan.dataset_runs))
+        # A labeler over a vocabulary of words may well tell "The" from "the".
+        if isinstance(part, Classifier) or (
+            isinstance(part, SequenceLabeler) and part.vocabulary.closed
+        ):
+            yield from _split_classes(part, corpus.dataset)
         if isinstance(part, _Predicting):
             yield from _column_problems(part, corpus.dataset)
 
@@ -59,37 +64,54 @@ def _labels_of(part: Classifier | SequenceLabeler, example: Any) -> list[str]:
     return [whole_label(tokens)] if is_one else tokens
 
 
-def _spelling_problems(part: Any, train: Dataset, others: Sequence[Dataset]) -> Iterator[Problem]:
-    """Labels that differ only in case, spaces or a final full stop."""
-    if isinstance(part, SequenceRegressor) or not part.vocabulary.closed:
-        return
-    by_key: dict[str, str] = {}
-    for dataset in (each for each in [train, *others] if part.data_id in each):
-        if isinstance(dataset, IndexedDataset):
-            continue
-        counts, first = Counter[str](), dict[str, int]()
-        for index, example in enumerate(_first(dataset, part.data_id)):
-            for label in _labels_of(part, example):
-                counts[label] += 1
-                first.setdefault(label, index)
-        variants = [x for x, _ in counts.most_common() if by_key.setdefault(label_key(x), x) != x]
-        # Single letters, as in a set of handwriting, are meant to differ in case.
-        variants = [
-            x for x in variants if len(x) > 1 and (dataset is train or x not in part.vocabulary)
-        ]
-        if variants:
-            odd, usual = variants[0], by_key[label_key(variants[0])]
-            is_mended = dataset is not train and isinstance(part, Classifier)
-            outcome = "they are read as" if is_mended else "which is another class than"
-            hint = "if they are the same, mend the file, or use `replace` of dataset.from_file"
-            problem = warning(
-                f"{counts[odd]:,} of the labels in '{dataset.name}' are {excerpt(odd)}, {outcome} "
-                f"{excerpt(usual)}; the two differ only in case, spaces or a final full stop"
-                + (f" (as do {len(variants) - 1} more)" if len(variants) > 1 else ""),
-                series_setting(part, part.data_id, f"'{part.name}' reads them here"),
-                None if is_mended else hint,
-            )
-            yield replace(problem, location=dataset.locate(part.data_id, first[odd]))
+def _label_places(part: Classifier | SequenceLabeler, dataset: Dataset) -> dict[str, list[int]]:
+    """The examples that have each label. The commonest label comes first."""
+    places: dict[str, list[int]] = {}
+    for index, example in enumerate(_first(dataset, part.data_id)):
+        for label in _labels_of(part, example):
+            places.setdefault(label, []).append(index)
+    return dict(sorted(places.items(), key=lambda item: -len(item[1])))
+
+
+def _split_classes(part: Classifier | SequenceLabeler, dataset: Dataset) -> Iterator[Problem]:
+    """Training labels that are probably one class in several spellings."""
+    places, usual = _label_places(part, dataset), dict[str, str]()
+    # Single letters, as in a set of handwriting, are meant to differ in case.
+    labels = (label for label in places if len(label) > 1)
+    variants = {x: usual[label_key(x)] for x in labels if usual.setdefault(label_key(x), x) != x}
+    hint = "if they are one class, mend the file, or use `replace` of dataset.from_file"
+    yield from _variant_problems(part, dataset, places, variants, "another class than", hint)
+
+
+def respelling_problems(assembly: Assembly, corpus: Corpus) -> Iterator[Problem]:
+    """References that are no class, but are scored as the one that they clearly mean."""
+    for part in assembly.graph.parts:
+        if (
+            isinstance(part, Classifier)
+            and part.targets in corpus.fields
+            and not corpus.fetches_anew
+        ):
+            places, known = _label_places(part, corpus.dataset), part.vocabulary.known_spelling
+            variants = {label: known(label) for label in places if known(label) != label}
+            yield from _variant_problems(part, corpus.dataset, places, variants, "read as", None)
+
+
+def _variant_problems(
+    part: Classifier | SequenceLabeler,
+    dataset: Dataset,
+    places: dict[str, list[int]],
+    variants: dict[str, str],
+    outcome: str,
+    hint: str | None,
+) -> Iterator[Problem]:
+    for odd, usual in islice(variants.items(), _MOST_REPORTED):
+        problem = warning(
+            f"{len(places[odd]):,} of the labels in '{dataset.name}' are {excerpt(odd)}, which is "
+            f"{outcome} {excerpt(usual)}; the two differ only in case, spaces or a final full stop",
+            series_setting(part, part.data_id, f"'{part.name}' reads them here"),
+            hint,
+        )
+        yield replace(problem, location=dataset.locate(part.data_id, places[odd][0]))
 
 
 def _column_problems(part: _Predicting, dataset: Dataset) -> Iterator[Problem]:
@@ -104,8 +126,8 @@ def _column_problems(part: _Predicting, dataset: Dataset) -> Iterator[Problem]:
         if fault := _column_fault(part, field, cells, targets):
             reader = readers[field]
             setting = series_setting(reader, name)
-            if isinstance(field, Number | Category):
-                vocabulary = reader.vocabulary  # type: ignore[union-attr]
+            if isinstance(reader, TableEncoder):
+                vocabulary = reader.vocabulary
                 listed = vocabulary.edges if isinstance(field, Number) else vocabulary.categories
                 argument = "numeric" if isinstance(field, Number) else "categorical"
                 setting = Setting(vocabulary, argument, (list(listed).index(name),))

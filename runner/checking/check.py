@@ -16,7 +16,7 @@ from runner.checking._settings import (
     plateau_problems,
     training_problems,
 )
-from runner.checking._tables import baseline_lines, table_problems
+from runner.checking._tables import baseline_lines, respelling_problems, table_problems
 from runner.checking.data import (
     alignment_problems,
     cut_problems,
@@ -201,6 +201,8 @@ def _inspect(
             if corpus in training:
                 assembly.report(overlong_problems(assembly.nodes, corpus, training=True))
                 assembly.report(target_problems(assembly, corpus))
+            else:
+                assembly.report(respelling_problems(assembly, corpus))
     return statistics
 
 

@@ -164,7 +164,7 @@ def is_textual(field: Field) -> bool:
     return isinstance(field, Tokens | Cell | Pieces)
 
 
-def leak_problems(train: Corpus, test: Corpus, targets: Sequence[Field]) -> Iterator[Problem]:
+def leak_problems(train: Corpus, test: Corpus, targets: Sequence[Field] = ()) -> Iterator[Problem]:
     """Validation or test examples that are in the training data too.
 
     Checksums of the ids find the suspects, so that only those have to be compared as text.

@@ -135,6 +135,7 @@ def _init(parser: argparse.ArgumentParser) -> None:
     add("--header", action=argparse.BooleanOptionalAction, help="whether row 1 names the columns")
     add("--delimiter", metavar="CHARACTER", help="what is between the cells")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--field", metavar="KEY", help="where a JSON object has its list of examples")
     add("--encoding", help="the file's encoding, if that is not UTF-8")
 
 

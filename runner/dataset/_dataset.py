@@ -340,7 +340,7 @@ class Dataset:
     def _read_one_by_one(
         self, path: str, inputs: Sequence[str], targets: Sequence[str]
     ) -> dict[str, Series]:
-        """Each series by its own reader. Only those that shared a file in training can do so now."""
+        """Each series by its own reader. Only those that shared a file in training can now."""
         recipes = {name: self.recipes.get(name) for name in [*inputs, *targets]}
         homes = {name: each.patterns for name, each in recipes.items() if isinstance(each, Read)}
         home = homes.get(inputs[0]) if inputs else None

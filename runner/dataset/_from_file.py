@@ -35,6 +35,7 @@ def from_file(
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
     encoding: str = "utf-8",
+    field: str | None = None,
     required: list[str] | None = None,
     replace: dict[str, dict[str, str]] | None = None,
     lists: dict[str, _Text] | None = None,
@@ -58,6 +59,7 @@ def from_file(
         delimiter: The character between the cells of a table.
         decimal: The decimal mark of numbers such as 1,234, which could have either.
         encoding: The text encoding of the files.
+        field: In a JSON file that is one object, the key of its list of examples.
         required: Rows are left out if one of these columns is empty.
         replace: For a column, texts and what to read in their place, as {"label": {"Yes": "yes"}}.
         lists: For a column whose cells hold several labels, what separates them.
@@ -74,8 +76,10 @@ def from_file(
     if columns and len(set(columns)) < len(columns):
         raise SettingError("each column needs a name of its own", "columns")
     reader = FileReader(
-        format, columns, header, delimiter, decimal, encoding, lists or {}, replace or {}
+        format, columns, header, delimiter, decimal, encoding, lists or {}, replace or {}, field
     )
+    if field is not None and format not in (None, "json"):
+        raise SettingError("only a JSON file has fields", "field")
     recipes: dict[str, Recipe] = {
         key: PerExample(*entry) if isinstance(entry, tuple) else FromAll(entry, None)
         for key, entry in (derived or {}).items()

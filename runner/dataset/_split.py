@@ -95,7 +95,11 @@ def split(
         validation = _DEFAULT_SHARE
     chosen: dict[str, list[_Group]] = {"train": [], "validation": [], "test": []}
     if not is_unopened():
-        named = {"stratify": [stratify], "group": [group], "ignore": ignore or []}
+        named: dict[str, Sequence[str | None]] = {
+            "stratify": [stratify],
+            "group": [group],
+            "ignore": ignore or [],
+        }
         _require_series(dataset, named)
         groups = _groups(dataset, _compared(dataset, ignore) if keep_equal_together else [], group)
         classes = None if ordered else _classes(dataset, stratify)

@@ -85,7 +85,7 @@ class SequenceRegressor(BaseDecoder):
 
 
 class _Scaling(nn.Module):
-    """The targets' mean and deviation. With zeros, as in weights of format 1, it changes nothing."""
+    """The targets' mean and deviation. Zeros, as weights of format 1 get, change nothing."""
 
     added_in_format = 2
     mean: Tensor

@@ -24,7 +24,7 @@ Verdict = tuple[str | None, str | None]
 
 
 def verdicts_of(hypotheses: Examples, references: Examples | None) -> list[list[Verdict]]:
-    """For each example: one verdict for a class, one for each tag, or one for each label of a set."""
+    """Each example's verdicts: one for a class, or one for each tag or each label of a set."""
     pairs = paired(hypotheses, references, _labels, "labels")
     if any(isinstance(side, frozenset) for pair in pairs for side in pair):
         return [list(_of_sets(_as_set(ours), _as_set(theirs))) for ours, theirs in pairs]
@@ -105,7 +105,7 @@ class _AveragedEvaluator(_ConfusionEvaluator):
     ) -> float:
         labels = np.setdiff1d(np.union1d(wanted, predicted), [-1])
         if self.label is not None:
-            labels = [names.index(self.label) if self.label in names else len(names)]
+            labels = np.array([names.index(self.label) if self.label in names else len(names)])
         function = getattr(require("sklearn.metrics", "scores"), self._function)
         options = {"average": self.average, "zero_division": 0, "sample_weight": counts}
         return function(wanted, predicted, labels=labels, **options)

@@ -67,14 +67,16 @@ class _RegressionEvaluator(PreparedEvaluator):
         for number, (output, reference) in enumerate(pairs, 1):
             if not output.size == reference.size == pairs[0][1].size:
                 raise ValueError(
-                    f"output {number} has {output.size} numbers and its reference {reference.size}, "
-                    f"where {pairs[0][1].size} are expected"
+                    f"output {number} has {output.size} numbers and its reference "
+                    f"{reference.size}, where {pairs[0][1].size} are expected"
                 )
         function = getattr(require("sklearn.metrics", "scores"), self._function)
         outputs, wanted = (np.array([pair[side] for pair in pairs]) for side in (0, 1))
 
         def score(drawn: np.ndarray) -> float:
-            if not len(drawn) or not np.isfinite(outputs[drawn]).all():
+            if not outputs[drawn].size:
+                return 0.0
+            if not np.isfinite(outputs[drawn]).all():
                 return math.nan
             with warnings.catch_warnings(action="ignore"):  # R² of one example is NaN.
                 return float(function(wanted[drawn], outputs[drawn]))

@@ -172,7 +172,7 @@ class Window:
         return np.array([field.extremes(each) for each in arrays]).T
 
     def checksums(self, fields: Sequence[Field]) -> np.ndarray:
-        """A hash of the text and the cells that each example has in these fields, for finding duplicates."""
+        """A hash of each example's text and cells in these fields, for finding duplicates."""
         total = np.zeros(len(self), np.uint64)
         for field in fields:
             if isinstance(column := self.columns[source_of(field)], Ragged):

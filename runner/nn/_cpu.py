@@ -461,6 +461,8 @@ def _plain_top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 # With fewer rows, compiling oneDNN's kernel costs more than it saves.
 _FEWEST_ROWS = 16
+# oneDNN's lead comes from AVX-512. Without that, torch is a tenth faster on tall matrices.
+_MOST_ROWS_WITHOUT_AVX512 = 512
 
 
 def matrix_product(left: Tensor, right: Tensor) -> Tensor:
@@ -481,7 +483,10 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     is_float32 = left.dtype == right.dtype == compute_dtype(left) == torch.float32
     if not is_float32 or not is_eager_cpu(left):
         return False
-    return left.numel() >= _FEWEST_ROWS * left.shape[-1] > 0 and _can_pack(torch.float32)
+    rows = left.numel() // max(left.shape[-1], 1)
+    if rows > _MOST_ROWS_WITHOUT_AVX512 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    return rows >= _FEWEST_ROWS and _can_pack(torch.float32)
 
 
 class OneDnnLinear(nn.Linear):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,6 +17,7 @@ from runner.readers._lines import (
     check_encoding,
     excerpt,
     filled_lines,
+    read_text,
     split_lines,
     text_blocks,
 )
@@ -49,19 +51,65 @@ def conversation_reader(field: str | None = None, encoding: str = "utf-8") -> Re
     return _ConversationReader(encoding, field)
 
 
-def json_objects(path: str, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The line and all the fields of each object. Its turns are as `conversation_reader`'s."""
+def json_objects(
+    path: str, encoding: str, field: str | None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The line and all the fields of each example. Its turns are as `conversation_reader`'s.
+
+    An example may be a list, whose items are numbered from 1. If the file is one object, its
+    examples are in `field`, or else in its only list.
+    """
 
     def parse(record: str) -> dict[str, Any]:
-        fields = _object_in(record)
+        fields = _object_in(record, or_list=True)
         _require_encodable(fields, record)
         for key in TURN_FIELDS:
             if isinstance(turns := fields.get(key), list) and turns and isinstance(turns[0], dict):
                 fields[key] = _ConversationReader(encoding, key).parse(record)
         return fields
 
-    for number, record in _JsonReader(encoding).records(path):
+    text = read_text(path, encoding)
+    start = _start_of_examples(text, path, field)
+    records = (
+        _JsonReader(encoding).records(path) if start is None else _array_items(text, path, start)
+    )
+    for number, record in records:
         yield number, at_line(parse, record, path, number)
+
+
+def _start_of_examples(text: str, path: str, field: str | None) -> int | None:
+    """Where the list of examples begins, if the file is one object that is no example itself."""
+    decoder, place = json.JSONDecoder(), _after_space(text, 0)
+    try:
+        whole, end = decoder.raw_decode(text, place)
+    except (ValueError, RecursionError):
+        return None  # Reading it as examples gives the better message.
+    if not isinstance(whole, dict) or _after_space(text, end) < len(text):
+        return None
+    lists = [
+        key
+        for key, value in whole.items()
+        if key not in (*TURN_FIELDS, "tools") and isinstance(value, list) and value
+        if isinstance(value[0], dict | list)
+    ]
+    if not lists and whole and all(isinstance(each, dict) for each in whole.values()):
+        message = f"{path} is one object of columns, and not an object for each example"
+        raise DataError(message, path, 1, hint='in pandas, save it with orient="records"')
+    if not lists:
+        return None
+    if field not in lists and (field is not None or len(lists) > 1):
+        message = f"{path} has lists of examples in {', '.join(map(excerpt, lists[:12]))}"
+        raise DataError(message, path, 1, hint=f'choose one, as with field="{lists[0]}"')
+    while True:  # Step from key to key, past each brace, comma or colon.
+        key, place = decoder.raw_decode(text, _after_space(text, place + 1))
+        place = _after_space(text, _after_space(text, place) + 1)
+        if key == (field or lists[0]) and text.startswith("[", place):
+            return place
+        place = _after_space(text, decoder.raw_decode(text, place)[1])
+
+
+def _after_space(text: str, place: int) -> int:
+    return _SPACE.match(text, place).end()  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
@@ -141,7 +189,7 @@ class _ConversationReader(_JsonReader):
         return self.field or next((key for key in TURN_FIELDS if key in fields), TURN_FIELDS[0])
 
 
-def _object_in(record: str) -> dict[str, Any]:
+def _object_in(record: str, or_list: bool = False) -> dict[str, Any]:
     try:
         fields = json.loads(record)
     except json.JSONDecodeError as error:
@@ -149,6 +197,8 @@ def _object_in(record: str) -> dict[str, Any]:
         raise SettingError(message, hint=_FORMS_HINT) from None
     except RecursionError:
         raise SettingError("it is nested too deeply") from None
+    if or_list and isinstance(fields, list):
+        return {str(number): item for number, item in enumerate(fields, 1)}
     if not isinstance(fields, dict):
         raise SettingError("it is not a JSON object", hint=_FORMS_HINT)
     return fields
@@ -171,11 +221,9 @@ def _require_encodable(value: Any, record: str) -> None:
         json.dumps(value, ensure_ascii=False).encode()
 
 
-def _array_items(text: str, path: str) -> Iterator[tuple[int, str]]:
-    """The first line and the text of each item of a JSON array."""
-
-    def after_space(place: int) -> int:
-        return _SPACE.match(text, place).end()  # type: ignore[union-attr]
+def _array_items(text: str, path: str, within: int | None = None) -> Iterator[tuple[int, str]]:
+    """The first line and the text of each item of the array at `within`, or of the file."""
+    after_space = partial(_after_space, text)
 
     def fault(place: int, cause: str) -> DataError:
         number, column = text.count("\n", 0, place) + 1, place - text.rfind("\n", 0, place)
@@ -183,7 +231,7 @@ def _array_items(text: str, path: str) -> Iterator[tuple[int, str]]:
         return DataError(message, path, number, hint=_FORMS_HINT)
 
     decoder = json.JSONDecoder()
-    start, line, counted = after_space(text.index("[") + 1), 1, 0
+    start, line, counted = after_space(text.index("[", within) + 1), 1, 0
     while not text.startswith("]", start):
         try:
             end = decoder.raw_decode(text, start)[1]
@@ -198,5 +246,5 @@ def _array_items(text: str, path: str) -> Iterator[tuple[int, str]]:
             start = after_space(start + 1)
         elif not text.startswith("]", start):
             raise fault(start, "a comma or the list's closing ] is missing")
-    if (rest := after_space(start + 1)) < len(text):
+    if within is None and (rest := after_space(start + 1)) < len(text):
         raise fault(rest, "more follows after the end of the list")

@@ -4,7 +4,8 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from dataclasses import field as attribute
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median
@@ -62,8 +63,9 @@ class FileReader:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str = "utf-8"
-    lists: Mapping[str, str] = field(default_factory=dict)
-    replacements: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    lists: Mapping[str, str] = attribute(default_factory=dict)
+    replacements: Mapping[str, Mapping[str, str]] = attribute(default_factory=dict)
+    field: str | None = None
 
     def read(self, path: str, inputs: Collection[str] = (), targets: Collection[str] = ()) -> Table:
         """A trained model names its `inputs` and `targets`. A new file may lack the latter."""
@@ -76,7 +78,7 @@ class FileReader:
         elif kind == "conll":
             table = _of_sentences(conll_sentences(path, self.encoding))
         elif kind == "json":
-            table = _of_objects(json_objects(path, self.encoding), path)
+            table = _of_objects(json_objects(path, self.encoding, self.field), path)
         elif kind == "parquet":
             table = _of_parquet(path)
         elif kind == "lines":
@@ -113,8 +115,8 @@ class FileReader:
         header = None if start is None else first[1]
         # Spreadsheets may save empty columns after the last one.
         width = _filled_width(header) if header else len(first[1])
-        body = chain(sample[0 if start is None else start + 1 :], rows)
-        body = dialect.rows_that_fit(path, body, first, header, width)
+        later = chain(sample[0 if start is None else start + 1 :], rows)
+        body = dialect.rows_that_fit(path, later, first, header, width)
         lines: list[int] = []
         columns: list[list[str]] = [[] for _ in first[1]]
         shared: dict[str, str] = {}  # Most cells repeat others, and need no memory of their own.
@@ -137,7 +139,9 @@ class FileReader:
         width = Counter(_filled_width(cells) for _, cells in sample).most_common(1)[0][0]
         for place, (_, cells) in enumerate(sample[:TITLE_ROWS]):
             is_named = bool(names & set(map(str.strip, cells)))
-            if not is_named and _filled_width(cells) <= width // 2 and cells[0].strip():
+            # A header that pandas wrote may be as short as a title, but begins with an empty cell.
+            is_title = _filled_width(cells) <= width // 2 and cells[0].strip()
+            if not is_named and (is_title or not _filled_width(cells)):
                 continue
             if is_named or (self.header and not place):
                 return place
@@ -188,10 +192,11 @@ class _OneColumn(RecordReader):
         if self.name in TURN_FIELDS:
             return conversation_reader(self.name).from_line(line)  # type: ignore[attr-defined]
         cells = [cell.strip('"') for cell in re.split(f"[{_DELIMITERS}]", line)]
-        if len(cells) > 1 and self.name in cells and not self.name.isdecimal():
-            if "\t" in line or " " not in line:
-                message = "it is the header of a table, where plain text is expected"
-                raise SettingError(message, hint="name the file, as in: runner run DIR FILE")
+        # Tell a piped header from a sentence with commas: only the sentence has spaces.
+        has_names = len(cells) > 1 and ("\t" in line or " " not in line)
+        if has_names and self.name in cells and not self.name.isdecimal():
+            message = "it is the header of a table, where plain text is expected"
+            raise SettingError(message, hint="name the file, as in: runner run DIR FILE")
         return self.parse(replaced(line, self.whole.replacements.get(self.name, {})))
 
     def unsplit(self) -> RecordReader:
@@ -247,14 +252,7 @@ def _of_objects(objects: Iterable[tuple[int, dict[str, Any]]], path: str) -> Tab
         for name, column in columns.items():
             column.append(cell_text(fields.get(name)))
         lines.append(line)
-    if (
-        len(lines) == 1
-        and len(columns) > 1
-        and all(isinstance(x, dict) for (x,) in columns.values())
-    ):
-        message = f"{path} is one object of columns, and not an object for each example"
-        raise DataError(message, path, 1, hint='in pandas, save it with orient="records"')
-    return Table(columns, lines)
+    return Table(columns, lines, has_header=list(columns) != _numbers(len(columns)))
 
 
 def _of_parquet(path: str) -> Table:
@@ -291,9 +289,9 @@ def _format_of(path: str, encoding: str) -> Format:
         return "json"
     lines = list(islice(read_lines(path, encoding), _SAMPLE_LINES))
     rows = [line.split("\t") for line in lines if line.strip() and not line.startswith("#")]
-    if rows and rows[0][0] in ("1", "1-2", "1-3") and len(rows[0]) == len(CONLLU_COLUMNS):
-        if not all(map(str.strip, lines)) or lines[0].startswith("#"):
-            return "conllu"
+    is_numbered = bool(rows) and re.fullmatch(r"1(-\d)?", rows[0][0])
+    if is_numbered and len(rows[0]) == len(CONLLU_COLUMNS) and len(rows) < len(lines):
+        return "conllu"
     if named == "conll" or _are_sentences(lines):
         return "conll"
     delimiter, width = _likeliest_delimiter(lines)

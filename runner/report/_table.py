@@ -52,7 +52,7 @@ class Spread(NamedTuple):
 
 @dataclass
 class Row:
-    """One run, or its repeats. `runs` are those that can be read, and `reason` is what went wrong."""
+    """One run, or its repeats. `runs` are those that can be read; `reason` is what went wrong."""
 
     name: str
     folders: list[Path]

@@ -42,7 +42,7 @@ class Task:
 
     @classmethod
     def of(cls, assembly: Assembly, dataset: Dataset, produced: Iterable[str]) -> "Task | None":
-        """That of the last evaluation of predictions, or else of the first runner that makes any."""
+        """That of the last evaluation of predictions, or else of the first runner of any."""
         runners = {runner.output_series: runner for runner in assembly.runners}
         named = [(x.output, x.reference) for x in assembly.evaluations[::-1] if x.needs_references]
         for name, runner in runners.items():
@@ -77,7 +77,7 @@ class Task:
             yield from (Pair(index, *each) for each in zip(*sides, strict=True))
 
     def error(self, pair: Pair) -> float:
-        """0 for a right output. Otherwise it is the mean distance for numbers, and 1 for the rest."""
+        """0 for a right output; otherwise the mean distance for numbers, and 1 for the rest."""
         if self.kind != "numbers":
             return float(_words(pair.output) != _words(pair.reference))
         try:

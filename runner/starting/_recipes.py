@@ -70,7 +70,7 @@ class _Recipe:
         held = self.held_out
         return round(self.survey.rows - 2 * (held if held >= 1 else held * self.survey.rows))
 
-    def add(self, name: str, kind: str, comment: str = "", **arguments: Any) -> Any:
+    def add(self, name: str, kind: str, comment: str = "", /, **arguments: Any) -> Any:
         self.sections[name] = comment, {"class": ClassSymbol(kind), **arguments}
         return _ref(name)
 
@@ -148,7 +148,10 @@ class _Recipe:
                 main,
             ),
             "file": ("Each column is a series.", file | survey.reading | derived),
-            "data": ("Examples stay on one side if they are equal but for the columns in `ignore`.", self._split()),
+            "data": (
+                "Examples stay on one side if they are equal but for the columns in `ignore`.",
+                self._split(),
+            ),
             **self.sections,
         }
         paragraphs = ["".join(map(_comment, survey.findings))]
@@ -289,7 +292,7 @@ def _bags(recipe: _Recipe, texts: list[Column]) -> list[Any]:
             recipe.add(
                 f"text{number if len(texts) > 1 else ''}",
                 "encoders.BagEncoder",
-                "It ignores the order of words. For more, `runner init --model` tunes a pretrained model."
+                "It ignores word order. `runner init --model` tunes a pretrained model instead."
                 * (number == 1),
                 vocabulary=subwords,
                 data_id=column.name,

@@ -42,6 +42,7 @@ class Request:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    field: str | None = None
 
 
 @dataclass
@@ -156,7 +157,8 @@ class Survey:
     def _read(self) -> tuple[dict[str, list[Any]], Sequence[int]]:
         request = self.request
         given = {
-            key: getattr(request, key) for key in ("header", "delimiter", "decimal", "encoding")
+            key: getattr(request, key)
+            for key in ("header", "delimiter", "decimal", "encoding", "field")
         }
         if given["delimiter"] in ("\\t", "tab"):
             given["delimiter"] = "\t"
@@ -208,7 +210,7 @@ class Survey:
             if "NA" in marks and all(x.isupper() and len(x) <= 4 for x in column.counts):
                 marks.remove("NA")
                 self.findings.append(
-                    "The label 'NA' is taken as a class; if it means that the label is unknown, pass --missing NA."
+                    "The label 'NA' is a class; if it means unknown, pass --missing NA."
                 )
             marks = [] if column.has_lists else sorted([*marks, *(column.strays or ())])
         marks = [each for each in marks if each]
@@ -275,7 +277,7 @@ class Survey:
             _MOST_NUMBERED_CLASSES, self.rows / 2
         )
         if target.strays is not None:
-            numbers = sorted(as_number(text) or 0 for text in target.counts)
+            numbers = sorted(as_number(text) or 0.0 for text in target.counts)
             is_whole = all(math.isfinite(x) and x.is_integer() for x in numbers)
             is_numbered = numbers[0] in (0, 1) and numbers[-1] - numbers[0] < distinct
             has_text = any(each.kind == "text" for each in others)
@@ -290,7 +292,8 @@ class Survey:
                     else "classify predicts a class"
                 )
                 self.findings.append(
-                    f"The target has {distinct} whole numbers, which could be classes or amounts; --task {other} instead."
+                    f"The target has {distinct} whole numbers, which could be classes or "
+                    f"amounts; --task {other} instead."
                 )
             return task
         if repeats and target.words <= 8:
@@ -326,7 +329,8 @@ class Survey:
             self.target = Column(name, self._cells[name])
             pairs = [f"{excerpt(odd)} as {excerpt(right)}" for odd, right in variants.items()]
             self.findings.append(
-                f"Labels that differ only in case, spaces or a full stop are merged, by `replace` in the INI: {', '.join(pairs[:5])}."
+                f"Labels that differ only in case, spaces or a full stop are merged, by `replace` "
+                f"in the INI: {', '.join(pairs[:5])}."
             )
 
     # The inputs
@@ -355,12 +359,13 @@ class Survey:
                 self.task == "generate" and request.model
             ):
                 raise RunnerError(
-                    f"{excerpt(column.name)} holds nested values, which only a language model can read"
+                    f"{excerpt(column.name)} holds nested values, which need a language model"
                 )
             if column.kind == "number" and column.strays and self.task != "generate":
                 self._replace(column.name, dict.fromkeys(column.strays, ""))
                 self.findings.append(
-                    f"Among the numbers of {excerpt(column.name)}, {_listed(column.strays)} counts as missing."
+                    f"Among the numbers of {excerpt(column.name)}, {_listed(column.strays)} "
+                    "counts as missing."
                 )
         return chosen
 
@@ -415,7 +420,7 @@ class Survey:
         name, labels = excerpt(self.target.name), self.labels
         yield {
             "classify": f"The task is to classify: {name} has {len(labels):,} classes.",
-            "multilabel": f"The task is to give each example any of the {len(labels):,} labels of {name}.",
+            "multilabel": f"The task is to choose any of the {len(labels):,} labels of {name}.",
             "regress": f"The task is to predict the number in {name}.",
             "tag": f"The task is to give each token one of the {len(labels):,} tags of {name}.",
             "generate": f"The task is to write the text in {name}.",
@@ -463,7 +468,9 @@ def _listed(names: Sequence[str]) -> str:
 
 def _with_flags(diagnostic: Diagnostic) -> Diagnostic:
     """A reader's hint names its arguments, which this command has as flags."""
-    hint = diagnostic.hint and re.sub(r'\b(decimal|delimiter)=(".")', r"--\1 \2", diagnostic.hint)
+    hint = diagnostic.hint and re.sub(
+        r'\b(decimal|delimiter|field)=("[^"]*")', r"--\1 \2", diagnostic.hint
+    )
     return replace(
         diagnostic,
         hint=hint and hint.replace("give its reader the right `encoding`", "pass --encoding"),

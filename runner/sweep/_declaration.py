@@ -110,7 +110,7 @@ class Declaration:
         return declared
 
     def points(self) -> list[Point]:
-        """Each point of the grid with each seed and fold. All get their first before any its second."""
+        """Each point with each seed and fold. All get their first before any gets its second."""
         choices = list(map(self.choices, self.grid))
         grid = [dict(zip(self.grid, each, strict=True)) for each in product(*choices)]
         return [x | seed | fold for seed in self._seeds() for fold in self._folds() for x in grid]

@@ -5,9 +5,12 @@ import pytest
 import torch
 
 from runner import Experiment
+from runner.dataset import BatchingScheme, Dataset
 from runner.decoders import SequenceLabeler
 from runner.encoders import PretrainedEncoder
 from runner.errors import RunnerError, SettingError
+from runner.feeding import Corpus
+from runner.graph import fields_of
 from runner.runners import LabelRunner
 from tests.support import (
     VOCABULARY,
@@ -138,3 +141,23 @@ def test_no_kernel_is_fetched_even_if_the_model_names_one(bert, tmp_path, monkey
     path.write_text(json.dumps(json.loads(path.read_text()) | {key: "someone/attention"}))
     network = PretrainedEncoder(str(path.parent), "words").model
     assert not network.use_kernels and network.config._attn_implementation == "sdpa"
+
+
+def test_a_pair_is_read_as_transformers_reads_it(bert):
+    pairs = {"first": ["ab c", "d"], "second": ["e", "fab cd"]}
+    (encoded,) = compute(
+        [PretrainedEncoder(bert, "first", pooling="first", pair_id="second")], pairs
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    pieces = tokenizer(*pairs.values(), padding=True, return_tensors="pt")
+    states = transformers.AutoModel.from_pretrained(bert)(**pieces).last_hidden_state.detach()
+    assert pieces["token_type_ids"].any()
+    torch.testing.assert_close(encoded.output, states[:, 0])
+    torch.testing.assert_close(encoded.values[0], states[0, [1, 3]])
+
+
+def test_batch_tokens_counts_pieces(bert):
+    fields = fields_of([PretrainedEncoder(bert, "words")])
+    corpus = Corpus(Dataset("data", {"words": ["abcdefgh"] * 9}), fields)
+    batches = corpus.batches(BatchingScheme(batch_tokens=30))
+    assert [batch[fields[0]][0].shape for batch in batches] == [(3, 10)] * 3

@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 from runner import evaluators as ev
-from runner.evaluators._base import subset_scorer
+from runner.evaluators._base import PreparedEvaluator, subset_scorer
 
 EXPORTED = {name: getattr(ev, name) for name in ev.__all__}
-READY = {name: each for name, each in EXPORTED.items() if isinstance(each, ev.Evaluator)}
+# Those of scikit-learn compare whole labels or need several examples, and have their own tests.
+READY = {
+    name: each
+    for name, each in EXPORTED.items()
+    if isinstance(each, ev.Evaluator) and not isinstance(each, PreparedEvaluator)
+}
 ALL = {**READY, "GLEU": ev.GLEUEvaluator(), "Average": ev.AverageEvaluator()}
 NUMERIC = {"MSE", "PairwiseMSE", "Perplexity", "Average"}
 
@@ -40,7 +45,7 @@ def test_logged_names():
     }
 
 
-@pytest.mark.parametrize("name", [name for name in EXPORTED if name not in READY])
+@pytest.mark.parametrize("name", [name for name in EXPORTED if inspect.isclass(EXPORTED[name])])
 def test_every_class_takes_its_sections_name(name):
     kind = EXPORTED[name]
     assert inspect.signature(kind).parameters["name"].annotation is str
@@ -103,7 +108,7 @@ def test_only_the_scores_that_changed_have_a_second_definition():
 def test_importing_loads_no_heavy_library():
     code = "import sys, runner.evaluators; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "numpy", "sacrebleu", "rapidfuzz"} & set(loaded)
+    assert not {"torch", "sklearn", "sacrebleu", "rapidfuzz"} & set(loaded)
 
 
 def test_a_subclass_is_pure_only_if_it_says_so_itself():

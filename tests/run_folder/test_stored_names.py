@@ -47,10 +47,12 @@ def parts():
 
 
 def shapes():
+    """Without the tensors that a later format added, which have tests of their migration."""
     return {
         f"{type(part).__name__}.{name}": "x".join(map(str, tensor.shape))
         for part in parts()
         for name, tensor in part.state_dict().items()
+        if not name.startswith("scaling.")
     }
 
 

@@ -122,7 +122,7 @@ def test_check_reads_the_sweep_too(project, capsys):
 @pytest.mark.parametrize(
     ("declaration", "message"),
     [
-        ("jobs=2", "needs a grid, seeds or a search"),
+        ("jobs=2", "needs a grid, seeds, folds or a search"),
         ("seed=3", "did you mean 'seeds'"),
         ("adam.lr=[1, 2]", 'grid={"adam.lr"'),
         ("seeds=[1, 1]", "different ones"),
@@ -137,7 +137,7 @@ def test_check_reads_the_sweep_too(project, capsys):
         ('grid={"epochs": [1, 2]}\nseeds=10000', "the limit is 10,000"),
         ('search={"adam.lr": (1, 0)}', "lower bound first"),
         ('search={"adam.lr": (0, 1, "log")}', "above 0"),
-        ('search={"adam.lr": (0, 1)}\nseeds=2', "neither a grid nor seeds"),
+        ('search={"adam.lr": (0, 1)}\nseeds=2', "no grid, seeds or folds"),
     ],
 )
 def test_mistakes_in_the_declaration(project, declaration, message):

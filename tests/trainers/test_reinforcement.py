@@ -102,7 +102,8 @@ def test_the_baseline_moves_only_in_training_and_can_be_restored():
     data = Dataset("d", {"source": ["a", "b"], "target": ["a@@ b", "b b b"]})
     batch = Corpus(data, fields_of([objective.loss])).take([0, 1])
     graph = Graph([objective.loss])
-    graph.eval()(batch, [objective.loss])
+    with torch.no_grad():
+        graph.eval()(batch, [objective.loss])
     assert seen == [["ab"], ["ab"], ["b"] * 3, ["b"] * 3]
     saved = objective.state_dict()
     with torch.autocast("cpu", torch.bfloat16):
