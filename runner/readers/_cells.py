@@ -18,13 +18,14 @@ NO_NUMBER = re.compile(
     rf"{MISSING.pattern}|[-?.\u2013\u2014]+|none|missing|[-+]?inf|#[a-z/0]+[!?]", re.IGNORECASE
 )
 
-_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WHOLE = re.compile(r"([-+]?\d+)\.0*")
 _CURRENCY = r"[$\u20ac\u00a3\u00a5]"
 _FORMATTED = re.compile(
     rf"(?P<sign>[-+\u2212]?){_CURRENCY}?\s?(?P<digits>[-+]?[\d.,][\d.,\s'\u2019]*?)"
     rf"(?P<exponent>[eE][-+]?\d{{1,3}})?\s?(?:(?P<percent>%)|{_CURRENCY})?"
 )
+_ACCOUNTANTS_MINUS = re.compile(r"^\((.+)\)$|^(.+)-$")
 # The digits of a number, by its decimal mark. Thousands may be set apart in several ways.
 _DIGITS = {
     mark: re.compile(
@@ -62,6 +63,8 @@ def plain_number(text: str) -> str:
 
 def as_number(cell: Any) -> float | None:
     """NaN for a missing value, and None for what is no number. An ISO date counts its days."""
+    if isinstance(cell, str) and _PLAIN.fullmatch(cell):  # Nearly all cells take this short way.
+        return float(cell)
     if isinstance(cell, Real):
         return float(cell) if math.isfinite(cell) else math.nan
     if not isinstance(text := cell_text(cell), str):
@@ -116,7 +119,7 @@ def _numerals(cells: list[Any]) -> dict[str, re.Match[str]]:
         if not isinstance(cell, str) or len(cell) > _LONGEST_NUMBER:
             return {}
         if cell not in found and not NO_NUMBER.fullmatch(cell.strip()):
-            if not (match := _FORMATTED.fullmatch(cell.strip())):
+            if not (match := _FORMATTED.fullmatch(_ACCOUNTANTS_MINUS.sub(r"-\1\2", cell.strip()))):
                 return {}
             found[cell] = match
     # In a column of labels, such as 0, 1 and "none", a word may be a class of its own.

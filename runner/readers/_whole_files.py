@@ -36,6 +36,7 @@ _BY_SUFFIX: dict[str, Format] = {
 # In order of preference, since a table with semicolons may have a decimal comma in each row.
 _DELIMITERS = "\t;,|"
 _SAMPLE_LINES = 500
+_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 # JSON objects whose keys are all different would make a table that is nearly all gaps.
 _MOST_FIELDS = 10_000
@@ -301,16 +302,21 @@ def _format_of(path: str, encoding: str) -> Format:
 
 
 def _are_sentences(lines: list[str]) -> bool:
-    groups = list(conll_groups(lines))
-    rows = [cells for group in groups for _, cells in group]
+    """Whether each row is a token with its tags, and not a table's row or a line of text."""
+    groups = [[cells for _, cells in group] for group in conll_groups(lines)]
+    rows = [cells for group in groups for cells in group]
     # A blank line after every row only spaces a table out.
     if not rows or len(rows) < 1.5 * len(groups):
         return False
-    is_divided = len(groups) > 1 and median(map(len, groups)) <= 100
-    width, count = Counter(map(len, rows)).most_common(1)[0]
-    single_words = sum(" " not in cells[0] and "," not in cells[0][1:-1] for cells in rows)
-    is_regular = min(count, single_words) >= 0.9 * len(rows)
-    return lines[0].startswith("-DOCSTART-") or (is_divided and is_regular and width > 1)
+    has_entities = all(_ENTITY_TAG.fullmatch(cells[-1]) for cells in rows if len(cells) > 1)
+    if lines[0].startswith("-DOCSTART-") or (has_entities and len(rows[0]) > 1):
+        return True
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    tokens = [cells for cells in rows if len(cells) == width and " " not in "".join(cells)]
+    words = sum(bool(re.fullmatch(r"[^,;]*[^\W\d][^,;]*", cells[0])) for cells in tokens)
+    is_numbered = all(group[0][0] in ("0", "1") for group in groups)
+    is_divided = len(groups) > 2 and median(map(len, groups)) <= 100
+    return is_divided and len(tokens) >= 0.9 * len(rows) and (is_numbered or words > len(rows) / 2)
 
 
 def _delimiter_of(path: str, encoding: str) -> str:

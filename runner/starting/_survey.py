@@ -100,8 +100,9 @@ class Column:
     @property
     def is_id(self) -> bool:
         """Single words that never repeat are an id only if they have digits; names are text."""
-        is_code = self.words <= 1 and fmean(bool(re.search(r"\d", x)) for x in self.texts) > 0.8
-        return is_code and is_id(self.name, self.texts, self.strays is not None)
+        if self.words > 1 or not is_id(self.name, self.texts, self.strays is not None):
+            return False
+        return fmean(bool(re.search(r"\d", text)) for text in self.texts) > 0.8
 
 
 @dataclass

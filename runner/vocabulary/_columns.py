@@ -1,7 +1,7 @@
 """What a table's columns hold: their categories, and how their numbers are spread."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,11 +88,11 @@ def columns(
     return Columns(edges, categories)
 
 
-def categories_of(cells: Any) -> Iterator[str]:
+def categories_of(cells: Iterable[Any]) -> Iterator[str]:
     """Each cell's category, which is the same whether or not a reader has split the cell."""
     known: dict[str, str] = {}
     for cell in cells:
-        text = " ".join(map(str, cell)) if isinstance(cell, list) else str(cell_text(cell))
+        text = cell if isinstance(cell, str) else _as_text(cell)
         if text not in known:
             spaced = " ".join(text.split())
             known[text] = "" if MISSING.fullmatch(spaced) else plain_number(spaced)
@@ -100,8 +100,11 @@ def categories_of(cells: Any) -> Iterator[str]:
 
 
 def not_a_number(cell: Any) -> str:
-    text = " ".join(map(str, cell)) if isinstance(cell, list) else str(cell)
-    return f"expected a number, found {excerpt(text)}"
+    return f"expected a number, found {excerpt(_as_text(cell))}"
+
+
+def _as_text(cell: Any) -> str:
+    return " ".join(map(str, cell)) if isinstance(cell, list) else str(cell_text(cell))
 
 
 def _numbers(datasets: Sequence[Dataset], name: str, place: int) -> Iterator[float]:

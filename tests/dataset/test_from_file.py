@@ -55,7 +55,7 @@ SAVED = {
     "german.csv": lambda: table(
         changed(price=["1.234,5", "0,25", "-2", "", "7,125"]), delimiter=";"
     ),
-    "formatted.csv": lambda: table(changed(price=["$1,234.5", "25%", "-$2", "#N/A", "7.125"])),
+    "formatted.csv": lambda: table(changed(price=["$1,234.5", "25%", "($2)", "#N/A", "7.125"])),
     "spaced.csv": lambda: table(changed(), quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "quoted.tsv": lambda: table(changed(), delimiter="\t"),
     "titled.csv": lambda: table([["Sales of 2025", "", "", ""], [""] * 4, *changed()]),
@@ -64,6 +64,7 @@ SAVED = {
         changed(size=["1.0", "NA", "30.0", "4", "5"], price=["1234.5", "0.25", "-2", "?", "7.125"])
     ),
     "empty-columns.csv": lambda: table([[*row, "", ""] for row in changed()]),
+    "gaps.tsv": lambda: table(changed(), delimiter="\t").replace("\t0\r\n", "\t0\r\n\r\n"),
     "no-suffix": lambda: table(changed()),
     "pandas.csv": lambda: frame().to_csv(index=False),
     "pandas.jsonl": lambda: frame().to_json(orient="records", lines=True),
