@@ -132,6 +132,10 @@ def _fashion(folder: Path) -> list[str]:
     return ['vars.data="."', "train_images.stop=16", "validation_images.start=16"]
 
 
+def _augmented(folder: Path) -> list[str]:
+    return [*_fashion(folder), "sampler.count=16"]
+
+
 def _shakespeare(folder: Path) -> list[str]:
     lines = [_words(6, line) for line in range(60)]
     text_writer()(str(folder / "tinyshakespeare/input.txt"), lines)
@@ -139,6 +143,8 @@ def _shakespeare(folder: Path) -> list[str]:
 
 
 _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
+    "augmented.ini": _augmented,
+    "vae.ini": _fashion,
     "digits.ini": _digits,
     "e2e.ini": _e2e,
     "fashion.ini": _fashion,

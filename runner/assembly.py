@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,9 @@ from runner.config.builder import Builder
 from runner.config.document import Document
 from runner.dataset import BatchingScheme, Dataset
 from runner.decoders import AutoregressiveDecoder, CTCDecoder
+from runner.encoders import Noise
 from runner.errors import Problem, RunnerError, Setting, SettingError, did_you_mean, warning
+from runner.evaluators import adapted
 from runner.feeding import Corpus, Field, Tokens
 from runner.graph import Graph, Node, Part, PartError, fields_of, in_order, inputs_of, owner_of
 from runner.hardware import PROCESS_LOCK, Hardware, isolated, reseed
@@ -109,7 +112,7 @@ class Assembly:
         self.validation_sets: list[Dataset] = listed(main.val_dataset)
         self.test_sets: list[Dataset] = listed(main.test_datasets)
         self.evaluations = [
-            Evaluation(index, entry[0], entry[-2], entry[-1])
+            Evaluation(index, entry[0], entry[-2], adapted(entry[-1]))
             for index, entry in enumerate(main.evaluation)
         ]
         # A shared weight is named after its first user. Runners come first, so that the name is
@@ -135,20 +138,29 @@ class Assembly:
         return shares
 
     @property
+    def main_evaluation(self) -> Evaluation | None:
+        """The evaluation that chooses checkpoints, unless a loss does."""
+        return self.evaluations[-1] if self.evaluations and not self.main.main_metric else None
+
+    @property
     def main_metric(self) -> str | None:
         """What chooses checkpoints: the last evaluation, or else the last runner's first loss."""
-        if self.evaluations:
-            return self.evaluations[-1].name
+        if self.main.main_metric or self.evaluations:
+            return self.main.main_metric or self.evaluations[-1].name
         runner = self.runners[-1]
         return next((f"{runner.output_series}/{loss}" for loss in runner.losses), None)
 
     @property
     def natural_direction(self) -> bool | None:
         """True if the main metric itself says that higher is better, None if it does not say."""
-        if self.evaluations:
-            return getattr(self.evaluations[-1].evaluator, "higher_is_better", None)
+        for each in reversed(self.evaluations):
+            if each.name == self.main_metric:
+                return getattr(each.evaluator, "higher_is_better", None)
         name = (self.main_metric or "").rpartition("/")[2]
-        return name.endswith("_score") or name in self.runners[-1].rising_losses
+        rises = name.endswith("_score") or name in self.runners[-1].rising_losses
+        # A module's own term may be anything, such as an accuracy.
+        is_known = not self.main.main_metric or re.search("loss|xent|mse|err|kl|nll", name)
+        return rises if rises or is_known else None
 
     @property
     def stated_direction(self) -> bool | None:
@@ -283,6 +295,8 @@ def _has_empty_target(corpus: Corpus, target: Field, inputs: list[Field]) -> boo
 
 def _needs_precision(graph: Graph, nodes: list[Node]) -> bool:
     """Whether some input or target holds numbers that a 16-bit type would round."""
+    if any(isinstance(part, Noise) for part in graph.parts):
+        return True
     # A decoder that predicts numbers counts even where no runner reads its targets.
     costs = [node for part in graph.parts for node in nodes_of(part)]
     for node in in_order([*nodes, *costs]):

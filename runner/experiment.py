@@ -213,15 +213,19 @@ class Experiment:
             self._console.say(f"{name}:  {format_metrics(metrics)}")
         return metrics
 
-    def predict(self, inputs: Inputs, series: str | None = None) -> list[Any]:
+    def predict(
+        self, inputs: Inputs | int, series: str | None = None, seed: int | None = None
+    ) -> list[Any]:
         """The outputs of the first runner, or of `series`. Text comes back as strings.
 
         Args:
             inputs: Lines as the training files had them, a dict of such lists by series, or a
-                DataFrame with the model's columns.
+                DataFrame with the model's columns. If a loader made its batches, a `DataLoader`
+                or a list of items. If it reads only noise, how many outputs to make.
             series: The output series.
+            seed: Makes samples repeatable. Without it, each call draws new ones.
         """
-        return self.predictor.predict(inputs, series)
+        return self.predictor.predict(inputs, series, seed)
 
     def probabilities(self, inputs: Inputs, series: str | None = None) -> list[dict[str, float]]:
         """For each input, a classifier's probability of each class."""

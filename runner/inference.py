@@ -6,13 +6,14 @@ data was, and compute its `outputs`.
 """
 
 import os
+import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,7 +24,7 @@ from runner.checking.data import alignment_problems, cut_problems
 from runner.checking.series import missing_series
 from runner.config import ObjectRef
 from runner.config.builder import Builder
-from runner.dataset import Dataset, InMemory
+from runner.dataset import Dataset, InMemory, LoaderDataset, Loading, is_loader
 from runner.decoders import (
     AutoregressiveDecoder,
     BeamSearchDecoder,
@@ -39,7 +40,11 @@ from runner.nn import Linear, adopt_linear_layers, int8_levels
 from runner.readers import cell_text, is_missing
 from runner.run_folder.as_trained import TRAINED_PIPELINE, restore_trained_model
 from runner.run_folder.layout import LOG, RunFolder
-from runner.run_folder.record import require_python_values, saved_vocabularies
+from runner.run_folder.record import (
+    leave_out_lost_evaluators,
+    require_python_values,
+    saved_vocabularies,
+)
 from runner.run_folder.weights import Weights
 from runner.runners import (
     BeamSearchRunner,
@@ -127,6 +132,7 @@ class Predictor:
             restore_trained_model(document, run, source.has_choices)
         existing = {} if run is None else saved_vocabularies(document, run)
         if source.run is not None:
+            leave_out_lost_evaluators(document, source.run)
             require_python_values(document, source.run)
         return cls(assemble_for_running(document, existing, strict), run, strict)
 
@@ -270,11 +276,16 @@ class Predictor:
         return (targets or sources)[-1]
 
     def dataset(
-        self, runners: Sequence[Runner], inputs: Inputs, files: Mapping[str, str] | None = None
+        self, runners: Sequence[Runner], inputs: Any, files: Mapping[str, str] | None = None
     ) -> Dataset:
         """The user's examples, and the series in `files`, preprocessed as in training."""
+        needed = self.input_series(runners)
         with self.assembly.active("reading"):
-            given = _by_series(inputs, self.input_series(runners), self.reference_series())
+            if isinstance(inputs, int):
+                return _placeholders(inputs, needed)
+            if (collated := self._collated(inputs)) is not None:
+                return collated
+            given = _by_series(inputs, needed, self.reference_series())
             return self._preprocessed(runners, given, files or {})
 
     def reference_series(self) -> list[str]:
@@ -335,11 +346,14 @@ class Predictor:
 
     # Running
 
-    def predict(self, inputs: Inputs, series: str | None) -> list[Any]:
+    def predict(
+        self, inputs: Inputs | int, series: str | None, seed: int | None = None
+    ) -> list[Any]:
         """The outputs of one series, with text as strings."""
         series = series or self.runner().output_series
         runners = self.runners_for([series])
-        return list(map(as_text, self.outputs(runners, self.dataset(runners, inputs))[series]))
+        outputs = self.outputs(runners, self.dataset(runners, inputs), seed=seed)
+        return list(map(as_text, outputs[series]))
 
     def probabilities(self, inputs: Inputs, series: str | None) -> list[dict[str, float]]:
         runners = [self.probability_runner(series)]
@@ -365,14 +379,19 @@ class Predictor:
         runners: Sequence[Runner],
         dataset: Dataset,
         show: Callable[[Sequence[Diagnostic]], None] | None = None,
+        seed: int | None = None,
     ) -> Outputs:
         """These runners' series. Given all the runners, `[main] postprocess` adds its own.
 
         With `show`, the input is checked as `runner check` would, and `show` gets the warnings.
-        Without it, an example that is cut gives a Python warning.
+        Without it, an example that is cut gives a Python warning. Without `seed`, a model that
+        draws random numbers draws new ones, unless `random_seed` has been overridden.
         """
         assembly = self.assembly
-        with assembly.active("running"):
+        entry = assembly.builder.document.sections["main"].entry("random_seed")
+        is_set = seed is None and entry is not None and entry.from_override
+        drawn = secrets.randbits(64) if seed is None else seed
+        with assembly.active("running" if is_set else f"running with {drawn}"):
             dataset_run = DatasetRun(assembly, dataset, runners, with_losses=False, continues=True)
             if show is None:
                 _warn_of_cuts(dataset_run)
@@ -535,6 +554,27 @@ class Predictor:
         builder.raise_errors(self._strict)
         return builder.diagnostics[shown:]
 
+    def _collated(self, inputs: Any) -> Dataset | None:
+        """A `DataLoader`, or items like those that a `collate_fn` took, as a dataset."""
+        record = self._run.manifest.get("loader") if self._run else None
+        if record is None or isinstance(inputs, Mapping | str) or is_frame(inputs):
+            if is_loader(inputs):
+                hint = "wrap it with dataset.from_torch, and give that to run_model"
+                raise RunnerError("the model was not trained on a loader's batches", hint)
+            return None
+        series, whole = record["series"], record["whole"]
+        if is_loader(inputs):
+            return LoaderDataset("input", Loading(inputs, series, whole))
+        # Without a collate_fn of the user's own, a list is the model's one input, as ever.
+        if not record["collates"]:
+            return None
+        builder = self.assembly.builder
+        entry = builder.document.sections[record["section"]].entry("collate_fn")
+        if entry is None:  # A ready DataLoader has it, and so must be built.
+            return cast(LoaderDataset, self.stored_dataset(record["section"])).with_items(inputs)
+        collate = Builder(builder.document, existing=builder.objects).build_value(entry.value, 0)
+        return LoaderDataset("input", Loading(inputs, series, whole, collate))
+
     def _built(self, name: str, data_files: bool) -> Any:
         document, objects = self.assembly.builder.document, self.assembly.builder.objects
         builder = Builder(document, existing=objects, data_files=data_files)
@@ -563,6 +603,14 @@ def room_after(decoder: PretrainedDecoder, prompt_length: int) -> int:
     """How many tokens a language model can write after a prompt of this many."""
     words = decoder.tokenization
     return words.limit if words.is_encoder_decoder else words.limit - prompt_length
+
+
+def _placeholders(count: int, needed: Sequence[str]) -> Dataset:
+    """So many examples for a model that makes its outputs from noise alone."""
+    if needed or count < 1:
+        cause = f"the model reads {', '.join(needed)}" if needed else f"{count} is too few"
+        raise RunnerError(f"a number of samples is not enough: {cause}")
+    return Dataset("samples", {"number": range(count)})
 
 
 def is_frame(inputs: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 
-from runner.arguments import Count, PositiveInt
+from runner.arguments import Count, PositiveFloat, PositiveInt
+from runner.errors import SettingError
 
 __all__ = ["Constant", "CosineDecay", "InverseSquareRoot", "LinearDecay", "Schedule"]
 
@@ -12,14 +13,18 @@ class Schedule:
 
     Args:
         warmup_steps: The updates over which the rate rises in a straight line to its peak.
+        warmup_epochs: The same in epochs, in its place.
     """
 
     kind_description = "a learning rate schedule"
     # The object that made this schedule. Messages point at its section if this has none.
     built_by: object = None
+    warmup_epochs: float | None = None
 
-    def __init__(self, warmup_steps: Count = 0) -> None:
-        self.warmup_steps = warmup_steps
+    def __init__(self, warmup_steps: Count = 0, warmup_epochs: PositiveFloat | None = None) -> None:
+        if warmup_steps and warmup_epochs:
+            raise SettingError("give warmup_steps or warmup_epochs, not both", "warmup_epochs")
+        self.warmup_steps, self.warmup_epochs = warmup_steps, warmup_epochs
 
     def factor(self, update: int, planned: int | None) -> float:
         """The share of the peak rate for this update, counted from 1, of `planned` in the run."""
@@ -42,8 +47,12 @@ class Constant(Schedule):
 class InverseSquareRoot(Schedule):
     """Warm up, and fall with the square root of the number of updates."""
 
-    def __init__(self, warmup_steps: PositiveInt) -> None:
-        super().__init__(warmup_steps)
+    def __init__(
+        self, warmup_steps: PositiveInt | None = None, warmup_epochs: PositiveFloat | None = None
+    ) -> None:
+        if not (warmup_steps or warmup_epochs):
+            raise SettingError("this schedule needs warmup_steps or warmup_epochs")
+        super().__init__(warmup_steps or 0, warmup_epochs)
 
     def decay(self, update: int, planned: int | None) -> float:
         return math.sqrt(self.warmup_steps / update)
@@ -58,8 +67,13 @@ class LinearDecay(Schedule):
         total_steps: The updates, warm-up included, after which the rate is zero.
     """
 
-    def __init__(self, warmup_steps: Count = 0, total_steps: PositiveInt | None = None) -> None:
-        super().__init__(warmup_steps)
+    def __init__(
+        self,
+        warmup_steps: Count = 0,
+        total_steps: PositiveInt | None = None,
+        warmup_epochs: PositiveFloat | None = None,
+    ) -> None:
+        super().__init__(warmup_steps, warmup_epochs)
         self.total_steps = total_steps
 
     def decay(self, update: int, planned: int | None) -> float:

@@ -15,6 +15,8 @@ from runner.trainers import Trainer
 
 _DURATION = re.compile(r"(?:(\d{1,9})d)?(?:(\d{1,9})h)?(?:(\d{1,9})m)?(?:(\d{1,9})s)?")
 
+_EPOCHS = re.compile(r"(\d{1,9}(?:\.\d+)?) ?epochs?")
+
 T = TypeVar("T")
 Metric = Evaluator | Callable[[Any, Any], Any]
 DEFAULT_SEED = 2574600
@@ -27,6 +29,7 @@ TRAINING_KEYS = (
     "test_datasets",
     "initial_variables",
     "visualize_embeddings",
+    "hooks",
 )
 
 
@@ -37,25 +40,41 @@ def _seconds(text: str) -> int:
     return sum(int(each) * unit for each, unit in zip(amounts, (86400, 3600, 60, 1), strict=False))
 
 
+def epochs_in(period: int | str) -> float:
+    """The epochs in a period such as "2 epochs", or 0 if it does not count epochs."""
+    match = _EPOCHS.fullmatch(str(period))
+    return float(match[1]) if match else 0
+
+
 class _Duration(Constraint):
     def violation(self, value: str) -> str | None:
-        return None if _seconds(value) else 'a number of steps, or a time such as "1h30m" or "45s"'
+        if _seconds(value) or epochs_in(value):
+            return None
+        return 'a number of steps, a time such as "1h30m" or "45s", or the like of "1 epoch"'
 
 
 Period = PositiveInt | Annotated[str, _Duration()]
 
 
 class Timer:
-    """Says when a period has passed. A period is a number of steps, or a time such as "10m"."""
+    """Says when a period has passed: a number of steps, a time such as "10m", or "2 epochs"."""
 
-    def __init__(self, period: int | str) -> None:
+    def __init__(self, period: int | str, steps_per_epoch: int | None = None) -> None:
+        epochs = epochs_in(period)
         self._steps = period if isinstance(period, int) else None
+        # Epochs may differ in length, so whole ones are counted as they end.
+        self._epochs = int(epochs) if epochs % 1 == 0 else 0
+        if epochs % 1:
+            self._steps = max(1, round(epochs * (steps_per_epoch or 0)))
         self._seconds = 0 if isinstance(period, int) else _seconds(period)
         self.restart()
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, step: int, ended_epoch: int | None = None) -> bool:
+        """`ended_epoch` is the number of the epoch that this step has ended, if it has."""
         if self._steps is not None:
             return step % self._steps == 0
+        if self._epochs:
+            return ended_epoch is not None and ended_epoch % self._epochs == 0
         return self.elapsed >= self._seconds
 
     @property
@@ -96,11 +115,16 @@ class Main:
         epochs: End after this many epochs. One of this, `max_steps` and `patience` is needed.
         max_steps: End after this many steps.
         patience: End after this many validations without a new best.
-        logging_period: How often to log: in steps, or a time such as "1h30m".
-        validation_period: How often to validate, in steps or time. It also does so at the end.
-        checkpoint_period: How often to save, in steps or time. It also does after each validation.
+        logging_period: How often to log: in steps, a time such as "1h30m", or as "1 epoch".
+        validation_period: How often to validate, likewise. It also does so at the end.
+        checkpoint_period: How often to save, likewise. It also does after each validation.
         save_n_best: How many of the best weights are kept; by default 1.
         average_checkpoints: Average the best weights, and use the result for tests and runs.
+        ema: Validate and keep an exponential moving average of the weights, with this decay for
+            each step, such as 0.999.
+        hooks: Objects that are told what happens in training, such as `hooks.MLflow`.
+        main_metric: A loss or a module's own term that chooses checkpoints, as "image/kl", in place
+            of the last evaluation.
         minimize_metric: Whether a lower main metric is better; by default the evaluator decides.
         val_preview_input_series: The input series shown at each validation; by default all.
         val_preview_output_series: The output series shown at each validation; by default all.
@@ -138,6 +162,9 @@ class Main:
     checkpoint_period: Period = "10m"
     save_n_best: PositiveInt | None = None
     average_checkpoints: bool = False
+    ema: Annotated[float, Range(above=0, below=1)] | None = None
+    hooks: list[Any] = field(default_factory=list)
+    main_metric: str | None = None
     minimize_metric: bool | None = None
     val_preview_input_series: list[str] | None = None
     val_preview_output_series: list[str] | None = None

@@ -89,10 +89,21 @@ class Workers:
         """
         if self.size == 1:
             return batch, 1.0
+        if batch.weight is not None:
+            return batch, batch.weight
         # Batch norm needs two examples, so a small batch is spread over fewer workers.
         busy = max(1, min(self.size, len(batch) // 2))
         rows = slice(self.rank % busy, None, busy)
-        tensors = map_tensors(lambda tensor: tensor[rows], batch.tensors)
+
+        def own(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] != (len(batch),):
+                hint = "use a map-style dataset, of which each worker collates its own share"
+                raise RunnerError(
+                    "workers cannot share a batch that has no row for each example", hint
+                )
+            return tensor[rows]
+
+        tensors = map_tensors(own, batch.tensors)
         lengths = {field: each[rows] for field, each in batch.lengths.items()}
         return Batch(tensors, batch.indices[rows], lengths), float(self.rank < busy)
 

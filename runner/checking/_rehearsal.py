@@ -1,6 +1,7 @@
 """A rehearsal on a few real examples, so that what would fail at hour three fails now."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -70,7 +71,9 @@ def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
         with assembly.blaming(trainer, "saving the trainer's state"):
             require_storable(updater.state_dict())
         engine.clear_gradients()
-        allowed, planned = updater.last_update, plan.updates_of(trainer)
+        allowed, (planned, per_epoch) = updater.last_update, plan.pace_of(trainer)
+        if updater.unit == "epoch" and planned and per_epoch:
+            planned = math.ceil(planned / per_epoch)
         if allowed is not None and (planned is None or planned > allowed):
             message = (
                 f"this scheduler ends after {allowed} updates; the run has {planned or 'more'}"
@@ -89,8 +92,8 @@ def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
     yield from _untrained(plan, reached)
 
 
-def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
-    """Run, postprocess and evaluate a few examples, and return their outputs."""
+def rehearse_runners(dataset_run: DatasetRun) -> tuple[Outputs, dict[str, float]]:
+    """Run, postprocess and evaluate a few examples, and return their outputs and scores."""
     assembly, dataset = dataset_run.assembly, dataset_run.dataset
     with assembly.blaming(dataset, f"reading '{dataset.name}'"):
         examples = dataset_run.corpus.rehearsal_examples()
@@ -105,10 +108,11 @@ def rehearse_runners(dataset_run: DatasetRun) -> Outputs:
             list(preview(assembly, few, outputs))
     if [dataset] == assembly.validation_sets[-1:] and assembly.main_metric not in metrics:
         message = f"the main metric, {assembly.main_metric}, cannot be computed on '{dataset.name}'"
-        hint = "the last validation set chooses checkpoints"
+        given = ", ".join(metrics) or "no score"
+        hint = f"the last validation set chooses checkpoints, and gives {given}"
         problem = Problem(message, Setting(None, "val_dataset", (-1,)), hint)
         raise RunnerError([assembly.builder.explain(problem)])
-    return outputs
+    return outputs, metrics
 
 
 def _read_references(assembly: Assembly, dataset: Dataset, produced: Iterable[str]) -> None:

@@ -15,7 +15,7 @@ from runner.schedules import LinearDecay, Schedule
 from runner.trainers import GenericTrainer, SelfCriticalObjective
 from runner.training.passes import blocks_of
 from runner.training.plan import TrainingPlan, dataset_of, training_nodes
-from runner.training.updater import waits_for_plateaus
+from runner.training.scheduling import unit_problem, waits_for_plateaus
 
 _SAMPLED_UPDATES = 1000
 # A rate below this share of the highest one changes no float32 weight.
@@ -91,7 +91,7 @@ def _selection_problems(assembly: Assembly) -> Iterator[Problem]:
         better = "higher" if natural else "lower"
         message = f"{metric} is better when {better}, so this keeps the worst checkpoints"
         yield warning(message, assembly.main.setting_of("minimize_metric"), "leave it out", last)
-    elif not assembly.evaluations and natural:
+    elif assembly.main_evaluation is None and natural:
         message = f"checkpoints are chosen by {metric}, which never sees a reference"
         yield warning(message, Setting(None, "runners"), "add an evaluation")
 
@@ -102,6 +102,13 @@ def length_problems(plan: TrainingPlan) -> Iterator[Problem]:
     main = assembly.main
     limit = Setting(None, "max_steps" if steps == main.max_steps else "epochs")
     length = Setting(None, limit.argument, remark="the run's length is set here")
+    if main.ema is not None and steps and steps * (1 - main.ema) < 1:
+        message = (
+            f"the run's {steps} steps are too few for this average to forget its first weights"
+        )
+        yield warning(
+            message, Setting(None, "ema"), f"use at most {1 - min(0.5, 5 / steps):.3g}", length
+        )
     period = main.validation_period
     if assembly.validation_sets and steps and isinstance(period, int) and steps < period:
         yield warning(
@@ -112,6 +119,7 @@ def length_problems(plan: TrainingPlan) -> Iterator[Problem]:
         )
     for trainer in assembly.shares:
         schedule, updates = trainer.schedule, plan.planned_updates
+        yield from filter(None, [unit_problem(trainer, plan.pace_of(trainer))])
         if steps and (plan.batches_of(trainer) or 0) < trainer.batches_per_update:
             message = f"the run ends after {steps} steps, before this trainer's first full update"
             yield Problem(message, Setting(trainer, "batches_per_update"), related=(length,))
@@ -148,9 +156,9 @@ def idle_problems(trainer: GenericTrainer, rates: list[float], updates: int) -> 
 
 def metric_problems(assembly: Assembly) -> Iterator[Problem]:
     """Score the references as if they were outputs, and compare that with wrong outputs."""
-    if not (assembly.validation_sets and assembly.evaluations):
+    if not assembly.validation_sets or (main := assembly.main_evaluation) is None:
         return
-    dataset, main = assembly.validation_sets[-1], assembly.evaluations[-1]
+    dataset = assembly.validation_sets[-1]
     if not main.needs_references or main.reference not in dataset or len(dataset) < 2:
         return
     with assembly.blaming(dataset, f"reading the references of {main.name}"):

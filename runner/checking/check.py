@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from runner.arguments import Deferred
 from runner.assembly import Assembly, assemble
 from runner.checking._language_models import language_model_problems, shown_examples
 from runner.checking._outputs import output_problems, written_file_problems
+from runner.checking._own_code import hook_problems, loader_problems, try_hooks
 from runner.checking._pretrained_weights import pretrained_weight_problems
 from runner.checking._rehearsal import leaving_no_trace, rehearse_runners, rehearse_trainers
 from runner.checking._settings import (
@@ -32,16 +34,17 @@ from runner.config.document import Document
 from runner.dataset import Dataset
 from runner.decoders import SequenceRegressor
 from runner.errors import Problem, RunnerError, Setting, Severity
-from runner.feeding import Corpus, Field, Statistics, Tokens
+from runner.feeding import Corpus, Field, LoaderCorpus, Statistics, Tokens
 from runner.graph import readers_of
 from runner.run_folder.layout import RunFolder
 from runner.run_folder.record import earlier_labels
 from runner.run_folder.weights import Weights, summarised
-from runner.running.dataset_run import DatasetRun
+from runner.running.dataset_run import DatasetRun, Outputs
 from runner.running.limits import find_cuts, overlong_problems
 from runner.running.outputs import OutputFiles
 from runner.settings import listed
 from runner.training.plan import TrainingPlan
+from runner.training.scheduling import unit_of, waits_for_plateaus
 
 
 def check_experiment(
@@ -84,6 +87,7 @@ def _check_settings(files: OutputFiles, resuming: bool) -> None:
     if assembly.is_sound("output", "postprocess"):
         assembly.report(output_problems(files, assembly.test_sets))
     assembly.report(training_problems(assembly))
+    assembly.report(hook_problems(assembly))
     if assembly.validation_sets and assembly.is_sound("runners", "evaluation", "minimize_metric"):
         # A resume cannot change a scheduler, so a run that has begun with this mistake may go on.
         severity: Severity = "warning" if resuming else "error"
@@ -105,6 +109,7 @@ def _check_encoded_data(plan: TrainingPlan) -> dict[Corpus, dict[Field, Statisti
     assembly.report(memory_problems(plan))
     if _has_errors(assembly.builder):
         return statistics
+    assembly.report(loader_problems(plan))
     numbers = [x.targets for x in assembly.graph.parts if isinstance(x, SequenceRegressor)]
     for train in plan.corpora.values():
         for dataset_run in plan.dataset_runs.values():
@@ -120,15 +125,20 @@ def _rehearse(plan: TrainingPlan, files: OutputFiles) -> None:
     with _collecting(builder), leaving_no_trace(assembly):
         assembly.report(rehearse_trainers(plan))
     written = []
+    validated: tuple[Outputs, dict[str, float]] = {}, {}
     with leaving_no_trace(assembly):
         for dataset, dataset_run in plan.dataset_runs.items():
             if not _has_errors(builder):
                 with _collecting(builder):
-                    outputs = rehearse_runners(dataset_run)
+                    outputs, scores = rehearse_runners(dataset_run)
+                    if [dataset] == assembly.validation_sets[-1:]:
+                        validated = outputs, scores
                     if dataset in assembly.test_sets:
                         written += files.rehearse(dataset, outputs)
         if not _has_errors(builder):
             assembly.report(metric_problems(assembly))
+            with _collecting(builder):
+                try_hooks(plan, validated[1], validated[0])
     assembly.report(written_file_problems(files, assembly.test_sets, written))
 
 
@@ -143,7 +153,7 @@ def check_test_sets(files: OutputFiles, tests: Sequence[Dataset], strict: bool) 
         with _collecting(builder), assembly.active("rehearsing"):
             dataset_runs.append(dataset_run := DatasetRun(assembly, dataset))
             check_data(dataset_run)
-            written += files.rehearse(dataset, rehearse_runners(dataset_run))
+            written += files.rehearse(dataset, rehearse_runners(dataset_run)[0])
     assembly.report(written_file_problems(files, tests, written))
     builder.raise_errors(strict)
     return dataset_runs
@@ -228,7 +238,13 @@ def summarize(
     for corpus, by_field in statistics.items():
         dataset = corpus.dataset
         series = {field.series: _describe(field, each) for field, each in by_field.items()}
-        pieces = [f"{len(corpus):,} examples", *filter(None, series.values())]
+        is_stream = isinstance(corpus, LoaderCorpus) and not corpus.loading.is_indexed
+        size = (
+            "a stream"
+            if is_stream and corpus in plan.corpora.values()
+            else f"{len(corpus):,} examples"
+        )
+        pieces = [size, *filter(None, series.values())]
         if dataset in plan.feeds and (dropped := plan.feeds[dataset].dropped):
             reasons = ", ".join(f"{number:,} {reason}" for reason, number in dropped.items())
             pieces[0] += f", of which {sum(dropped.values()):,} are dropped ({reasons})"
@@ -251,8 +267,16 @@ def summarize(
     with assembly.blaming(None, "scoring a constant answer"):
         lines += baseline_lines(plan)
     total = sum(each.numel() for each in assembly.graph.parameters())
-    steps = "" if plan.planned_steps is None else f", {plan.planned_steps:,} in all"
-    length = f"{plan.steps_per_epoch:,} steps an epoch{steps}"
+    steps = plan.planned_steps
+    length = "no set length" if steps is None else f"{steps:,} steps"
+    if plan.has_epochs:
+        length = f"{plan.steps_per_epoch:,} steps an epoch" + (
+            "" if steps is None else f", {steps:,} in all"
+        )
+    for trainer in assembly.shares:
+        if isinstance(trainer.schedule, Deferred) and not waits_for_plateaus(trainer):
+            unit = unit_of(trainer, plan.pace_of(trainer))[0]
+            lines.append(f"{trainer.schedule.function.__name__} is stepped after each {unit}.")
     if assembly.validation_sets:
         extreme = "highest" if assembly.maximise else "lowest"
         lines.append(f"The best checkpoint is that of the {extreme} {assembly.main_metric}.")

@@ -14,7 +14,7 @@ from runner.dataset import Dataset, TextWindow
 from runner.decoders import Classifier, CTCDecoder, TransformerDecoder, aligned_inputs
 from runner.encoders import Pieces
 from runner.errors import Problem, Setting, SettingError, warning
-from runner.feeding import Arrays, Cell, Corpus, Field, Statistics, Tokens, Window
+from runner.feeding import Arrays, Cell, Corpus, Field, LoaderCorpus, Statistics, Tokens, Window
 from runner.graph import Part
 from runner.running.limits import Cut
 from runner.trainers import Reference, side_by_side
@@ -171,6 +171,8 @@ def leak_problems(train: Corpus, test: Corpus, targets: Sequence[Field] = ()) ->
     `targets` are numbers that are compared too.
     """
     shared = [field for field in test.fields if field in train.fields]
+    if isinstance(train, LoaderCorpus) or isinstance(test, LoaderCorpus):
+        return
     if train.dataset is test.dataset or not any(map(is_textual, shared)):
         return
     if not all(is_textual(field) or field in targets for field in shared):

@@ -103,7 +103,7 @@ def input_problems(assembly: Assembly, tests: Sequence[Dataset]) -> Iterator[Pro
     needs += [(dataset, inputs) for dataset in tests]
     yield from missing_series(needs)
     for dataset in dict.fromkeys(dataset for dataset, _ in needs):
-        if not len(dataset):
+        if dataset.is_empty:
             files = ", ".join(f"'{path}'" for path in dataset.files()[:3])
             message = f"dataset '{dataset.name}' is empty" + (
                 f": no lines in {files}" if files else ""
@@ -142,7 +142,7 @@ def evaluation_problems(assembly: Assembly) -> Iterator[Problem]:
     produced, validation = produced_series(assembly), assembly.validation_sets
     read = {field.series for field in _validated(assembly)}
     for each in assembly.evaluations:
-        is_main = bool(validation) and each is assembly.evaluations[-1]
+        is_main = bool(validation) and each is assembly.main_evaluation
         severity: Severity = "error" if is_main else "warning"
         datasets = validation[-1:] if is_main else validation
         if each.output not in produced:

@@ -65,6 +65,12 @@ def _conflict(options: argparse.Namespace) -> str | None:
         piped = options.input or options.output or options.n_best is not None or options.score
         if options.data and (piped or options.probabilities):
             return "DATA_INI names the inputs and outputs; leave it out to use these flags"
+        if options.data and options.seed is not None:
+            return "a DATA_INI is always run with the experiment's seed; change that with -s"
+        if options.samples is not None and (
+            options.data or options.file or options.input or options.score
+        ):
+            return "--samples is for a model that reads no input"
         if options.file and (options.input or options.score):
             return "FILE holds the inputs; leave it out to use --input or --score"
         if not options.data and (options.grid or options.overwrite):
@@ -184,6 +190,8 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _switch(parser)("-f", "--overwrite", help="let DATA_INI's outputs replace other files")
     _pairs(parser, "--input", "SERIES=PATH", "read a series; - is stdin")
     _pairs(parser, "--output", "SERIES=PATH", "write a series; - is stdout")
+    add("--seed", type=int, metavar="N", help="make samples repeatable; else each call draws anew")
+    add("--samples", type=int, metavar="N", help="how many outputs, of a model that reads no input")
     _weights(parser)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--n-best", type=int, metavar="N", help="give N lines an input: number, score, output")
@@ -245,10 +253,10 @@ def _serve(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
-    """Write a trained model for transformers, CTranslate2 or torch.export, and verify it."""
+    """Write a trained model for transformers, CTranslate2, ONNX or torch.export, and verify it."""
     add, switch = parser.add_argument, _switch(parser)
     add("model", metavar="DIR", help="a run folder")
-    add("folder", metavar="OUT", help="the folder to write")
+    add("folder", metavar="OUT", help="the folder to write, or a file that ends in .onnx")
     add("--series", help="the output whose model it is; by default the first runner's")
     _repeated(parser)("--checkpoint", metavar="PATH", help="weights to use in place of the best")
     switch("--int8", help="store a Transformer's weights in 8 bits")

@@ -80,8 +80,11 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
         return
     outputs = outputs or {predictor.runner().output_series: "-"}
     runners = _runners(predictor, list(outputs), options)
-    if options.file is not None:
-        dataset = predictor.dataset_of_file(runners, options.file)
+    if options.file is not None or options.samples is not None:
+        if options.file is None:
+            dataset = predictor.dataset(runners, options.samples)
+        else:
+            dataset = predictor.dataset_of_file(runners, options.file)
         _run_and_write(predictor, runners, dataset, outputs, 0, options)
         return
     target = predictor.target_series(runners) if options.score else None
@@ -95,7 +98,9 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
     elif not options.input and (missing or not files):
         raise RunnerError(
             f"the model reads {len(missing)} series ({', '.join(missing)}), and a pipe gives one",
-            "name each with --input SERIES=PATH" if missing else "give it a DATA_INI, or --score",
+            "name each with --input SERIES=PATH"
+            if missing
+            else "give it --samples N, a DATA_INI, or --score",
         )
     piped = [series for series, path in files.items() if path == "-"]
     if len(piped) > 1 or sum(map(is_stdout, outputs.values())) > 1:
@@ -125,7 +130,8 @@ def _run_and_write(
     options: argparse.Namespace,
 ) -> None:
     """`done` examples have been written before. Any references are scored, on stderr."""
-    results = predictor.outputs(runners, dataset, show_diagnostics)
+    seed = None if options.seed is None else options.seed + done
+    results = predictor.outputs(runners, dataset, show_diagnostics, seed)
     for series, path in paths.items():
         _write(path, _formatted(results[series], done, options))
     if options.score or options.probabilities or options.n_best is not None:
@@ -147,7 +153,7 @@ def _run_and_write(
 
 def _wants_to_converse(options: argparse.Namespace) -> bool:
     asks_for_more = options.input or options.output or options.score or options.n_best is not None
-    asks_for_more = asks_for_more or options.file or options.probabilities
+    asks_for_more = asks_for_more or options.file or options.probabilities or options.samples
     return not asks_for_more and sys.stdin.isatty() and sys.stdout.isatty()
 
 

@@ -35,9 +35,9 @@ _ACTIVE: list["UserModules"] = []
 _PREFIXES = ("neuralmonkey", "runner")
 # The packages whose `__all__` an INI file can name. A user's module may have any other name.
 _PART_PACKAGES = (
-    *("attention", "dataset", "decoders", "encoders", "evaluators", "monitoring", "nn"),
+    *("attention", "dataset", "decoders", "encoders", "evaluators", "hooks", "monitoring"),
     *("processors", "readers", "runners", "schedules", "search", "trainers", "vocabulary"),
-    "writers",
+    *("nn", "writers"),
 )
 # The last three can be named too, but are not searched for a similar spelling.
 _PACKAGES = (*_PART_PACKAGES, "arguments", "feeding", "graph")

@@ -126,7 +126,12 @@ def _string(parts: Sequence[str]) -> str:
 def _dotted_name(value: Any) -> str:
     module = getattr(value, "__module__", None)
     is_defined = inspect.isclass(value) or inspect.isfunction(value)
-    if is_defined and is_built_in(module) and (public := public_name(value)):
+    is_ready_evaluator = str(module).startswith("runner.evaluators")
+    if (
+        (is_defined or is_ready_evaluator)
+        and is_built_in(module)
+        and (public := public_name(value))
+    ):
         return f"runner.{public}"
     # Functions that torch writes in C have a qualified name that leads nowhere.
     for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):

@@ -4,9 +4,10 @@ from runner.dataset._dataset import BatchingScheme, Dataset, LengthFilter, Outpu
 from runner.dataset._files import NumberedLines, read_given_lines
 from runner.dataset._from_file import from_file
 from runner.dataset._load import Mixture, load, mix, unopened
+from runner.dataset._loading import Examples, Loaded, Loading, Task, is_loader
 from runner.dataset._series import InMemory, Read
 from runner.dataset._split import Split, split
-from runner.dataset._torch import IndexedDataset, from_torch
+from runner.dataset._torch import IndexedDataset, IterableItems, LoaderDataset, from_torch
 from runner.dataset._windows import TextWindow, from_text
 
 # What users may name. The other imports above are for runner's own packages.

@@ -180,6 +180,8 @@ class Dataset:
     file_reader: FileReader | None = None
     # The dataset that this one is a part of. Messages point at its section if this has none.
     built_by: "Dataset | None" = None
+    # Whether the user's own code collates its batches, so that they cannot be taken apart.
+    makes_batches = False
 
     def __init__(
         self,
@@ -215,6 +217,11 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(next(iter(self._series.values()), ()))
+
+    @property
+    def is_empty(self) -> bool:
+        """Unlike `len`, this never reads an endless dataset to its end."""
+        return not len(self)
 
     def __contains__(self, series: object) -> bool:
         return series in self._series

@@ -303,6 +303,9 @@ def mix(
 def _common(datasets: Sequence[Dataset]) -> list[str]:
     if not datasets:
         raise SettingError("a mixture needs at least one dataset", "datasets")
+    if batched := [each.name for each in datasets if each.makes_batches]:
+        hint = "join the torch datasets with ConcatDataset, or give each trainer its own dataset"
+        raise SettingError(f"'{batched[0]}' makes its own batches", "datasets", hint=hint)
     common = [key for key in datasets[0].series if all(key in each for each in datasets)]
     if not common:
         found = "; ".join(f"'{each.name}' has {each.series}" for each in datasets)

@@ -14,7 +14,7 @@ from runner.arguments import Count, Fraction, PositiveInt, Range
 from runner.dataset._dataset import Dataset, Output, OutputEntry
 from runner.dataset._load import Mixture, is_unopened
 from runner.dataset._series import Selection, examples_hash
-from runner.dataset._torch import IndexedDataset
+from runner.dataset._torch import IndexedDataset, LoaderDataset
 from runner.errors import SettingError, did_you_mean
 
 _DEFAULT_SHARE = 0.1
@@ -137,7 +137,7 @@ def _require_consistent(
     folds: int | None,
     fold: int | None,
 ) -> None:
-    if isinstance(dataset, IndexedDataset | Mixture):
+    if isinstance(dataset, IndexedDataset | LoaderDataset | Mixture):
         hint = "split its sources; from_text has start and stop, and torch has Subset"
         raise SettingError(
             "this dataset draws its examples anew, so it cannot be split", "dataset", hint=hint

@@ -1,23 +1,26 @@
 """Wraps a PyTorch dataset as a `Dataset`, without importing torch."""
 
 import hashlib
-import random
-import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from copy import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy, deepcopy
 from functools import cached_property
 from itertools import tee
 from typing import Annotated, Any
 
-import numpy as np
-
-from runner.arguments import NonEmpty, PositiveInt
+from runner.arguments import Count, NonEmpty, PositiveInt
 from runner.dataset._dataset import BatchingScheme, Dataset, OutputEntry
+from runner.dataset._items import (
+    as_numpy,
+    bytes_of,
+    members_of,
+    restoring_generators,
+    seed_generators,
+)
 from runner.dataset._load import is_unopened
+from runner.dataset._loading import Loaded, Loading, is_loader
 from runner.dataset._series import Series, examples_hash, picked
-from runner.errors import Setting, SettingError, did_you_mean
+from runner.errors import Setting, SettingError
 from runner.storage import digest
 
 _Row = tuple[Any, ...]
@@ -28,6 +31,10 @@ _WINDOW_BYTES, _WINDOW_ITEMS = 1 << 24, 2048
 _KEPT_BYTES = 1 << 28
 # This many items are fetched twice, to see whether the seeds decide what they are.
 _COMPARED_ITEMS = 16
+# Without `buffer_size`, a stream is shuffled within this many items.
+_STREAM_BUFFER = 1024
+# An iterable dataset that must be kept or scored whole is taken to be endless beyond this.
+_MOST_ITEMS = 10_000_000
 
 
 def from_torch(
@@ -38,35 +45,202 @@ def from_torch(
     outputs: list[OutputEntry] | None = None,
     buffer_size: PositiveInt | None = None,
     shuffled: bool | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    sampler: object = None,
+    workers: Count = 0,
+    whole: str | None = None,
 ) -> Dataset:
-    """The items of a `torch.utils.data.Dataset`, as NumPy arrays and plain values.
+    """The items of a `torch.utils.data.Dataset`, or the batches of a `DataLoader`.
 
     Args:
         name: What logs and messages call it.
-        dataset: Map-style or iterable. Training fetches the items of a map-style one anew in each
-            epoch, so that random transforms vary. An iterable one must keep its order.
-        series: A name for each member of a tuple, or the keys to take from a dict.
-        batching: Takes the column of the experiment's batch size for this dataset.
+        dataset: Map-style, iterable, or a ready `DataLoader`. Training fetches the items of a
+            map-style one anew in each epoch, so that random transforms vary.
+        series: A name for each member of a tuple, or the keys to take from a dict. With a
+            `collate_fn` or a `DataLoader`, these are the members of a batch.
+        batching: Takes the place of the experiment's batch size for this dataset.
         outputs: What to write: `(series, path)` or `(series, path, writer)`.
-        buffer_size: Never keep the items, and read this many at a time in a pass from first to
-            last. Without it, those of an iterable dataset are fetched once and kept.
+        buffer_size: Never keep the items, and read and shuffle this many of them at a time.
         shuffled: Whether training shuffles the examples. It does unless this is False.
+        collate_fn: Makes a batch of a list of items, as in a `DataLoader`.
+        sampler: Chooses the indices of each epoch, in place of shuffling.
+        workers: How many processes fetch batches while the model trains.
+        whole: The name of one more series, which is the whole batch as it was collated.
     """
     for index, key in enumerate(series):
-        if series.index(key) < index:
+        if series.index(key) < index or key == whole:
             raise SettingError(f"series '{key}' is named twice", Setting(None, "series", (index,)))
+    own = {"collate_fn": collate_fn, "sampler": sampler, "workers": workers or None}
+    options = own | {"batching": batching, "buffer_size": buffer_size, "shuffled": shuffled}
+    if is_loader(dataset) and (given := [key for key, x in options.items() if x is not None]):
+        raise SettingError("a DataLoader decides this itself, so set it there", given[0])
+    if sampler is not None and shuffled is not None:
+        raise SettingError("the sampler decides the order", "shuffled", related=["sampler"])
     rows = Rows(dataset, series, buffer_size or 0)
-    if rows.is_indexed and not is_unopened():
+    if sampler is not None and not rows.is_indexed:
+        raise SettingError("an iterable dataset has no indices to sample", "sampler")
+    if is_unopened():
+        return Dataset(
+            name, dict.fromkeys([*series, *filter(None, [whole])], ()), batching, outputs
+        )
+    buffer = buffer_size or _STREAM_BUFFER
+    loading = Loading(
+        dataset, series, whole, collate_fn, sampler, workers, shuffled is not False, buffer
+    )
+    if is_loader(dataset) or whole or any(each is not None for each in own.values()):
+        return LoaderDataset(name, loading, batching, outputs)
+    if rows.is_indexed:
         return IndexedDataset(name, rows, batching, outputs, buffer_size, shuffled)
-    data: dict[str, Iterable[Any]]
-    if buffer_size is None or is_unopened():
-        kept = [] if is_unopened() else list(rows)
-        data = {key: [row[column] for row in kept] for column, key in enumerate(series)}
-    else:
-        length = rows.count()
-        rows.pick(range(min(length, 1)))  # Report now if `series` does not fit the items.
-        data = {key: _StreamedSeries(rows, column, length) for column, key in enumerate(series)}
-    return Dataset(name, data, batching, outputs, buffer_size, shuffled)
+    return IterableItems(name, rows, loading, batching, outputs, buffer_size, shuffled)
+
+
+class LoaderDataset(Dataset):
+    """A dataset whose batches the user's own code makes. Its examples are the rows of those."""
+
+    makes_batches = True
+
+    def __init__(
+        self,
+        name: str,
+        loading: Loading,
+        batching: BatchingScheme | None = None,
+        outputs: list[OutputEntry] | None = None,
+    ) -> None:
+        super().__init__(name, {}, batching, outputs)
+        self.loading, self._scoring = loading, loading.for_scoring(None)
+        self._kept: list[Loaded] | None = None
+        self._length: int | None = None
+        names = [*loading.series, *filter(None, [loading.whole])]
+        self._series = {key: _LoadedSeries(self, key) for key in names}
+        # Fetching the first batch also checks that the names in `series` fit it.
+        self._first = self._scoring.first((name,), 1, in_order=True)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._first
+
+    def __len__(self) -> int:
+        if self._length is None:
+            loading = self._scoring
+            if loading.is_indexed and loading.loader.batch_sampler is not None:
+                tasks = loading.tasks((self.name,), in_order=True)
+                self._length = sum(len(task.indices) for task in tasks)
+            else:
+                self._length = sum(batch.size for batch in self.scored_batches())
+        return self._length
+
+    def score_in_batches_of(self, size: int | None) -> Loading:
+        if size not in (None, self._scoring.batch_size) and not self.loading.is_ready:
+            self._scoring, self._kept = self.loading.for_scoring(size), None
+        return self._scoring
+
+    def scored_batches(self) -> Iterator[Loaded]:
+        """Every batch, the same each time. They are kept once they have been read, if they fit."""
+        if self._kept is not None:
+            yield from self._kept
+            return
+        kept, size, examples = [], 0, 0
+        for batch in self._scoring.one_pass((self.name,), in_order=True):
+            size, examples = size + bytes_of(batch.members), examples + batch.size
+            _require_an_end(examples, self)
+            # A worker's tensors each hold a file open, and a process may have only so many.
+            if size <= _KEPT_BYTES:
+                kept.append(deepcopy(batch))
+            else:
+                kept.clear()
+            yield batch
+        self._kept, self._length = kept or None, examples
+
+    def with_items(self, items: Any) -> "LoaderDataset":
+        """New items, collated as this dataset's own are."""
+        loader = self._scoring.loader
+        loading = Loading(items, self.loading.series, self.loading.whole, loader.collate_fn)
+        return LoaderDataset("input", loading)
+
+    @cached_property
+    def first_hash(self) -> str:
+        """Only the first batch is hashed, since all of them may take as long as an epoch."""
+        first, again = self._first, self.loading.for_scoring(None).first((self.name,), 1, True)
+        hashes = [batch.fingerprint() for batch in [*first, *again]]
+        length = len(self.loading.loader.dataset) if self.loading.is_indexed else None
+        return digest(length, hashes if len(set(hashes)) == 1 else None)
+
+
+class _LoadedSeries(Series):
+    """A member of each batch of a `LoaderDataset`."""
+
+    def __init__(self, dataset: LoaderDataset, name: str) -> None:
+        self._dataset, self._name = dataset, name
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row for batch in self._dataset.scored_batches() for row in batch.rows(self._name))
+
+    def content_hash(self) -> str:
+        return self._dataset.first_hash
+
+
+class IterableItems(Dataset):
+    """An iterable dataset. It may be endless, so it is not read until its length is needed.
+
+    Attributes:
+        is_streamed: Training takes its batches as they come, and nothing may read it whole.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: "Rows",
+        loading: Loading,
+        batching: BatchingScheme | None,
+        outputs: list[OutputEntry] | None,
+        buffer_size: int | None,
+        shuffled: bool | None,
+    ) -> None:
+        super().__init__(name, {}, batching, outputs, buffer_size, shuffled)
+        self.rows, self.loading, self.is_streamed = rows, loading, False
+        self._length: int | None = None
+        self.kept: list[_Row] | None = None
+        self._series = {key: _IterableSeries(self, n) for n, key in enumerate(rows.series)}
+        with restoring_generators():  # Report now if `series` does not fit the items.
+            self._is_empty = next(iter(rows), None) is None
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def is_empty(self) -> bool:
+        return self._is_empty
+
+    @property
+    def may_be_endless(self) -> bool:
+        return self._length is None and not hasattr(self.loading.source, "__len__")
+
+    def __len__(self) -> int:
+        if self._length is None:
+            kept, count = [], 0
+            with restoring_generators():
+                seed_generators(int(digest(self.name)[:8], 16))
+                for count, row in enumerate(self.rows, 1):
+                    if self.buffer_size is None:
+                        _require_an_end(count, self)
+                        kept.append(row)
+            self._length, self.kept = count, kept if self.buffer_size is None else None
+        return self._length
+
+
+def _require_an_end(examples: int, dataset: Dataset) -> None:
+    if examples > _MOST_ITEMS:
+        raise SettingError(
+            f"dataset '{dataset.name}' has over {_MOST_ITEMS:,} items, and all are needed",
+            Setting(dataset, "dataset"),
+            hint="an endless dataset can only train, with max_steps and batch_size, and no epochs",
+        )
 
 
 class IndexedDataset(Dataset):
@@ -90,19 +264,23 @@ class IndexedDataset(Dataset):
         self._first_seed = int(digest(name)[:8], 16)
         self._kept: list[_Row] | None = None
         self._picked: tuple[list[int], list[_Row]] = [], []
+        self._hashes = [hashlib.sha256(str(self._length).encode()) for _ in rows.series]
+        self._hashed = 0
         series = {
             key: _IndexedSeries(self, column, self._length)
             for column, key in enumerate(rows.series)
         }
         super().__init__(name, series, batching, outputs, buffer_size, shuffled)
         # Fetching the first item also checks that the names in `series` fit it.
-        self._item_bytes = max(_bytes_of(self._seeded(range(min(self._length, 1)))), 1)
+        self._item_bytes = max(bytes_of(self._seeded(range(min(self._length, 1)))), 1)
         fitting = min(max(_WINDOW_BYTES // self._item_bytes, 1), _WINDOW_ITEMS)
         self.window_size = buffer_size or fitting
 
     def fetch(self, indices: Sequence[int]) -> dict[str, list[Any]]:
         """These examples of each series, the same each time."""
-        return self._by_series(self._seeded(indices))
+        rows = self._seeded(indices)
+        self._hash(indices, rows)
+        return self._by_series(rows)
 
     def fetch_anew(self, indices: Sequence[int]) -> dict[str, list[Any]]:
         """These examples of each series, made with the caller's random numbers."""
@@ -111,7 +289,7 @@ class IndexedDataset(Dataset):
     def keep_for_scoring(self) -> None:
         """Keep the items if they are small, or if fetching them again would give other ones."""
         is_small = self._item_bytes * self._length <= _KEPT_BYTES
-        if self.buffer_size is None and (is_small or not all(self._are_repeatable)):
+        if self.buffer_size is None and (is_small or not all(self.are_repeatable)):
             self._kept = self._seeded(range(self._length))
 
     def _by_series(self, rows: list[_Row]) -> dict[str, list[Any]]:
@@ -121,9 +299,9 @@ class IndexedDataset(Dataset):
         if self._kept is not None:
             return [self._kept[index] for index in indices]
         rows = []
-        with _restoring_generators():
+        with restoring_generators():
             for index in indices:
-                _seed_generators(self._first_seed + index)
+                seed_generators(self._first_seed + index)
                 rows.append(self._rows.at(index))
         return rows
 
@@ -138,14 +316,14 @@ class IndexedDataset(Dataset):
         return self._picked[1]
 
     @cached_property
-    def _are_repeatable(self) -> list[bool]:
+    def are_repeatable(self) -> list[bool]:
         """For each series, whether equal seeds give equal items. A private RNG breaks that."""
         same = [True] * len(self.series)
-        with _restoring_generators():
+        with restoring_generators():
             for index in range(0, self._length, max(self._length // _COMPARED_ITEMS, 1)):
                 hashes = []
                 for _ in range(2):
-                    _seed_generators(self._first_seed + index)
+                    seed_generators(self._first_seed + index)
                     hashes.append([examples_hash([value]) for value in self._rows.at(index)])
                 same = [was and one == other for was, one, other in zip(same, *hashes, strict=True)]
         return same
@@ -153,12 +331,19 @@ class IndexedDataset(Dataset):
     @cached_property
     def series_hashes(self) -> list[str]:
         """The hash of each series. If it is not repeatable, only its length is hashed."""
-        running = [hashlib.sha256(str(self._length).encode()) for _ in self.series]
-        repeatable = [column for column, same in enumerate(self._are_repeatable) if same]
-        for row in self.rows_in_order():
-            for column in repeatable:
-                running[column].update(examples_hash([row[column]]).encode())
-        return [each.hexdigest() for each in running]
+        for start in range(self._hashed, self._length, self.window_size):
+            self.fetch(range(start, min(start + self.window_size, self._length)))
+        return [each.hexdigest() for each in self._hashes]
+
+    def _hash(self, indices: Sequence[int], rows: list[_Row]) -> None:
+        """Hash the rows if they are the next ones, so that the check's own pass serves twice."""
+        if list(indices) != list(range(self._hashed, self._hashed + len(rows))):
+            return
+        for row in rows:
+            for value, running, same in zip(row, self._hashes, self.are_repeatable, strict=True):
+                if same:
+                    running.update(examples_hash([value]).encode())
+        self._hashed += len(rows)
 
 
 class _IndexedSeries(Series):
@@ -178,33 +363,6 @@ class _IndexedSeries(Series):
 
     def content_hash(self) -> str:
         return self._dataset.series_hashes[self._column]
-
-
-@contextmanager
-def _restoring_generators() -> Iterator[None]:
-    torch = sys.modules.get("torch")  # A dataset that draws from torch has imported it.
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state() if torch else None
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)
-
-
-def _seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-
-
-def _bytes_of(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_bytes_of, value))
-    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
 
 
 class Rows:
@@ -234,7 +392,7 @@ class Rows:
         return self._row(self._dataset[index], index)
 
     def count(self) -> int:
-        return len(self._dataset) if self.is_indexed else sum(1 for _ in self._dataset)
+        return len(self._dataset)
 
     def pick(self, indices: Sequence[int]) -> list[_Row]:
         """These rows. The last answer is kept, so that all series of a subset share one fetch."""
@@ -251,26 +409,8 @@ class Rows:
         return _Follower(current, column)
 
     def _row(self, item: Any, index: int) -> _Row:
-        if isinstance(item, Mapping):
-            for column, key in enumerate(self.series):
-                if key not in item:
-                    keys = list(map(str, item))
-                    raise SettingError(
-                        f"item {index} of the {self.kind} has no key '{key}'",
-                        Setting(None, "series", (column,)),
-                        hint=did_you_mean(key, keys) or f"it has {keys}",
-                    )
-            return tuple(_as_numpy(item[key]) for key in self.series)
-        has_members = isinstance(item, tuple if len(self.series) == 1 else tuple | list)
-        members = item if has_members else [item]
-        if len(members) != len(self.series):
-            raise SettingError(
-                f"item {index} of the {self.kind} has {len(members)} member(s), "
-                f"and `series` has {len(self.series)} name(s)",
-                "series",
-                hint="name each member, in order, even one that the model does not read",
-            )
-        return tuple(map(_as_numpy, members))
+        members = members_of(item, self.series, f"item {index} of the {self.kind}")
+        return tuple(map(as_numpy, members))
 
 
 class _Pass:
@@ -301,34 +441,28 @@ class _Follower(Iterator[Any]):
         return row[self._column]
 
 
-class _StreamedSeries(Series):
+class _IterableSeries(Series):
     """A series of an iterable dataset."""
 
-    def __init__(self, rows: Rows, column: int, length: int) -> None:
-        self._rows, self._column, self._length = rows, column, length
+    def __init__(self, dataset: IterableItems, column: int) -> None:
+        self._dataset, self._rows, self._column = dataset, dataset.rows, column
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rows.follow(self._column)
+        if self._dataset.is_streamed or not len(self) or self._dataset.kept is None:
+            return self._rows.follow(self._column)
+        return (row[self._column] for row in self._dataset.kept)
 
     def pick(self, indices: Sequence[int]) -> list[Any]:
-        return [row[self._column] for row in self._rows.pick(indices)]
+        kept = self._dataset.kept
+        rows = self._rows.pick(indices) if kept is None else [kept[index] for index in indices]
+        return [row[self._column] for row in rows]
 
     def content_hash(self) -> str:
+        length = None if self._dataset.is_streamed else len(self)
+        if self._dataset.kept is not None:
+            return super().content_hash()
         # Leave the items out: random transforms change them, and a run must still resume.
-        return digest(self._rows.kind, self._column, self._length)
-
-
-def _as_numpy(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_as_numpy, value))
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-    if hasattr(value, "__array_interface__"):
-        # A copy, since a dataset may fill the same memory again for its next item.
-        array = np.array(value)
-        return array if array.ndim else array.item()
-    return value
+        return digest(self._rows.kind, self._column, length)

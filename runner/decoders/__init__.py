@@ -1,5 +1,6 @@
 """Parts that predict a series, and have a loss."""
 
+from runner.decoders._adversarial import Discriminator
 from runner.decoders._alignment import WordAlignmentDecoder
 from runner.decoders._autoregressive import AutoregressiveDecoder, BeamSearchDecoder
 from runner.decoders._base import BaseDecoder, Exposed, TextDecoder, Trace
@@ -11,7 +12,7 @@ from runner.decoders._labeler import (
     aligned_inputs,
     positions_read_by,
 )
-from runner.decoders._module import ModuleDecoder
+from runner.decoders._module import Member, ModuleDecoder
 from runner.decoders._pretrained import PretrainedDecoder
 from runner.decoders._recurrent import (
     Decoder,
@@ -35,6 +36,7 @@ __all__ = [
     "CTCDecoder",
     "Classifier",
     "Decoder",
+    "Discriminator",
     "EmbeddingsLabeler",
     "Exposed",
     "ModuleDecoder",

@@ -38,10 +38,10 @@ from runner.settings import Main
 _WIDTH = 100
 # In the order in which an INI file is usually written.
 KINDS = ["dataset", "readers", "processors", "writers", "vocabulary", "encoders", "attention"]
-KINDS += ["decoders", "trainers", "schedules", "runners", "evaluators"]
+KINDS += ["decoders", "trainers", "schedules", "runners", "evaluators", "hooks"]
 # Public for those who write Python, and of no use in an INI file.
 _NOT_PARTS = """dataset.unopened readers.read_lines readers.read_text
-decoders.BaseDecoder decoders.TextDecoder"""
+decoders.BaseDecoder decoders.TextDecoder hooks.Hook hooks.Record hooks.Run"""
 _PREFACE = """\
 # Reference
 

@@ -18,6 +18,7 @@ from runner.encoders._imagenet import ImageNet
 from runner.encoders._inputs import (
     EmbeddedFactorSequence,
     EmbeddedSequence,
+    Noise,
     SpatialFiller,
     StatefulFiller,
     TemporalFiller,
@@ -61,6 +62,7 @@ __all__ = [
     "EmbeddedSequence",
     "FactoredEncoder",
     "ImageNet",
+    "Noise",
     "PretrainedEncoder",
     "RecurrentEncoder",
     "ReversedGradientMap",

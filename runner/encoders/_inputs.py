@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from runner.arguments import Fraction, NonEmpty, PositiveInt
 from runner.errors import Setting, SettingError
-from runner.feeding import Array, Frames, Tokens
-from runner.graph import Grid, SequencePart, SpatialPart, States, VectorPart
+from runner.feeding import Array, Batch, Frames, Tokens
+from runner.graph import Given, Grid, SequencePart, SpatialPart, States, VectorPart
+from runner.hardware import Hardware
 from runner.nn import Dropout, dense, embedding_table
 from runner.vocabulary import Vocabulary
 
@@ -176,6 +177,26 @@ class StatefulFiller(VectorPart):
 
     def forward(self, vectors: Tensor) -> Tensor:
         return self.projection(vectors)
+
+
+class Noise(VectorPart):
+    """Numbers from the standard normal distribution, drawn anew for each example, for a generator.
+
+    Args:
+        shape: How many an example has, or their shape, such as [100, 1, 1].
+    """
+
+    def __init__(self, shape: PositiveInt | Annotated[list[PositiveInt], NonEmpty()]) -> None:
+        super().__init__(batch=Given.BATCH)
+        self.shape = [shape] if isinstance(shape, int) else shape
+        self.size, self.size_source = self.shape[-1], Setting(self, "shape")
+        self._device = torch.device("cpu")
+
+    def prepare(self, hardware: Hardware) -> None:
+        self._device = hardware.device
+
+    def forward(self, batch: Batch) -> Tensor:
+        return torch.randn(len(batch), *self.shape, device=self._device)
 
 
 class TemporalFiller(SequencePart):

@@ -1,7 +1,7 @@
 """Plain torch modules as parts."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -43,11 +43,11 @@ class VectorModule(VectorPart):
         if size is None and tried is None:
             hint = "give size, or read the series through a feeding.Array that has a shape"
             raise SettingError("the width of this module's result cannot be known yet", hint=hint)
-        self.size = size or _width(tried, 2)
+        self.size = size or _width(_first_tensor(tried), 2)
         self.size_source = Setting(self, "module" if size is None else "size")
 
     def forward(self, inputs: list[Any]) -> Tensor:
-        result = _first_tensor(call_module(self.module, inputs))
+        result = _first_tensor(call_module(self.module, _arguments(inputs)))
         if _width(result, 2) != self.size:
             raise SettingError(f"the module gives width {result.shape[1]}, not {self.size}", "size")
         return result
@@ -152,25 +152,34 @@ def input_nodes(inputs: Sequence[Part | Field | str]) -> list[Node]:
     return [Array(each) if isinstance(each, str) else each for each in inputs]
 
 
-def call_module(module: nn.Module, inputs: list[Any]) -> Any:
-    """Call a module on the values of `input_nodes`. A field's tuple gives several arguments."""
-    tensors: list[Tensor] = []
-    for value in inputs:
-        tensors += value if isinstance(value, tuple) else [vector_of(value)]
-    if not module.training or len(tensors[0]) > 1:
+def _arguments(inputs: list[Any]) -> list[Tensor]:
+    """The values of `input_nodes` as a module's arguments. A field's tuple gives several."""
+    return [x for each in inputs for x in (each if isinstance(each, tuple) else [vector_of(each)])]
+
+
+def call_module(
+    module: nn.Module,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any] | None = None,
+    method: str | None = None,
+) -> Any:
+    """Call a user's module, or one of its methods, in a way that suits a batch of any size."""
+    function, keywords = getattr(module, method) if method else module, keywords or {}
+    first = next(iter([*arguments, *keywords.values()]))
+    if not module.training or not isinstance(first, Tensor) or first.shape[:1] != (1,):
         with _no_fast_path(module):
-            return module(*tensors)
+            return function(*arguments, **keywords)
     # The last batch of an epoch may be one example, so batch norm must use running statistics.
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     norms = [each.eval() for each in module.modules() if isinstance(each, kinds) and each.training]
     try:
-        return module(*tensors)
+        return function(*arguments, **keywords)
     finally:
         for norm in norms:
             norm.train()
 
 
-def try_module(module: nn.Module, nodes: list[Node]) -> Tensor | None:
+def try_module(module: nn.Module, nodes: list[Node]) -> Any:
     """Call the module on zeros and return its result, or None if an input's shape is unknown.
 
     The call also gives lazy layers their shapes.
@@ -178,7 +187,7 @@ def try_module(module: nn.Module, nodes: list[Node]) -> Tensor | None:
     examples = list(map(_zeros_for, nodes))
     if all(each is not None for each in examples):
         with _trying(module, nodes):
-            return _first_tensor(call_module(module, examples))
+            return call_module(module, examples)
     if any(map(nn.parameter.is_lazy, module.parameters())):
         hint = "read the series through a feeding.Array that has a shape"
         raise SettingError("lazy layers need the shapes of the inputs", "module", hint=hint)
@@ -220,7 +229,7 @@ def _require_every_id(
 
 def _zeros_for(node: Node) -> Tensor | None:
     if isinstance(node, Part):
-        return torch.zeros(2, node.output_size)
+        return torch.zeros(2, *getattr(node, "shape", None) or [node.output_size])
     if isinstance(node, Array) and node.shape is not None:
         return torch.from_numpy(np.zeros((2, *node.shape), node.dtype))
     return None

@@ -10,6 +10,7 @@ from runner.evaluators._classes import (
     Verdict,
     verdicts_of,
 )
+from runner.evaluators._foreign import ScikitLearnEvaluator, adapted
 from runner.evaluators._matches import (
     AccuracyEvaluator,
     AccuracySeqLevelEvaluator,
@@ -94,6 +95,7 @@ __all__ = [
     "RougeEvaluator",
     "SacreBLEU",
     "SacreBLEUEvaluator",
+    "ScikitLearnEvaluator",
     "SequenceError",
     "SequenceErrorEvaluator",
     "TEREvaluator",

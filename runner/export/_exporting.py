@@ -21,10 +21,11 @@ from runner.dataset import Dataset
 from runner.decoders import AutoregressiveDecoder, PretrainedDecoder
 from runner.errors import RunnerError
 from runner.experiment import Experiment
+from runner.export import _onnx
 from runner.export._ctranslate2 import CTranslate2Exporter
 from runner.export._program import ProgramExporter
 from runner.export._transformers import EXAMPLES, MADE_UP_PROMPTS, TransformersExporter, unrounded
-from runner.feeding import Corpus, Field, Tokens
+from runner.feeding import Corpus, Field, Tokens, corpus_for_scoring
 from runner.inference import Predictor, decoder_of
 from runner.pretrained import Prompt
 from runner.runners import Runner
@@ -45,7 +46,7 @@ class Export:
     """An export that has been verified.
 
     Attributes:
-        kind: "transformers", "peft", "ctranslate2" or "torch.export".
+        kind: "transformers", "peft", "ctranslate2", "torch.export" or "ONNX".
         examples: The number of examples on which it was compared with the model.
         source: Whether those were "given", of "validation" or "made-up".
         agreement: The share of them whose output is the same, each side using its own search.
@@ -78,7 +79,7 @@ def export(
 
     Args:
         model: A run folder, or a trained experiment on the CPU.
-        folder: Where it goes.
+        folder: Where it goes. A name that ends in .onnx gives one ONNX file.
         series: The output series whose model it is; by default the first runner's.
         int8: Store a Transformer's weights in 8 bits.
         adapter: Write a language model's adapter alone, and do not merge it into the base.
@@ -86,7 +87,8 @@ def export(
         overwrite: Replace an earlier export there.
     """
     target = Path(folder)
-    _require_free(target, overwrite)
+    is_onnx = target.suffix.lower() == ".onnx"
+    (_require_free_file if is_onnx else _require_free)(target, overwrite)
     if isinstance(model, Experiment):
         model = model.predictor
     on_cpu = ['device="cpu"']
@@ -100,7 +102,7 @@ def export(
     built.hardware = replace(hardware, dtype=torch.float32)
     try:
         with built.active("exporting"), built.blaming(None, "exporting", passing=OSError):
-            exporter = _exporter(predictor, runner, int8, adapter)
+            exporter = _exporter(predictor, runner, int8, adapter, is_onnx)
             with ExitStack() as stack:
                 if isinstance(decoder := decoder_of(runner), PretrainedDecoder):
                     stack.enter_context(unrounded(decoder, built.hardware, hardware))
@@ -119,6 +121,15 @@ def _require_free(target: Path, overwrite: bool) -> None:
             raise RunnerError(f"'{target}' already holds an export", "replace it with --overwrite")
 
 
+def _require_free_file(target: Path, overwrite: bool) -> None:
+    if cause := why_unwritable(str(target)):
+        raise RunnerError(f"cannot write '{target}': {cause}")
+    if target.exists() and not _onnx.is_our_export(target):
+        raise RunnerError(f"'{target}' exists, and is no export")
+    if target.exists() and not overwrite:
+        raise RunnerError(f"'{target}' is an export already", "replace it with --overwrite")
+
+
 def _exported_files(target: Path) -> list[str]:
     """The files of an earlier export in this folder, according to its record."""
     try:
@@ -127,16 +138,21 @@ def _exported_files(target: Path) -> list[str]:
         return []
 
 
-def _exporter(predictor: Predictor, runner: Runner, int8: bool, adapter: bool) -> _Exporter:
+def _exporter(
+    predictor: Predictor, runner: Runner, int8: bool, adapter: bool, is_onnx: bool
+) -> _Exporter:
     predictor.assembly.graph.eval()
     decoder = decoder_of(runner)
+    if is_onnx and isinstance(decoder, AutoregressiveDecoder):
+        hint = "name a folder, to export it for transformers or CTranslate2"
+        raise RunnerError(f"'{decoder.name}' searches for its output, which ONNX does not", hint)
     if isinstance(decoder, PretrainedDecoder):
         return TransformersExporter(predictor.assembly, runner, int8, adapter)
     if adapter:
         hint = "--adapter is for a PretrainedDecoder that was trained with one"
         raise RunnerError(f"'{decoder.name}' has no adapter", hint)
     kind = CTranslate2Exporter if isinstance(decoder, AutoregressiveDecoder) else ProgramExporter
-    return kind(predictor.assembly, runner, int8)
+    return (_onnx.OnnxExporter if is_onnx else kind)(predictor.assembly, runner, int8)
 
 
 def _write(
@@ -164,6 +180,11 @@ def _write(
         # A user's own field is described by its attributes, and one of them may be a token.
         if "inputs" in record:
             record["inputs"] = [_without_secrets(each, known) for each in record["inputs"]]
+        if isinstance(exporter, _onnx.OnnxExporter):
+            _onnx.add_record(scratch / _onnx.FILE, record)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(scratch / _onnx.FILE, target)
+            return result
         _replace(scratch, target, json.dumps(record, indent=1) + "\n")
     return result
 
@@ -180,6 +201,10 @@ def _examples(
             dataset = predictor.stored_dataset(None)
         except RunnerError:
             dataset = Dataset("none", {})
+        if dataset.makes_batches:
+            return corpus_for_scoring(
+                dataset, fields, predictor.assembly.batching(dataset).batch_size
+            ), source
         if not len(dataset) or any(field.series not in dataset for field in fields):
             dataset, source = _made_up(fields), "made-up"
     is_language_model = isinstance(decoder_of(runner), PretrainedDecoder)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields as attributes_of
 from functools import partial
@@ -20,23 +21,25 @@ from runner.assembly import Assembly
 from runner.decoders import (
     Classifier,
     EmbeddingsLabeler,
-    ModuleDecoder,
     SequenceLabeler,
+    SequenceRegressor,
     only_labels,
 )
+from runner.encoders import Noise
 from runner.errors import RunnerError, Setting, SettingError
-from runner.feeding import Batch, Corpus, Field
+from runner.feeding import AsGiven, Batch, Corpus, Field, LoaderCorpus
 from runner.graph import Fetch, Graph, Node, Part, PartError, fields_of, parts_of
 from runner.nn import map_tensors
-from runner.runners import Runner
+from runner.runners import ModuleRunner, Runner
 from runner.vocabulary import Subwords, Vocabulary
 
 _FILE = "model.pt2"
 _TOLERANCE = 1e-3
+_LOADED_BATCHES = 6
 _DIFFERS = "its outputs change with padding or batch size; a module that looks ahead needs `mask`"
 
 
-class _TensorModule(nn.Module):
+class TensorModule(nn.Module):
     """The graph as a function of plain tensors."""
 
     def __init__(self, graph: Graph, node: Node, example: Batch) -> None:
@@ -73,22 +76,26 @@ class ProgramExporter:
             self._node = decoder.logits
         elif isinstance(decoder, SequenceLabeler | EmbeddingsLabeler):
             self._node = Fetch(partial(only_labels, field=decoder.targets), logits=decoder.logits)
-        elif isinstance(decoder, ModuleDecoder):
-            self._node = Fetch(lambda output: output, output=decoder)
+        elif isinstance(runner, ModuleRunner):
+            self._node = runner.prediction
+        elif isinstance(decoder, SequenceRegressor):
+            self._node = decoder.predictions
         else:
             message = f"'{decoder.name}' cannot be exported: it is a {type(decoder).__name__}"
-            hint = "Transformers, classifiers, labelers and plain modules can be"
+            hint = "Transformers, classifiers, labelers, regressors and plain modules can be"
             raise SettingError(message, Setting(decoder), hint=hint)
         if int8:
             raise RunnerError(f"int8 is for Transformers, and '{decoder.name}' is not one")
         self.fields = fields_of([self._node])
+        if noise := [part for part in parts_of([self._node]) if isinstance(part, Noise)]:
+            hint = "its outputs could not be compared; export the generator with torch itself"
+            raise SettingError(
+                "a model that draws noise cannot be exported", Setting(noise[0]), hint=hint
+            )
 
     def write(self, folder: Path, corpus: Corpus) -> dict[str, Any]:
         """Write the program and its vocabularies, and return what `export.json` tells its user."""
-        batches = _batches(corpus)
-        for field in (key for key, each in batches[0].lengths.items() if each.max() < 2):
-            message = f"no example of '{field.series}' is long enough to trace the model on"
-            raise RunnerError(message, "give others with --input, one of at least 2 positions")
+        batches = self._traceable(corpus)
         try:
             program = self._traced(self._node, batches)
         except Exception as error:
@@ -97,42 +104,58 @@ class ProgramExporter:
         for module in program.graph_module.modules():
             for node in getattr(module, "graph", torch.fx.Graph()).nodes:
                 node.meta.pop("stack_trace", None)  # It quotes the user's paths and source lines.
-        with _silenced():
+        with silenced():
             torch.export.save(program, folder / _FILE)
         for part in parts_of([self._node]):
             part.save_assets(folder / f"part-{self._model.graph.parts.index(part)}")
         described, traced = enumerate(self.fields), _traced_inputs(program)
-        labels = getattr(self._decoder, "vocabulary", None)
         return {
             "inputs": [
-                _described(field, folder, n) | {"tensors": _tensors(batches[0][field], traced)}
+                described_field(field, folder, n) | {"tensors": _tensors(batches[0][field], traced)}
                 for n, field in described
             ],
-            "labels": labels and labels.words,
+            "labels": self._labels(),
         }
 
     def verify(self, folder: Path, corpus: Corpus) -> tuple[int, float, float]:
         """The number of examples, the share of equal outputs, and the difference in scores."""
-        batches = _batches(corpus)
-        with _silenced():
-            loaded = torch.export.load(folder / _FILE).module()
-        ours, same, difference = _TensorModule(self._model.graph, self._node, batches[0]), [], 0.0
+        batches = batches_of(corpus)
+        loaded = self._loaded(folder)
+        ours, same, difference = TensorModule(self._model.graph, self._node, batches[0]), [], 0.0
         for batch in batches:
             with torch.no_grad():
                 expected, found = ours(*ours.flat(batch)), loaded(*ours.flat(batch))
-            if not torch.allclose(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE):
+            found, expected = found.float(), expected.float()
+            if found.shape != expected.shape or not torch.allclose(
+                found, expected, rtol=_TOLERANCE, atol=_TOLERANCE
+            ):
                 raise self._refusal(ValueError("its outputs are not the model's"), batches)
             difference = max(difference, float((found - expected).abs().max()))
             equal = found.argmax(-1, keepdim=True) == expected.argmax(-1, keepdim=True)
             same += equal.expand_as(found).reshape(len(batch), -1).all(dim=1).tolist()
-        return len(corpus), sum(same) / len(same), difference
+        return min(len(corpus), len(same)), sum(same) / len(same), difference
+
+    def _loaded(self, folder: Path) -> Callable[..., Tensor]:
+        with silenced():
+            return torch.export.load(folder / _FILE).module()
+
+    def _labels(self) -> list[str] | None:
+        labels = getattr(self._decoder, "vocabulary", None)
+        return labels and labels.words
+
+    def _traceable(self, corpus: Corpus) -> list[Batch]:
+        batches = batches_of(corpus)
+        for field in (key for key, each in batches[0].lengths.items() if each.max() < 2):
+            message = f"no example of '{field.series}' is long enough to trace the model on"
+            raise RunnerError(message, "give others with --input, one of at least 2 positions")
+        return batches
 
     def _traced(self, node: Node, batches: Sequence[Batch]) -> torch.export.ExportedProgram:
         """Trace on the first batch, and test on the others that no size has become fixed."""
-        module = _TensorModule(self._model.graph, node, batches[0])
+        module = TensorModule(self._model.graph, node, batches[0])
         example, dynamic = module.flat(batches[0]), torch.export.Dim.AUTO
         shapes = tuple(dict.fromkeys(range(each.dim()), dynamic) for each in example)
-        with _silenced(), torch.no_grad():
+        with silenced(), torch.no_grad():
             program = torch.export.export(module, example, dynamic_shapes=(shapes,))
             _put_back(program)
             runnable = program.module(check_guards=False)  # A loaded program has no guards either.
@@ -161,11 +184,14 @@ class ProgramExporter:
         return SettingError(f"'{part.name}' cannot be exported: {reason}", Setting(part))
 
 
-def _batches(corpus: Corpus) -> list[Batch]:
+def batches_of(corpus: Corpus) -> list[Batch]:
     """Batches of several sizes. The first is traced, and holds the longest examples.
 
     torch would take an axis of size 0 or 1 for a constant, so the first has no such axis.
     """
+    if isinstance(corpus, LoaderCorpus):
+        # The last batch is often the only one of another size.
+        return [*islice(corpus.batches(), _LOADED_BATCHES), *deque(corpus.batches(), maxlen=1)]
     count, longest = len(corpus), corpus.rehearsal_examples()
     others = [range(start, min(start + 32, count)) for start in range(1, count, 32)]
     return [corpus.take(each) for each in ([*longest, 0], [0], *others)]
@@ -192,9 +218,11 @@ def _tensors(collated: Any, traced: Iterator[Tensor]) -> list[dict[str, Any]]:
     ]
 
 
-def _described(field: Field, folder: Path, number: int) -> dict[str, Any]:
+def described_field(field: Field, folder: Path, number: int) -> dict[str, Any]:
     """A field's settings for `export.json`. Its vocabulary is written to a file of its own."""
-    described: dict[str, Any] = {"field": type(field).__name__}
+    described: dict[str, Any] = {
+        "field": "Array" if type(field) is AsGiven else type(field).__name__
+    }
     for name in (each.name for each in attributes_of(field) if each.init):
         value = getattr(field, name)
         if isinstance(value, Vocabulary):
@@ -209,7 +237,7 @@ def _described(field: Field, folder: Path, number: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """When tracing fails, torch prints the graph so far; the user needs only the cause."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -10,6 +10,7 @@ from runner.feeding._feed import Feed, TrainingFeed
 from runner.feeding._fields import (
     Array,
     Arrays,
+    AsGiven,
     Cell,
     ExampleError,
     Field,
@@ -19,6 +20,7 @@ from runner.feeding._fields import (
     padded,
     text_tokens,
 )
+from runner.feeding._loaders import LoaderCorpus, LoaderFeed, corpus_for_scoring
 
 # What users may name. The other imports above are for runner's own packages.
 __all__ = [

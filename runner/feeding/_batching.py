@@ -25,6 +25,7 @@ from runner.feeding._fields import (
     plain_text,
     uncut_lengths,
 )
+from runner.nn import map_tensors
 
 # Changes the ids of a text series just before they are collated.
 Noise = Callable[[Tokens, Ragged], Ragged]
@@ -45,12 +46,13 @@ class Batch:
 
     `indices` are the examples' positions in their dataset. `lengths` has the unpadded lengths of
     each sequence field, special tokens included. Both stay on the host, so that reading them never
-    waits for a device.
+    waits for a device. `weight` is set if the batch is already one worker's share of a larger one.
     """
 
     tensors: dict[Field, Collated]
     indices: np.ndarray
     lengths: dict[Field, np.ndarray]
+    weight: float | None = None
 
     def __getitem__(self, field: Field) -> Any:
         return self.tensors[field]
@@ -71,11 +73,13 @@ class Batch:
             # A copy to the CPU must block, or the CPU could read it before it is complete.
             return tensor.to(target, non_blocking=target.type != "cpu")
 
-        tensors: dict[Field, Collated] = {
-            field: tuple(map(move, value)) if isinstance(value, tuple) else move(value)
-            for field, value in self.tensors.items()
-        }
-        return Batch(tensors, self.indices, self.lengths)
+        def moved(value: Any) -> Any:
+            # A user's own batch, such as a packed sequence or a graph, may know how to move.
+            if not isinstance(value, Tensor) and hasattr(value, "to"):
+                return value.to(target)
+            return map_tensors(move, value)
+
+        return replace(self, tensors={field: moved(value) for field, value in self.tensors.items()})
 
 
 def _send_ahead(tensor: Tensor, device: torch.device) -> Tensor:

@@ -51,6 +51,9 @@ class Feed(Protocol):
     def next(self) -> Batch:
         """The batch at the current place. The same place must always give the same batch."""
 
+    def close(self) -> None:
+        """End any processes that it has started."""
+
     def state_dict(self) -> dict[str, Any]:
         """The current place, for a checkpoint."""
 
@@ -98,6 +101,9 @@ class TrainingFeed:
         self.epoch, self.batch = (epoch + 1, 0) if last else (epoch, number + 1)
         self._passed = 0 if last else self._passed + len(batch)
         return batch
+
+    def close(self) -> None:
+        self._upcoming = None
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the data."""

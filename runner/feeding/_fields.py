@@ -173,8 +173,40 @@ class Array(Field):
             return array.reshape(shape)
         why = ", as in the first example read" if self.shape is None else ""
         message = f"expected shape {list(shape)}{why}, found {list(array.shape)}"
-        hint = "the count of numbers is right; reshape or transpose them"
-        raise ExampleError(message, index, hint=hint if array.size == prod(shape) else None)
+        hint = None
+        if array.size == prod(shape):
+            hint = "the count of numbers is right; reshape or transpose them"
+        elif self.shape is None:
+            hint = "if their lengths vary, pad them, as a collate_fn of dataset.from_torch can"
+        raise ExampleError(message, index, hint=hint)
+
+
+@dataclass(frozen=True)
+class AsGiven(Array):
+    """An `Array` for a user's own module, in which whole numbers and flags keep their type.
+
+    Bytes become floats, being pixels. A batch that the user's own code collated is left as it is.
+    """
+
+    def encode(self, examples: list[Any]) -> list[np.ndarray]:
+        return [
+            self._shaped(self._typed(each, index), index) for index, each in enumerate(examples)
+        ]
+
+    def adopt(self, collated: Any) -> Any:
+        # torch's own collation makes float64 of Python's floats, which no default layer takes.
+        is_double = isinstance(collated, Tensor) and collated.dtype == torch.float64
+        return collated.float() if is_double else collated
+
+    def _typed(self, example: Any, index: int) -> np.ndarray:
+        array = _as_array(example, index, whole=True)
+        if array.dtype.kind == "b":
+            return array
+        is_whole = array.dtype.kind in "iu" and array.dtype != np.uint8
+        return _numbers(array, np.dtype(np.int64 if is_whole else np.float32), index)
+
+    def collate(self, encoded: list[np.ndarray]) -> Tensor:
+        return self.adopt(super().collate(encoded))
 
 
 @dataclass(frozen=True)

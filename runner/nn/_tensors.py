@@ -20,7 +20,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         items = [map_tensors(function, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if isinstance(tree, dict):
+    # transformers' outputs are dataclasses as well as dicts, and must keep their attributes.
+    if isinstance(tree, dict) and not dataclasses.is_dataclass(tree):
         return {key: map_tensors(function, value) for key, value in tree.items()}
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         values = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}

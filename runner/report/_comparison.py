@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.config.builder import Builder
 from runner.errors import RunnerError
-from runner.evaluators import subset_scorer
+from runner.evaluators import adapted, subset_scorer
 from runner.report._page import as_page
 from runner.report._run import Record, Run, Unscored, find_runs
 from runner.report._table import (
@@ -135,7 +135,9 @@ def _paired_tests(first: Run, second: Run, resamples: int) -> list[Significance]
     others = [key for key in document.sections["main"].entries if key.lower() != "evaluation"]
     evaluation = builder.build_main(_evaluation, skip=others)
     builder.raise_errors()
-    evaluator, results = evaluation["evaluation"][-1][-1], []
+    if "main.evaluation" in first.folder.manifest["python_values"]:
+        raise RunnerError("the first run's evaluators were Python objects, which it does not keep")
+    evaluator, results = adapted(evaluation["evaluation"][-1][-1]), []
     # One evaluator scores the outputs of both runs, so the scores that they logged play no part.
     definition = getattr(evaluator, "definition", 1)
     rescored = any(run.definition(run.metric) != definition for run in (first, second))

@@ -2,12 +2,13 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from runner import vocabulary
-from runner.config import ObjectRef
+from runner.config import ClassSymbol, ObjectRef
 from runner.config.document import Document, Section
 from runner.config.printing import format_value, withhold_secrets
 from runner.config.reading import read
@@ -120,13 +121,26 @@ def writable_sections(document: Document) -> tuple[dict[str, dict[str, Any]], li
     """
     sections, others = withhold_secrets(document).sections, []
     for name, values in sections.items():
-        for key in list(values):
-            try:
-                format_value(values[key])
-            except ValueError:
-                del values[key]
-                others.append(f"{name}.{key}")
+        for key, value in list(values.items()):
+            if _is_writable(value):
+                continue
+            del values[key]
+            others.append(f"{name}.{key}")
+            # One evaluator that is a Python object need not take the others with it.
+            is_evaluation = (name, key.lower()) == ("main", "evaluation") and isinstance(
+                value, list
+            )
+            if is_evaluation and (kept := list(filter(_is_writable, value))):
+                values[key] = kept
     return sections, others
+
+
+def _is_writable(value: Any) -> bool:
+    try:
+        format_value(value)
+    except ValueError:
+        return False
+    return True
 
 
 def read_recorded(folder: RunFolder) -> Document:
@@ -164,6 +178,30 @@ def saved_vocabularies(document: Document, folder: RunFolder) -> dict[str, Any]:
     return saved | earlier_labels(document, folder)
 
 
+def leave_out_lost_evaluators(document: Document, folder: RunFolder) -> None:
+    """Do without the evaluators that only the training's own process had, as in a notebook."""
+    entry = _own_entry(document, "main", "evaluation")
+    if entry is None or not isinstance(entry.value, list):
+        return
+    lacking = {name.partition(".")[0] for name in folder.manifest["python_values"]} - {"main"}
+    sections = document.plain()
+
+    def is_lost(value: Any, seen: frozenset[str] = frozenset()) -> bool:
+        for _, leaf in leaves(value):
+            if isinstance(leaf, ClassSymbol) and leaf.name.startswith("__main__."):
+                if not hasattr(sys.modules["__main__"], leaf.name.split(".")[1]):
+                    return True
+            elif isinstance(leaf, ObjectRef) and leaf.name not in seen:
+                own = document.sections.get(leaf.name)
+                is_mended = own is not None and any(x.from_override for x in own.entries.values())
+                values = list(sections.get(leaf.name, {}).values())
+                if (leaf.name in lacking and not is_mended) or is_lost(values, seen | {leaf.name}):
+                    return True
+        return False
+
+    entry.value = [each for each in entry.value if not is_lost(each)]
+
+
 def require_python_values(document: Document, folder: RunFolder) -> None:
     """Refuse to run without values that were Python objects, which the folder cannot hold."""
     needed = sections_for_running(document)
@@ -172,7 +210,7 @@ def require_python_values(document: Document, folder: RunFolder) -> None:
         for name in folder.manifest["python_values"]
         for section, _, key in [name.partition(".")]
         if section in needed and section not in folder.manifest["vocabularies"]
-        if not (section == "main" and key in TRAINING_KEYS)
+        if not (section == "main" and key in (*TRAINING_KEYS, "evaluation"))
         if not document.sections[section].entry(key)
     ]
     if absent:

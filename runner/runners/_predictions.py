@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.arguments import Count
-from runner.decoders import Classifier, CTCDecoder, ModuleDecoder, SequenceRegressor
+from runner.decoders import Classifier, CTCDecoder, Member, ModuleDecoder, SequenceRegressor
 from runner.errors import Setting, SettingError, did_you_mean
-from runner.graph import Fetch, States
+from runner.feeding import Batch
+from runner.graph import Fetch, Given, States
 from runner.runners._base import Postprocess, Runner
 from runner.runners._text import GreedyRunner, XentRunner
 from runner.writers import Probabilities
@@ -143,7 +144,7 @@ class CTCDebugRunner(Runner):
 
 
 class ModuleRunner(Runner):
-    """The module's output, as an array for each example. Logs `loss`.
+    """The module's output, as an array for each example. Logs `loss`, and the module's terms.
 
     An ensemble gives the mean of its modules' outputs.
 
@@ -153,6 +154,8 @@ class ModuleRunner(Runner):
         argmax: Give the number of the greatest class instead. Classes are on axis 1, as for
             torch's losses. Under binary cross-entropy, a single score gives 0 or 1.
         postprocess: Maps a batch of outputs to as many others.
+        output: The member of the module's result to give: a key, or a place from 0. By default it
+            is the decoder's `output`, or "logits", or the first that is no single number.
     """
 
     def __init__(
@@ -161,12 +164,23 @@ class ModuleRunner(Runner):
         decoder: ModuleDecoder,
         argmax: bool = False,
         postprocess: Postprocess | None = None,
+        output: Member | None = None,
     ) -> None:
-        fetch = Fetch.across_models(_mean, outputs=decoder)
-        super().__init__(output_series, decoder, fetch, {"loss": decoder.cost}, postprocess)
-        self.argmax, self._loss = argmax, decoder.loss
+        self.prediction = Fetch(self._prediction, result=decoder)
+        fetch = Fetch.across_models(_mean, outputs=self.prediction, batch=Given.BATCH)
+        super().__init__(output_series, decoder, fetch, {"loss": decoder.terms}, postprocess)
+        self.argmax, self.output, self._module, self._loss = argmax, output, decoder, decoder.loss
 
-    def outputs(self, value: Tensor) -> list[Any]:
+    def _prediction(self, result: Any) -> Any:
+        setting = Setting(self._module if self.output is None else self, "output")
+        return self._module.prediction(result, self.output, setting)
+
+    def outputs(self, value: Any) -> list[Any]:
+        if isinstance(value, list | tuple):  # It has made texts, or other objects, itself.
+            return list(value)
+        if not isinstance(value, Tensor):
+            message = f"the module gives a {type(value).__name__}, and no tensor or list"
+            raise SettingError(message, Setting(self, "output"), hint="name one of its members")
         if self.argmax and value.shape[1:] in ((), (1,)):
             return (value.flatten() > self._threshold()).long().tolist()
         return value.argmax(dim=1).tolist() if self.argmax else list(value.cpu().numpy())
@@ -183,8 +197,10 @@ class ModuleRunner(Runner):
         )
 
 
-def _mean(outputs: list[Any]) -> Tensor:
-    tensors = [each[0] if isinstance(each, tuple) else each for each in outputs]
-    if len(tensors) == 1 and not tensors[0].is_floating_point():
-        return tensors[0]
-    return torch.stack(tensors).float().mean(dim=0)
+def _mean(outputs: list[Any], batch: list[Batch]) -> Any:
+    first = outputs[0]
+    if not isinstance(first, Tensor) or (len(outputs) == 1 and not first.is_floating_point()):
+        return first
+    mean = torch.stack(outputs).float().mean(dim=0)
+    # A module that returns only its loss gives that of the batch for each example.
+    return mean if mean.dim() else mean.expand(len(batch[0]))

@@ -19,7 +19,7 @@ from runner.decoders import (
     SequenceLabeler,
 )
 from runner.errors import Problem, Setting, SettingError
-from runner.feeding import Batch, Corpus, Field, Tokens
+from runner.feeding import Batch, Field, Tokens, corpus_for_scoring
 from runner.graph import Node, PassOptions, fields_of, parts_of
 from runner.nn import fixed_weights
 from runner.runners import ProbabilityRunner, Runner
@@ -198,7 +198,9 @@ class DatasetRun:
         if continues:
             self.fields += [x for x in continued_texts(self.runners) if x.series in dataset]
         with assembly.blaming(dataset, f"reading '{dataset.name}'"):
-            self.corpus = Corpus(dataset, self.fields)
+            self.corpus = corpus_for_scoring(
+                dataset, self.fields, assembly.batching(dataset).batch_size
+            )
 
     @cached_property
     def cuts(self) -> list[Cut]:
@@ -318,7 +320,12 @@ class DatasetRun:
                     outputs = _outputs(runner, values[runner.fetch], len(batch))
                     tally.outputs.update(zip(batch.indices.tolist(), outputs, strict=True))
                     for name, node in losses.items():
-                        tally.add_loss(name, *map(float, values[node]))
+                        # A module's terms are known only once it has run, so they come as a dict.
+                        terms = (
+                            values[node] if isinstance(values[node], dict) else {name: values[node]}
+                        )
+                        for term, loss in terms.items():
+                            tally.add_loss(term, *map(float, loss))
             done += len(batch)
             if progress is not None:
                 progress(done)

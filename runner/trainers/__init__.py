@@ -1,6 +1,11 @@
 """Objectives say what training minimises, and trainers say how."""
 
-from runner.trainers._objectives import CostObjective, ExposedValueObjective, Objective
+from runner.trainers._objectives import (
+    CostObjective,
+    ExposedValueObjective,
+    GeneratorObjective,
+    Objective,
+)
 from runner.trainers._preferences import Comparison, PreferenceObjective, Reference, side_by_side
 from runner.trainers._reinforcement import (
     ReinforceObjective,
@@ -21,6 +26,7 @@ __all__ = [
     "CrossEntropyTrainer",
     "DelayedUpdateTrainer",
     "ExposedValueObjective",
+    "GeneratorObjective",
     "GenericTrainer",
     "MultitaskTrainer",
     "Objective",

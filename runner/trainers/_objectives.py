@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from runner.arguments import Range
-from runner.decoders import AutoregressiveDecoder, BaseDecoder, Exposed
+from runner.decoders import AutoregressiveDecoder, BaseDecoder, Discriminator, Exposed
 from runner.errors import Setting, SettingError
-from runner.graph import Fetch, Loss, Node, Part
+from runner.graph import Fetch, Loss, Node, Part, parts_of
 
 Weight = Annotated[float, Range(above=float("-inf"), below=float("inf"))]
 
@@ -39,12 +39,34 @@ class Objective:
     def name(self) -> str:
         return f"{self.decoder.name}/{self._label}"
 
+    def trained_parts(self) -> list[Part]:
+        """The parts whose parameters its trainer updates."""
+        is_discriminator = (
+            isinstance(self.decoder, Discriminator) and self.loss is self.decoder.cost
+        )
+        return [self.decoder] if is_discriminator else parts_of([self.loss])
+
 
 class CostObjective(Objective):
     """A decoder's own cost, such as its cross-entropy, times a weight."""
 
     def __init__(self, decoder: BaseDecoder, weight: Weight | None = None) -> None:
         super().__init__(decoder, decoder.cost, weight)
+
+
+class GeneratorObjective(Objective):
+    """Trains a GAN's generator to have its examples taken for real, and nothing else with it.
+
+    Args:
+        discriminator: Judges the examples of its `generator`.
+        weight: None means 1.
+    """
+
+    def __init__(self, discriminator: Discriminator, weight: Weight | None = None) -> None:
+        super().__init__(discriminator.generator, discriminator.generator_cost, weight)
+
+    def trained_parts(self) -> list[Part]:
+        return parts_of([self.decoder])
 
 
 class ExposedValueObjective(Objective):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -62,6 +62,7 @@ class GenericTrainer(Trainer):
         freeze: list[str] | None = None,
         learning_rates: list[tuple[str, PositiveFloat]] | None = None,
         dataset: Dataset | None = None,
+        schedule_unit: Literal["update", "epoch"] | None = None,
     ) -> "GenericTrainer":
         """Take the options that every such trainer's section accepts, and return the trainer.
 
@@ -69,7 +70,7 @@ class GenericTrainer(Trainer):
 
         Args:
             optimizer: Any of torch's; by default Adam at 1e-4.
-            schedule: One of `schedules`, or any scheduler of torch's. It counts updates.
+            schedule: One of `schedules`, or any scheduler of torch's.
             batches_per_update: Update once from this many batches, as if they were one.
             l1_weight: Adds this times the sum of |w| over all parameters but biases.
             l2_weight: Adds this times the sum of w² likewise.
@@ -80,7 +81,14 @@ class GenericTrainer(Trainer):
             freeze: Leave alone the parameters that these patterns name, such as "encoder.*".
             learning_rates: Pairs of such a pattern and its own peak rate. The first match counts.
             dataset: Its own training data, in place of `train_dataset`.
+            schedule_unit: How often a scheduler of torch's is stepped. By default it is what that
+                scheduler is meant for, as with epochs for `StepLR`.
         """
+        if schedule_unit is not None and not isinstance(schedule, Deferred):
+            raise SettingError(
+                "this is for a scheduler of torch's, and there is none", "schedule_unit"
+            )
+        self.schedule_unit = schedule_unit
         if var_collection not in (None, "trainable_variables"):
             hint = "choose parameters with var_scopes or freeze"
             raise SettingError("PyTorch has no variable collections", "var_collection", hint=hint)

@@ -28,6 +28,8 @@ def stateful_objects(assembly: Assembly) -> dict[str, Any]:
     for number, trainer in enumerate(assembly.shares):
         unnamed = (each for each in trainer.objectives if id(each) not in known)
         objects |= {f"{number}/{place}": each for place, each in enumerate(unnamed)}
+    hooks = enumerate(assembly.main.hooks)
+    objects |= {f"hook {number}": each for number, each in hooks if id(each) not in known}
     in_graph = set(map(id, assembly.graph.modules()))
     return {
         name: each

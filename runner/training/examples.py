@@ -106,9 +106,7 @@ def _read_series(assembly: Assembly, dataset: Dataset) -> list[str]:
 
 
 def _scored(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> dict[str, Any] | None:
-    if not assembly.evaluations or not can_evaluate(
-        main := assembly.evaluations[-1], dataset, outputs
-    ):
+    if (main := assembly.main_evaluation) is None or not can_evaluate(main, dataset, outputs):
         return None
     try:
         hypotheses, references = compared(assembly, main, dataset, outputs)

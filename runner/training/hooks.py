@@ -3,133 +3,95 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, BinaryIO
 
+from runner import secrets
 from runner.assembly import Assembly
+from runner.config.printing import format_value, withhold_secrets
 from runner.console import Console, format_metrics
 from runner.dataset import Dataset
-from runner.run_folder.layout import EVENTS, METRICS, RunFolder
+from runner.hooks import EVENTS, Hook, Record, Run
+from runner.run_folder.layout import EVENTS as BOARD_FOLDER
+from runner.run_folder.layout import METRICS, RunFolder
+from runner.run_folder.record import writable_sections
+from runner.run_folder.sweep import SweepFolder
 from runner.running.dataset_run import Outputs
 from runner.training.examples import keep_outputs, preview
-from runner.training.step import TrainingState
+from runner.training.plan import TrainingPlan
+from runner.training.updater import Updater
 
 
-@dataclass(frozen=True)
-class Record:
-    """The numbers of a stretch of training, or the scores of one dataset.
+def new_run(plan: TrainingPlan, updaters: Sequence[Updater], say: Callable[[str], None]) -> Run:
+    """What hooks are given. The caller provides its `numbers`, and keeps its place up to date."""
+    assembly = plan.assembly
+    document, folder = assembly.builder.document, Path(assembly.main.output)
+    known = withhold_secrets(document).secrets.values()
+    settings = {
+        f"{name}.{key}": secrets.hide(format_value(value), known)
+        for name, values in writable_sections(document)[0].items()
+        if name == "main" or name in assembly.builder.objects
+        for key, value in values.items()
+    }
+    sweep = folder.absolute().parent
+    group = sweep.name if SweepFolder(sweep).holds_sweep else None
+    name = secrets.hide(folder.name if group else assembly.main.name or folder.name, known)
+    optimizers = [each.optimizer for each in updaters]
+    section = assembly.builder.build_section
+    return Run(folder, name, settings, section, dict, say, optimizers, plan.planned_steps, group)
 
-    Attributes:
-        kind: "train", "validation", "test", "average" or "rescoring".
-        weights_of: The step of the earlier weights that a "rescoring" is of.
+
+class Hooks:
+    """Tells each hook of an event, if it has a method for it. Ours come first, then the user's.
+
+    Ours also have methods that are not for users: `on_outputs`, `on_preview` and `close`.
     """
 
-    step: int
-    epoch: int
-    seconds: float
-    kind: str
-    numbers: Mapping[str, float]
-    dataset: str | None = None
-    weights_of: int | None = None
+    def __init__(
+        self, assembly: Assembly, folder: RunFolder, console: Console, leads: bool
+    ) -> None:
+        self._assembly, self._metrics = assembly, MetricsFile(folder) if leads else None
+        self._own: list[Any] = []
+        if leads:
+            self._own = [ConsoleLines(console), self._metrics, Examples(assembly, folder, console)]
+        # A plain folder called `tensorboard`, such as a run's own, has no origin.
+        if leads and (spec := find_spec("tensorboard")) is not None and spec.origin is not None:
+            self._own.append(TensorBoard(assembly, folder))
+        hooks = assembly.main.hooks
+        self._users = [each for each in hooks if leads or getattr(each, "on_every_worker", False)]
 
+    def tell(self, event: str, *arguments: Any) -> None:
+        for hook in self._own:
+            if hasattr(hook, event):
+                getattr(hook, event)(*arguments)
+        for hook in self._users if event in EVENTS else ():
+            if hasattr(hook, event):
+                with self._assembly.blaming(hook, f"its {event}"):
+                    getattr(hook, event)(*arguments)
 
-class Hook:
-    """Something that the loop tells what happens. A subclass overrides what it cares about."""
-
-    def on_start(self, step: int, planned_steps: int | None) -> None:
-        """Training begins or goes on. Files may be opened now, and are closed in `close`."""
-
-    def on_step(self, state: TrainingState) -> None:
-        """A step has been taken."""
-
-    def on_record(self, record: Record) -> None:
-        """There are new numbers."""
-
-    def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
-        """A validation has ended with the set that chooses checkpoints."""
-
-    def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
-        """These are the outputs of the best weights so far, on a "validation" or a "test" set."""
-
-    def on_message(self, text: str) -> None:
-        """The loop has something to tell the user."""
-
-    def on_end(self) -> None:
-        """The run is about to be marked as finished."""
-
-    def close(self) -> None:
-        """The loop is over, whether the run has finished, stopped or failed."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should hold, under keys that no other hook uses."""
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take that back from a checkpoint, before `on_start`."""
-
-
-class Hooks(Hook):
-    """Passes each event on to several hooks, in order."""
-
-    def __init__(self, hooks: Sequence[Hook] = ()) -> None:
-        self._hooks = hooks
-
-    def on_start(self, step: int, planned_steps: int | None) -> None:
-        for hook in self._hooks:
-            hook.on_start(step, planned_steps)
-
-    def on_step(self, state: TrainingState) -> None:
-        for hook in self._hooks:
-            hook.on_step(state)
-
-    def on_record(self, record: Record) -> None:
-        for hook in self._hooks:
-            hook.on_record(record)
-
-    def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
-        for hook in self._hooks:
-            hook.on_validation(dataset, outputs)
-
-    def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
-        for hook in self._hooks:
-            hook.on_result(kind, dataset, outputs)
-
-    def on_message(self, text: str) -> None:
-        for hook in self._hooks:
-            hook.on_message(text)
-
-    def on_end(self) -> None:
-        for hook in self._hooks:
-            hook.on_end()
+    def tell_of_failure(self, run: Run, error: BaseException) -> None:
+        """A hook that fails now must neither hide the error, nor keep it from the other hooks."""
+        for hook in (each for each in self._users if hasattr(each, "on_failure")):
+            try:
+                hook.on_failure(run, error)
+            except Exception as failure:
+                run.say(f"warning: on_failure of {type(hook).__name__} failed: {failure!r}")
 
     def close(self) -> None:
         with ExitStack() as stack:  # If one fails to close, the others still do.
-            for hook in self._hooks:
+            for hook in (each for each in self._own if hasattr(each, "close")):
                 stack.callback(hook.close)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for hook in self._hooks for key, value in hook.state_dict().items()}
+        """That of our own hooks. The user's are saved with all other objects that have a state."""
+        return self._metrics.state_dict() if self._metrics else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for hook in self._hooks:
-            hook.load_state_dict(state)
-
-
-def built_in_hooks(assembly: Assembly, folder: RunFolder, console: Console) -> Hooks:
-    """The hooks of the worker that writes."""
-    hooks: list[Hook] = [
-        ConsoleLines(console),
-        MetricsFile(folder),
-        Examples(assembly, folder, console),
-    ]
-    # A plain folder called `tensorboard`, such as a run's own, has no origin.
-    spec = find_spec("tensorboard")
-    if spec is not None and spec.origin is not None:
-        hooks.append(TensorBoard(assembly, folder))
-    return Hooks(hooks)
+        if self._metrics:
+            self._metrics.load_state_dict(state)
 
 
 class ConsoleLines(Hook):
@@ -138,24 +100,22 @@ class ConsoleLines(Hook):
     def __init__(self, console: Console) -> None:
         self._console, self._bar = console, ExitStack()
 
-    def on_start(self, step: int, planned_steps: int | None) -> None:
-        self._bar.enter_context(self._console.progress(step, planned_steps))
+    def on_start(self, run: Run) -> None:
+        self._bar.enter_context(self._console.progress(run.step, run.planned_steps))
 
-    def on_step(self, state: TrainingState) -> None:
-        if self._console.has_bar and (numbers := state.meter.read()):
-            self._console.advance(state.step, _status(state.epoch, numbers))
+    def on_step(self, run: Run) -> None:
+        if self._console.has_bar and (numbers := run.numbers()):
+            self._console.advance(run.step, _status(run.epoch, numbers))
 
-    def on_record(self, record: Record) -> None:
+    def on_log(self, run: Run, record: Record) -> None:
         if record.kind == "train":
             status = _status(record.epoch, record.numbers)
             self._console.say(f"step {record.step}  {status}", routine=True)
             return
         step = record.step if record.weights_of is None else record.weights_of
         scores = format_metrics(record.numbers) or "nothing to score"
-        self._console.say(f"step {step}  {record.kind} on {record.dataset}:  {scores}")
-
-    def on_message(self, text: str) -> None:
-        self._console.say(text)
+        what = record.kind if record.dataset is None else f"{record.kind} on {record.dataset}"
+        self._console.say(f"step {step}  {what}:  {scores}")
 
     def close(self) -> None:
         self._bar.close()
@@ -177,18 +137,18 @@ class MetricsFile(Hook):
         self._path, self._length_at_start = folder / METRICS, 0
         self._file: BinaryIO | None = None
 
-    def on_start(self, step: int, planned_steps: int | None) -> None:
+    def on_start(self, run: Run) -> None:
         self._file = self._path.open("ab", buffering=0)
         self._file.truncate(min(self._length_at_start, self._file.tell()))
 
-    def on_record(self, record: Record) -> None:
+    def on_log(self, run: Run, record: Record) -> None:
         assert self._file is not None
         labels = {key: x for key, x in vars(record).items() if key != "numbers" and x is not None}
         line = json.dumps(labels | as_json_numbers(record.numbers)).encode() + b"\n"
         while line:  # An unbuffered write may take only a part.
             line = line[self._file.write(line) :]
 
-    def on_end(self) -> None:
+    def on_end(self, run: Run) -> None:
         self._sync()
 
     def close(self) -> None:
@@ -219,12 +179,12 @@ class Examples(Hook):
     def __init__(self, assembly: Assembly, folder: RunFolder, console: Console) -> None:
         self._assembly, self._folder, self._console = assembly, folder, console
 
-    def on_validation(self, dataset: Dataset, outputs: Outputs) -> None:
+    def on_preview(self, dataset: Dataset, outputs: Outputs) -> None:
         with self._assembly.blaming(dataset, "showing examples", passing=OSError):
             for line in preview(self._assembly, dataset, outputs):
                 self._console.say(line)
 
-    def on_result(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
+    def on_outputs(self, kind: str, dataset: Dataset, outputs: Outputs) -> None:
         with self._assembly.blaming(dataset, "keeping the outputs", passing=OSError):
             keep_outputs(self._folder, self._assembly, kind, dataset, outputs)
 
@@ -233,20 +193,20 @@ class TensorBoard(Hook):
     """Writes each number as an event, and the embeddings of `visualize_embeddings` at the end."""
 
     def __init__(self, assembly: Assembly, folder: RunFolder) -> None:
-        self._assembly, self._path = assembly, folder / EVENTS
+        self._assembly, self._path = assembly, folder / BOARD_FOLDER
         self._writer: Any = None
 
-    def on_start(self, step: int, planned_steps: int | None) -> None:
+    def on_start(self, run: Run) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(self._path), purge_step=step + 1, flush_secs=20)
+        self._writer = SummaryWriter(str(self._path), purge_step=run.step + 1, flush_secs=20)
 
-    def on_record(self, record: Record) -> None:
+    def on_log(self, run: Run, record: Record) -> None:
         prefix = record.kind if record.dataset is None else f"{record.kind}/{record.dataset}"
         for name, value in record.numbers.items():
             self._writer.add_scalar(f"{prefix}/{name}", value, record.step)
 
-    def on_end(self) -> None:
+    def on_end(self, run: Run) -> None:
         for sequence in self._assembly.main.visualize_embeddings or ():
             factors = zip(sequence.data_ids, sequence.tables, sequence.vocabularies, strict=True)
             for series, table, vocabulary in factors:

@@ -10,15 +10,16 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from runner.console import Console
 from runner.dataset import Dataset
 from runner.errors import RunnerError
-from runner.run_folder.layout import AVERAGE, FINAL, RunFolder, weights_file
+from runner.hooks import Record
+from runner.run_folder.layout import AVERAGE, FINAL, METRICS, RESOLVED_INI, RunFolder, weights_file
 from runner.run_folder.weights import Weights
 from runner.running.dataset_run import Outputs, metrics_of, output_series
 from runner.running.outputs import OutputFiles
-from runner.settings import Timer
 from runner.training.checkpoint import Checkpoints
-from runner.training.hooks import Hooks, Record
+from runner.training.hooks import Hooks, new_run
 from runner.training.plan import TrainingPlan
 from runner.training.signals import Interrupted, StopRequest, stop_requests
 from runner.training.step import Meter, TrainingState
@@ -30,18 +31,21 @@ Scores = dict[str, dict[str, float]]
 class Loop:
     """One run from its first step, or from a checkpoint, to its end.
 
-    Every worker runs the loop. Only the first one, the leader, writes files and has hooks.
+    Every worker runs the loop. Only the first one, the leader, writes files.
     """
 
     def __init__(
-        self, plan: TrainingPlan, folder: RunFolder, workers: Workers, hooks: Hooks
+        self, plan: TrainingPlan, folder: RunFolder, workers: Workers, console: Console
     ) -> None:
         self._plan, self._assembly = plan, plan.assembly
-        self._folder, self._workers, self._hooks = folder, workers, hooks
+        self._folder, self._workers, self._say = folder, workers, console.say
         self._state = TrainingState(plan, workers)
+        self._hooks = Hooks(plan.assembly, folder, console, workers.leads)
+        self._run = new_run(plan, list(self._state.updaters.values()), console.say)
+        self._run.numbers = lambda: self._state.meter.read()
         self._checkpoints = Checkpoints(folder)
         self._files = OutputFiles(plan.assembly)
-        self._validation_timer = Timer(plan.assembly.main.validation_period)
+        self._validation_timer = plan.timer(plan.assembly.main.validation_period)
         self._saved_at: int | None = None
         self._started = time.monotonic()
 
@@ -55,7 +59,7 @@ class Loop:
         Other validation data reopens a finished run, since the old data chose its best weights
         and may have ended it.
         """
-        state, say = self._state, self._hooks.on_message
+        state, say = self._state, self._say
         finished = self._workers.by_leader(lambda: self._folder.manifest.get("finished"))
         if has_other_validation:
             finished = None
@@ -69,6 +73,8 @@ class Loop:
         self._started -= saved["seconds"]
         # Carry the timer over, so that a chain of short jobs still reaches a validation.
         self._validation_timer.restart(saved["seconds_since_validation"])
+        if finished:  # It has been given other limits, so the run is wanted to go on.
+            state.stop_reason = None
         if finished and finished["step"] == state.step and (reason := state.reason_to_end()):
             say(f"Nothing to resume: the run finished at step {state.step} ({reason}).")
             return finished["tests"]
@@ -81,7 +87,7 @@ class Loop:
             # Loading prefers averaged weights, so an earlier average would hide better new weights.
             weights_file(self._folder / AVERAGE).unlink(missing_ok=True)
         try:
-            self._hooks.on_start(self.step, self._plan.planned_steps)
+            self._tell("on_start")
             if self._workers.by_leader(lambda: self._folder.manifest.get("rescore")):
                 self._rescore()
             with stop_requests() as request:
@@ -89,24 +95,50 @@ class Loop:
                 self._end_training(request)
             self._choose_weights()
             return self._test()
+        except BaseException as error:
+            self._hooks.tell_of_failure(self._run, error)
+            raise
         finally:
+            for feed in self._state.feeds.values():
+                feed.close()
             self._hooks.close()
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        """Call the hooks, and then do what they have asked for."""
+        run, state = self._run, self._state
+        run.step, run.epoch = state.step, state.epoch
+        self._hooks.tell(event, run, *arguments)
+        state.stop_reason = state.stop_reason or run.stop_reason
+        logged, run.logged = run.logged, {}
+        if event in ("on_step", "on_log"):
+            state.meter.add_channels((name, value, 1) for name, value in logged.items())
+        elif logged:
+            self._record("hook", logged)
+
+    def _agree_on_stopping(self) -> None:
+        if self._assembly.main.hooks and self._workers.any(bool(self._state.stop_reason))[0]:
+            self._state.stop_reason = next(
+                filter(None, self._workers.gather(self._state.stop_reason))
+            )
 
     def _take_steps(self, request: StopRequest) -> None:
         state, main, workers = self._state, self._assembly.main, self._workers
-        log_timer, save_timer = Timer(main.logging_period), Timer(main.checkpoint_period)
+        log_timer, save_timer = map(self._plan.timer, (main.logging_period, main.checkpoint_period))
         timers = log_timer, self._validation_timer, save_timer
         if state.validation_is_due:  # The run was stopped just before a validation.
             self._validate()
+        self._agree_on_stopping()
         while not state.reason_to_end():
-            state.take_step()
-            self._hooks.on_step(state)
+            ended_epoch = state.take_step()
+            self._tell("on_step")
             # Clocks differ, so the leader's timers decide for all. Any worker may get a signal.
-            due = [workers.leads and timer.is_due(state.step) for timer in timers]
+            due = [workers.leads and timer.is_due(state.step, ended_epoch) for timer in timers]
             logs, validates, saves, stops = workers.any(*due, request.signal is not None)
             if logs:
                 self._log()
                 log_timer.restart()
+            if ended_epoch is not None:
+                self._tell("on_epoch")
             state.validation_is_due = validates and bool(self._assembly.validation_sets)
             # Stop first: a job scheduler may not wait for as long as a validation takes.
             if stops:
@@ -117,13 +149,14 @@ class Loop:
             elif saves:
                 self._save()
                 save_timer.restart()
+            self._agree_on_stopping()
 
     def _end_training(self, request: StopRequest) -> None:
         """Validate and save the last step, unless that has just been done."""
         state = self._state
         state.catch_up()
         state.require_an_update()
-        self._hooks.on_message(f"Training ended at step {state.step} ({state.reason_to_end()}).")
+        self._say(f"Training ended at step {state.step} ({state.reason_to_end()}).")
         if self._assembly.validation_sets and state.validated_at != state.step:
             self._validate()
         if self._workers.any(request.signal is not None)[0]:
@@ -132,12 +165,13 @@ class Loop:
             self._save()
         self._write_final_weights()
         if not self._assembly.validation_sets:
-            self._write_parts()
+            with state.averaged():
+                self._write_parts()
 
     def _stop(self, request: StopRequest) -> None:
         self._save()
         self._write_final_weights()
-        self._hooks.on_message(f"Saved step {self.step}; --resume goes on from there.")
+        self._say(f"Saved step {self.step}; --resume goes on from there.")
         raise Interrupted(str(request))
 
     def _log(self) -> None:
@@ -158,9 +192,11 @@ class Loop:
         self._workers.copy_from_leader(list(assembly.graph.buffers()))
         hooks_before = self._hooks.state_dict()
         try:
-            # The last set chooses checkpoints, so it stays last even if it is listed twice.
-            for dataset in reversed(dict.fromkeys(reversed(assembly.validation_sets))):
-                metrics, outputs = self._evaluate(dataset, "validation")
+            with state.averaged():
+                # The last set chooses checkpoints, so it stays last even if it is listed twice.
+                for dataset in reversed(dict.fromkeys(reversed(assembly.validation_sets))):
+                    metrics, outputs = self._evaluate(dataset, "validation")
+                self._tell("on_validation", metrics)
         except RunnerError:
             # The weights are not at fault. Once the cause is mended, a resume validates again.
             self._save(hooks_before)
@@ -172,14 +208,16 @@ class Loop:
             updater.validated(score)
         name = state.best.offer(score, state.step)
         if name is not None and self._workers.leads:
-            state.best.write(self._folder, name, Weights.of(assembly.graph))
+            with state.averaged():
+                state.best.write(self._folder, name, Weights.of(assembly.graph))
         if name == state.best.names[0]:
-            self._write_parts()
-            self._hooks.on_result("validation", dataset, outputs)
+            with state.averaged():
+                self._write_parts()
+            self._hooks.tell("on_outputs", "validation", dataset, outputs)
         self._save()
-        self._hooks.on_validation(dataset, outputs)
+        self._hooks.tell("on_preview", dataset, outputs)
         if state.best.since_best == 0:
-            self._hooks.on_message(f"This is the best {assembly.main_metric} so far.")
+            self._say(f"This is the best {assembly.main_metric} so far.")
 
     def _rescore(self) -> None:
         """Score the kept weights again, since the resume may have changed what a score means."""
@@ -196,7 +234,7 @@ class Loop:
                 updater.restart_plateau(score)
             if (outputs := self._score_kept(best_name, step)[1]) is not None:
                 self._write_parts()
-                self._hooks.on_result("validation", assembly.validation_sets[-1], outputs)
+                self._hooks.tell("on_outputs", "validation", assembly.validation_sets[-1], outputs)
         current.load_into(assembly.graph)
         if has_changed and self._workers.leads:
             state.best.point_at_best(folder)
@@ -219,16 +257,18 @@ class Loop:
     def _choose_weights(self) -> None:
         """Load the weights that the run ends with: the average, else the best, else the last."""
         assembly, folder, best = self._assembly, self._folder, self._state.best
-        say = self._hooks.on_message
+        say = self._say
         if assembly.main.average_checkpoints and self._workers.leads:
             Weights.mean([folder / name for name in best.names]).write(folder / AVERAGE)
-        chosen = self._workers.by_leader(folder.default_weights)
+        chosen = self._chosen = self._workers.by_leader(folder.default_weights)
         with assembly.blaming(None, "loading the best weights"):
             Weights.read(chosen).load_into(assembly.graph)
         if assembly.main.average_checkpoints:
             say(f"Averaged the {len(best.names)} best checkpoints.")
             dataset = assembly.validation_sets[-1]
-            self._hooks.on_result("validation", dataset, self._evaluate(dataset, "average")[1])
+            self._hooks.tell(
+                "on_outputs", "validation", dataset, self._evaluate(dataset, "average")[1]
+            )
         elif best.since_best and not best.has_moved:
             say(f"{assembly.main_metric} never moved, so the last weights are kept.")
         elif best.best is not None:
@@ -240,11 +280,18 @@ class Loop:
         scores = {}
         for dataset in dict.fromkeys(self._assembly.test_sets):
             scores[dataset.name], outputs = self._evaluate(dataset, "test")
-            self._hooks.on_result("test", dataset, outputs)
+            self._hooks.tell("on_outputs", "test", dataset, outputs)
             if self._workers.leads:
                 for path in self._files.write(dataset, outputs):
-                    self._hooks.on_message(f"Wrote {path}.")
-        self._hooks.on_end()
+                    self._say(f"Wrote {path}.")
+        folder = self._folder
+        self._run.test_scores = scores
+        self._run.final_files = [
+            weights_file(self._chosen),
+            folder / RESOLVED_INI,
+            folder / METRICS,
+        ]
+        self._tell("on_end")
         if self._workers.leads:
             finished = {"step": self.step, "limits": self._limits(), "tests": scores}
             self._folder.update_manifest(finished=finished)
@@ -259,6 +306,7 @@ class Loop:
         results = self._plan.dataset_runs[dataset].run(self._workers)
         outputs = output_series(assembly, dataset, results)
         metrics = metrics_of(assembly, dataset, results, outputs)
+        self._run.outputs = outputs
         self._record(kind, metrics, dataset.name, weights_of)
         return metrics, outputs
 
@@ -275,7 +323,7 @@ class Loop:
     ) -> None:
         seconds = round(time.monotonic() - self._started, 3)
         place = self.step, self._state.epoch, seconds
-        self._hooks.on_record(Record(*place, kind, numbers, dataset, weights_of))
+        self._tell("on_log", Record(*place, kind, numbers, dataset, weights_of))
 
     def _limits(self) -> list[int | None]:
         main = self._assembly.main
@@ -293,6 +341,7 @@ class Loop:
                 **(hooks_state or self._hooks.state_dict()),
             }
             self._checkpoints.save(self.step, contents)
+        self._tell("on_checkpoint", self._folder.checkpoint(self.step))
 
     def _write_parts(self) -> None:
         """Write the weights of each part that has a `save_checkpoint`."""
@@ -305,4 +354,5 @@ class Loop:
 
     def _write_final_weights(self) -> None:
         if self._workers.leads:
-            Weights.of(self._assembly.graph).write(self._folder / FINAL)
+            with self._state.averaged():
+                Weights.of(self._assembly.graph).write(self._folder / FINAL)

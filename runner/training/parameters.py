@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import Setting, SettingError, did_you_mean
-from runner.graph import Graph, parts_of
+from runner.graph import Graph
 from runner.trainers import GenericTrainer
 
 Parameters = dict[str, nn.Parameter]
@@ -23,7 +23,7 @@ _OPTIONS_WITH_STATE = ("amsgrad", "centered", "momentum")
 
 
 def trained_parameters(trainer: GenericTrainer, graph: Graph) -> Parameters:
-    parts = parts_of(objective.loss for objective in trainer.objectives)
+    parts = [part for objective in trainer.objectives for part in objective.trained_parts()]
     reached = {id(tensor) for tensor in graph.weights(parts).values()}
     everything = {k: v for k, v in graph.weights().items() if isinstance(v, nn.Parameter)}
     chosen = {k: v for k, v in everything.items() if id(v) in reached and v.requires_grad}

@@ -1,16 +1,21 @@
 """What training will work on: the encoded data, the trained parameters and the run's length."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 from runner.assembly import Assembly, nodes_of
-from runner.dataset import Dataset
-from runner.feeding import Corpus, Feed, TrainingFeed
+from runner.dataset import Dataset, IterableItems, LoaderDataset
+from runner.errors import Setting, SettingError
+from runner.feeding import Corpus, Feed, Field, LoaderCorpus, LoaderFeed, TrainingFeed
 from runner.graph import Node, fields_of, parts_of
 from runner.running.dataset_run import DatasetRun
+from runner.schedules import Schedule
+from runner.settings import Timer, epochs_in
 from runner.trainers import GenericTrainer
 from runner.training.parameters import frozen_norms, trained_parameters
 from runner.training.passes import Engine
+from runner.training.scheduling import Pace
 from runner.training.updater import Updater
 from runner.workers import Workers
 
@@ -26,6 +31,36 @@ def training_nodes(assembly: Assembly) -> dict[Dataset, list[Node]]:
         if (dataset := dataset_of(assembly, trainer)) is not None:
             nodes.setdefault(dataset, []).extend(nodes_of(trainer))
     return dict(sorted(nodes.items(), key=lambda item: item[0] is not assembly.main.train_dataset))
+
+
+def _counts_epochs(assembly: Assembly) -> bool:
+    """Whether a setting says that the training data has an end."""
+    main = assembly.main
+    periods = main.logging_period, main.validation_period, main.checkpoint_period
+    in_schedules = (
+        each.schedule_unit == "epoch" or getattr(each.schedule, "warmup_epochs", None)
+        for each in assembly.shares
+    )
+    return main.epochs is not None or any(map(epochs_in, periods)) or any(in_schedules)
+
+
+def _training_corpus(assembly: Assembly, dataset: Dataset, fields: list[Field]) -> Corpus:
+    scheme = assembly.batching(dataset, training=True)
+    if isinstance(dataset, IterableItems):
+        is_scored = dataset in (*assembly.validation_sets, *assembly.test_sets)
+        is_open = dataset.may_be_endless and not is_scored and not _counts_epochs(assembly)
+        dataset.is_streamed = is_open and scheme.batch_size is not None
+        if not dataset.is_streamed:
+            return Corpus(dataset, fields, training=True)
+    elif not isinstance(dataset, LoaderDataset):
+        return Corpus(dataset, fields, training=True)
+    loading = dataset.loading
+    if not loading.is_ready:
+        if scheme.batch_size is None:
+            message = f"'{dataset.name}' makes its own batches, and needs a batch_size for them"
+            raise SettingError(message, Setting(dataset.batching, "batch_size"))
+        loading = replace(loading, batch_size=scheme.batch_size, drop_last=scheme.drop_remainder)
+    return LoaderCorpus(dataset, fields, loading, training=True)
 
 
 class TrainingPlan:
@@ -45,7 +80,7 @@ class TrainingPlan:
         self.corpora: dict[Dataset, Corpus] = {}
         for dataset, nodes in training_nodes(assembly).items():
             with assembly.blaming(dataset, f"reading '{dataset.name}'"):
-                self.corpora[dataset] = Corpus(dataset, fields_of(nodes), training=True)
+                self.corpora[dataset] = _training_corpus(assembly, dataset, fields_of(nodes))
         self.leading = next(iter(self.corpora))
         self.corpus_of_part = {
             part: self.corpora[dataset]
@@ -59,24 +94,36 @@ class TrainingPlan:
             self.parameters = {
                 each: trained_parameters(each, assembly.graph) for each in assembly.shares
             }
+            for trainer in assembly.shares:
+                if isinstance(trainer.schedule, Schedule) and trainer.schedule.warmup_epochs:
+                    # Our schedules count the updates of all the trainers together.
+                    updates = sum(self.pace_of(each).per_epoch or 0 for each in assembly.shares)
+                    trainer.schedule.warmup_steps = math.ceil(
+                        trainer.schedule.warmup_epochs * updates
+                    )
         weights = assembly.graph.weights().items()
         self.frozen_by_part = {name for name, each in weights if not each.requires_grad}
         trained = {id(each) for chosen in self.parameters.values() for each in chosen.values()}
         for parameter in assembly.graph.parameters():
             parameter.requires_grad_(id(parameter) in trained)
 
-    def new_feeds(self) -> dict[Dataset, Feed]:
+    def new_feeds(self, workers: Workers | None = None) -> dict[Dataset, Feed]:
         """A feed of batches for each training set, at its start."""
-        assembly = self.assembly
-        return {
-            dataset: TrainingFeed(
-                corpus,
-                assembly.batching(dataset, training=True),
+        assembly, workers = self.assembly, workers or Workers()
+        feeds: dict[Dataset, Feed] = {}
+        for number, (dataset, corpus) in enumerate(self.corpora.items()):
+            seed, skipped = (
                 assembly.seed + number,
-                skip_examples=assembly.main.train_start_offset if number == 0 else 0,
+                0 if number else assembly.main.train_start_offset,
             )
-            for number, (dataset, corpus) in enumerate(self.corpora.items())
-        }
+            if not isinstance(corpus, LoaderCorpus):
+                scheme = assembly.batching(dataset, training=True)
+                feeds[dataset] = TrainingFeed(corpus, scheme, seed, skip_examples=skipped)
+            elif skipped:
+                raise SettingError("a loader's batches cannot be skipped", "train_start_offset")
+            else:
+                feeds[dataset] = LoaderFeed(corpus, seed, (workers.rank, workers.size))
+        return feeds
 
     def new_updaters(
         self, workers: Workers, rehearsal: bool = False
@@ -98,8 +145,23 @@ class TrainingPlan:
             with assembly.blaming(trainer.optimizer or trainer, "making the optimizer"):
                 updaters[trainer] = Updater(trainer, parameters, engine)
             with assembly.blaming(trainer.schedule, "making the scheduler"):
-                updaters[trainer].start_scheduler(assembly.maximise)
+                updaters[trainer].start_scheduler(assembly.maximise, self.pace_of(trainer))
         return engine, updaters
+
+    @property
+    def has_epochs(self) -> bool:
+        """False for a stream that may be endless, and that is therefore never counted."""
+        corpus = self.corpora[self.leading]
+        is_stream = isinstance(corpus, LoaderCorpus) and not corpus.loading.is_indexed
+        return not is_stream or _counts_epochs(self.assembly)
+
+    def pace_of(self, trainer: GenericTrainer) -> Pace:
+        share = self.assembly.shares[trainer] / trainer.batches_per_update
+        per_epoch = self.steps_per_epoch * share if self.has_epochs else None
+        return Pace(self.updates_of(trainer), per_epoch)
+
+    def timer(self, period: int | str) -> Timer:
+        return Timer(period, self.steps_per_epoch if epochs_in(period) else None)
 
     @cached_property
     def steps_per_epoch(self) -> int:

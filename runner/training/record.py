@@ -12,11 +12,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from runner import secrets
 from runner.assembly import Assembly
 from runner.config.printing import format_document, format_value, withhold_secrets
 from runner.config.values import WithSecrets, leaves
-from runner.dataset import Dataset
+from runner.dataset import Dataset, LoaderDataset
 from runner.errors import Problem, Setting
 from runner.run_folder.layout import (
     CODE,
@@ -207,6 +209,7 @@ def record_run(folder: RunFolder, plan: TrainingPlan, resumed: Resumed | None = 
             "vocabularies": saved,
             "files": copies,
             "pipeline": _pipeline(assembly, [*reversed(assembly.validation_sets), *plan.corpora]),
+            "loader": _loader(assembly, [*reversed(assembly.validation_sets), *plan.corpora][0]),
             "python_values": python_values,
             "secrets": sorted(withheld),
             "ini_files": list(
@@ -276,6 +279,16 @@ def _pipeline(assembly: Assembly, datasets: list[Dataset]) -> str | None:
     while assembly.builder.section_of(dataset) is None and dataset.built_by is not None:
         dataset = dataset.built_by
     return assembly.builder.section_of(dataset) if dataset.has_pipeline else None
+
+
+def _loader(assembly: Assembly, dataset: Dataset) -> dict[str, Any] | None:
+    """How new items become batches, if the user's own code made the dataset's."""
+    if not isinstance(dataset, LoaderDataset):
+        return None
+    loading, section = dataset.loading, assembly.builder.section_of(dataset)
+    is_own = loading.loader.collate_fn not in (list, default_collate) or loading.whole is not None
+    members = {"series": list(loading.series), "whole": loading.whole}
+    return {"section": section, "collates": is_own and section is not None, **members}
 
 
 def _outputs_inside(folder: RunFolder, assembly: Assembly) -> list[str]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from runner.console import Console
 from runner.errors import RunnerError, SettingError
 from runner.run_folder.layout import LOG, ORIGINAL_INI, RunFolder
-from runner.training.hooks import Hooks, built_in_hooks
 from runner.training.loop import Loop, Scores
 from runner.training.plan import TrainingPlan
 from runner.training.record import Resumed, changes_since_start, has_other_validation, record_run
@@ -46,8 +45,7 @@ def train(plan: TrainingPlan, start: Start, workers: Workers, console: Console) 
         try:
             resumes, has_changed, revalidates = workers.by_leader(open_folder)
             with assembly.active("training"):
-                hooks = built_in_hooks(assembly, folder, console) if workers.leads else Hooks()
-                loop = Loop(plan, folder, workers, hooks)
+                loop = Loop(plan, folder, workers, console)
                 if resumes and (scores := loop.restore(revalidates)) is not None:
                     return scores
                 # The record is rewritten only now, so that the old record stays if the

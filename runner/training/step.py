@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from runner.nn import map_tensors
 from runner.run_folder.weights import Weights, added_since
 from runner.running.dataset_run import explain_out_of_memory, is_out_of_memory, name_examples
 from runner.trainers import GenericTrainer, Objective
+from runner.training.averaging import MovingAverage
 from runner.training.checkpoint import BestCheckpoints, stateful_objects
 from runner.training.passes import Readback
 from runner.training.plan import TrainingPlan, dataset_of
@@ -59,7 +61,7 @@ class Meter:
             self._weights[name] = objective.weight
         self._tokens += rows[0][1]
 
-    def add_channels(self, entries: Iterable[ChannelValue]) -> None:
+    def add_channels(self, entries: Iterable[tuple[str, Any, Any]]) -> None:
         for name, total, count in entries:
             before = self._channels.get(name, [0.0, 0.0])
             self._channels[name] = [before[0] + float(total), before[1] + float(count)]
@@ -137,10 +139,13 @@ class TrainingState:
         self.validation_is_due = False
         # Whether float16's loss scaling has skipped every update so far; None before the first.
         self.all_overflowed: bool | None = None
-        self.feeds = plan.new_feeds()
+        self.feeds = plan.new_feeds(workers)
         self.engine, self.updaters = plan.new_updaters(workers)
         self.best = BestCheckpoints(plan.assembly.save_n_best, plan.assembly.maximise)
         self.meter = Meter()
+        self.stop_reason: str | None = None  # A hook may give one.
+        decay = plan.assembly.main.ema
+        self._average = None if decay is None else MovingAverage(plan.assembly.graph, decay)
         self._unread: deque[tuple[int, list[Update], Readback[list[ChannelValue]]]] = deque()
 
     @property
@@ -155,7 +160,12 @@ class TrainingState:
     def reason_to_end(self) -> str | None:
         patience = self._assembly.main.patience
         is_out_of_patience = patience is not None and self.best.since_best >= patience
-        return self._reached_limit() or (f"patience={patience}" if is_out_of_patience else None)
+        waited = f"patience={patience}" if is_out_of_patience else None
+        return self._reached_limit() or waited or self.stop_reason
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model has the weights to score and keep: with `ema`, the average."""
+        return nullcontext() if self._average is None else self._average.applied()
 
     def _reached_limit(self) -> str | None:
         main = self._assembly.main
@@ -165,14 +175,15 @@ class TrainingState:
             return f"epochs={main.epochs}"
         return None
 
-    def take_step(self) -> None:
-        """Give a batch to each trainer whose turn it is.
+    def take_step(self) -> int | None:
+        """Give a batch to each trainer whose turn it is. Return the epoch that this ends, if any.
 
         Trainers that share a dataset get the same batch.
         """
         assembly, started = self._assembly, time.perf_counter()
         if not assembly.graph.training:
             assembly.graph.train()
+        epochs_before = self.epochs_done
         batches: dict[Dataset, Batch] = {}
         updates: list[Update] = []
         recorder = new_recorder(self.updaters)
@@ -190,10 +201,16 @@ class TrainingState:
         if self._reached_limit():
             with recorder.listening():
                 updates += self._last_updates()
+        if updates and self._average is not None:
+            self._average.update()
+        if ends_epoch := self.epochs_done > epochs_before:
+            for updater in self.updaters.values():
+                updater.passed("epoch")
         channels = Readback(recorder.entries(), assembly.hardware.device)
         self._unread.append((self.step, updates, channels))
         self.meter.add_time(time.perf_counter() - started)
         self.catch_up(self.engine.lead)
+        return self.epochs_done if ends_epoch else None
 
     def _last_updates(self) -> list[Update]:
         """Use the batches that still wait for a full update."""
@@ -284,6 +301,8 @@ class TrainingState:
             "all_overflowed": self.all_overflowed,
             "best": self.best.state_dict(),
             "meter": self.meter.state_dict(),
+            "stop_reason": self.stop_reason,
+            "average": self._average and self._average.state_dict(),
             "objects": {name: each.state_dict() for name, each in objects},
         }
 
@@ -314,6 +333,9 @@ class TrainingState:
             self.engine.scaler.load_state_dict(state["scaler"])
         self.best.load_state_dict(state["best"])
         self.meter.load_state_dict(state["meter"])
+        self.stop_reason = state.get("stop_reason")
+        if self._average is not None:
+            self._average.load_state_dict(state.get("average"))
         for name, each in stateful_objects(self._assembly).items():
             if name in state["objects"]:
                 each.load_state_dict(state["objects"][name])

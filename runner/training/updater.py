@@ -20,6 +20,7 @@ from runner.secrets import hide, is_secret_name
 from runner.trainers import GenericTrainer
 from runner.training.parameters import OptimizerState, Parameters, parameter_groups
 from runner.training.passes import Engine, Readback, scale_all, values_of
+from runner.training.scheduling import Pace, Unit, length_arguments, unit_of, waits_for_plateaus
 
 # The losses, the norm of each gradient, and a number that is finite if the update was sound.
 Numbers = Readback[tuple[Tensor, Tensor, Tensor]]
@@ -101,19 +102,22 @@ class Updater:
         self._optimizer_state = OptimizerState(self.optimizer, parameters)
         self._peaks = [group.get("lr", 0.0) for group in self.optimizer.param_groups]
         self._scheduler: LRScheduler | None = None
+        self.unit: Unit = "update"
         self._fields = fields_of(objective.loss for objective in trainer.objectives)
         self._penalised = [p for name, p in parameters.items() if not _BIAS.search(name)]
         # To accumulate, batches are held back, and not gradients. So the gradients of two trainers
         # never mix, and a checkpoint holds no half-summed ones.
         self._pending: list[Batch] = []
 
-    def start_scheduler(self, maximise: bool) -> None:
+    def start_scheduler(self, maximise: bool, pace: Pace) -> None:
         """`maximise` is the direction of the main metric, which a scheduler on plateaus needs."""
         schedule = self.trainer.schedule
         if isinstance(schedule, Deferred):
             mode = "max" if maximise else "min"
             defaults = {"mode": mode} if waits_for_plateaus(self.trainer) else {}
-            self._scheduler = schedule(self.optimizer, **defaults)
+            self.unit = unit_of(self.trainer, pace)[0]
+            length = length_arguments(schedule, self.unit, pace)
+            self._scheduler = schedule(self.optimizer, **defaults, **length)
 
     @property
     def last_update(self) -> int | None:
@@ -168,10 +172,18 @@ class Updater:
             clip(gradients, norms, trainer.clip_norm, trainer.max_grad_norm)
             self._follow_schedule()
             self._step_if_finite(watched)
-        if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
+        self.passed("update")
         engine.updates += 1
         return update
+
+    def passed(self, unit: Unit) -> None:
+        """An update or an epoch is over. Step the scheduler, if that is what it counts."""
+        scheduler = self._scheduler
+        if scheduler is None or isinstance(scheduler, ReduceLROnPlateau) or unit != self.unit:
+            return
+        # The run's length is an estimate where epochs differ, and OneCycleLR fails beyond its end.
+        if scheduler.last_epoch + 1 < (self.last_update or math.inf):
+            scheduler.step()
 
     def validated(self, score: float) -> None:
         if isinstance(self._scheduler, ReduceLROnPlateau):
@@ -190,7 +202,7 @@ class Updater:
         rates = []
         for _ in range(updates):
             rates.append(max(float(group["lr"]) for group in self.optimizer.param_groups))
-            self._scheduler.step()
+            self.passed(self.unit)
         return rates
 
     def state_dict(self) -> dict[str, Any]:
@@ -198,6 +210,7 @@ class Updater:
             **self._optimizer_state.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "options": self._options(),
+            "schedule_unit": self.unit,
             "pending": [_stored(batch, self._fields) for batch in self._pending],
         }
 
@@ -217,6 +230,8 @@ class Updater:
                 group["lr"] = peak
         if self._scheduler is not None and state["scheduler"] is not None:
             self._scheduler.load_state_dict(state["scheduler"])
+            # In format 1 every scheduler counted updates.
+            self.unit = self.trainer.schedule_unit or state.get("schedule_unit", "update")
         self._pending = [_restored(batch, self._fields) for batch in state["pending"]]
         return fits
 
@@ -255,12 +270,6 @@ class Updater:
             optimizer.step()
         elif not engine.spoiled_by(watched):
             optimizer.step()
-
-
-def waits_for_plateaus(trainer: GenericTrainer) -> bool:
-    """Whether its scheduler follows the validation scores."""
-    kind = getattr(trainer.schedule, "function", None)
-    return isinstance(kind, type) and issubclass(kind, ReduceLROnPlateau)
 
 
 def _optimizer(trainer: GenericTrainer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -1,0 +1,63 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from runner.graph import Graph
+from runner.run_folder.weights import Weights
+
+
+class MovingAverage:
+    """Averages the trained weights, and buffers such as batch norm's statistics.
+
+    As Adam does with its moments, it corrects for having begun from nothing. So the first, random
+    weights have no part in it, however few steps there have been.
+    """
+
+    def __init__(self, graph: Graph, decay: float) -> None:
+        stored = Weights.of(graph).tensors.keys()
+        self._live = {
+            name: tensor
+            for name, tensor in graph.weights().items()
+            if name in stored and tensor.is_floating_point()
+            if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
+        }
+        # A mask of -inf is constant, and its average would be NaN.
+        self._live = {name: each for name, each in self._live.items() if each.isfinite().all()}
+        self._averages = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+        self._decay, self._steps = decay, 0
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self._steps += 1
+        share = (1 - self._decay) / (1 - self._decay**self._steps)
+        torch._foreach_lerp_(list(self._averages.values()), list(self._live.values()), share)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within this block, the model has the averaged weights."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "averages": self._averages}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """A run that had no average so far begins one from the weights that it has loaded."""
+        self._steps = state["steps"] if state else 0
+        for name, average in self._averages.items():
+            average.copy_((state["averages"] if state else {}).get(name, self._live[name]))
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, tensor in self._live.items():
+            held = tensor.clone()
+            tensor.copy_(self._averages[name])
+            self._averages[name].copy_(held)
