@@ -26,7 +26,7 @@ class Images(torch.utils.data.Dataset):
         return torch.tensor(self.images[index]) / 255, int(self.labels[index])
 
 
-def network(channels: int, hidden_size: int, dropout: float) -> nn.Module:
+def network(channels: int = 32, hidden_size: int = 128, dropout: float = 0.1) -> nn.Module:
     def block(before: int, after: int) -> list[nn.Module]:
         convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
         return [convolution, nn.MaxPool2d(2), nn.BatchNorm2d(after), nn.ReLU()]

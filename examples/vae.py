@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 class Autoencoder(nn.Module):
-    def __init__(self, hidden_size: int, code_size: int) -> None:
+    def __init__(self, hidden_size: int = 400, code_size: int = 20) -> None:
         super().__init__()
         self.encoder = nn.Sequential(
             nn.Flatten(),

@@ -85,6 +85,7 @@ class Predictor:
 
     def __init__(self, assembly: Assembly, run: RunFolder | None, strict: bool = False) -> None:
         self.assembly, self._run, self._strict = assembly, run, strict
+        self._loader_record = run.manifest.get("loader") if run else None
         self.has_weights = self.int8 = self._has_checked_input = False
         self._served_batches = count()
 
@@ -556,7 +557,7 @@ class Predictor:
 
     def _collated(self, inputs: Any) -> Dataset | None:
         """A `DataLoader`, or items like those that a `collate_fn` took, as a dataset."""
-        record = self._run.manifest.get("loader") if self._run else None
+        record = self._loader_record
         if record is None or isinstance(inputs, Mapping | str) or is_frame(inputs):
             if is_loader(inputs):
                 hint = "wrap it with dataset.from_torch, and give that to run_model"

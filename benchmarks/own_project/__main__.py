@@ -18,7 +18,7 @@ _EXAMPLES = _HERE.parent.parent / "examples"
 
 def _ours(data: Path, epochs: int, folder: Path, environment: dict[str, str]) -> list[float]:
     command = [*RUNNER, "train", str(_EXAMPLES / "augmented.ini"), "-v", f'data="{data}"']
-    for change in f'output="{folder}/run"', f"epochs={epochs}", "test_datasets=None":
+    for change in f'output="{folder}/run"', f"epochs={epochs}":
         command += ["-s", change]
     whole = measure(command, environment | {"RUNNER_CACHE": str(folder / "cache")}).seconds
     last = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
@@ -53,9 +53,10 @@ def main() -> None:
             ours / theirs
             for ours, theirs in zip(medians["runner"], (whole, training), strict=False)
         )
+        shares = " and ".join(f"{x:.2f}" for x in ratios)
         print(
             f"{name:10} whole command {whole:.1f} s, training {training:.1f} s, "
-            f"accuracy {accuracy:.3f}; runner takes {' and '.join(f'{x:.2f}' for x in ratios)} of that"
+            f"accuracy {accuracy:.3f}; runner takes {shares} of that"
         )
 
 

@@ -13,18 +13,12 @@ import fashion
 import torch
 from torch.nn.functional import cross_entropy
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.utils.data import DataLoader
 
 side, data, epochs, folder = sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4])
-images = fashion.Images(data, "train", stop=57000)
-sampler = augmented.favouring_hard_classes(images, 1.5, 57000)
-training = DataLoader(
-    augmented.Augmented(images, 1), 128, sampler=sampler, num_workers=1, persistent_workers=True
-)
-validation = DataLoader(fashion.Images(data, "train", start=57000), 128)
-network = fashion.network(32, 128, 0.1)
+training, validation = augmented.training_loader(data), augmented.validation_loader(data)
+network = fashion.network()
 average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(0.99), use_buffers=True)
-optimizer = torch.optim.AdamW(network.parameters())
+optimizer = torch.optim.Adam(network.parameters())
 scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, epochs * len(training))
 
 

@@ -75,9 +75,8 @@ def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
         if updater.unit == "epoch" and planned and per_epoch:
             planned = math.ceil(planned / per_epoch)
         if allowed is not None and (planned is None or planned > allowed):
-            message = (
-                f"this scheduler ends after {allowed} updates; the run has {planned or 'more'}"
-            )
+            ends = f"this scheduler ends after {allowed} {updater.unit}s"
+            message = f"{ends}; the run has {planned or 'more'}"
             yield Problem(message, Setting(trainer.schedule, "total_steps"))
         elif planned:
             with assembly.blaming(trainer.schedule, "trying the scheduler"):
@@ -85,7 +84,7 @@ def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
                 rates = updater.rehearsed_rates(min(planned - 1, _REHEARSED_RATES))
             # A scheduler that is idle at the end of the rehearsal is taken to stay so.
             rates += rates[-1:] * min(planned - 1 - len(rates), 100 * _REHEARSED_RATES)
-            yield from idle_problems(trainer, rates, planned)
+            yield from idle_problems(trainer, rates, planned, updater.unit)
     for owner in stateful_objects(assembly).values():
         with assembly.blaming(owner, "saving this object's state"):
             require_storable(owner.state_dict())

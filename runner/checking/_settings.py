@@ -141,16 +141,18 @@ def length_problems(plan: TrainingPlan) -> Iterator[Problem]:
             yield from idle_problems(trainer, rates, updates)
 
 
-def idle_problems(trainer: GenericTrainer, rates: list[float], updates: int) -> Iterator[Problem]:
-    """A schedule that idles at rate 0. `rates` are samples, spread evenly over the `updates`."""
+def idle_problems(
+    trainer: GenericTrainer, rates: list[float], steps: int, unit: str = "update"
+) -> Iterator[Problem]:
+    """A schedule that idles at rate 0. `rates` are samples, spread evenly over its `steps`."""
     floor = _NO_RATE * max(rates, default=0.0)
     idle = sum(rate <= floor for rate in rates)
     if idle > max(1, _MOST_IDLE_SHARE * len(rates)):
         is_set = getattr(trainer.schedule, "total_steps", None) is not None
         yield Problem(
-            f"the learning rate is 0 for {idle / len(rates):.0%} of the run's {updates} updates",
+            f"the learning rate is 0 for {idle / len(rates):.0%} of the run's {steps} {unit}s",
             Setting(trainer.schedule, "total_steps" if is_set else None),
-            "a schedule counts updates, not epochs; make it as long as the run, or the run shorter",
+            f"this schedule counts {unit}s; make it as long as the run, or the run shorter",
         )
 
 

@@ -49,7 +49,8 @@ def test_logged_names():
 def test_every_class_takes_its_sections_name(name):
     kind = EXPORTED[name]
     assert inspect.signature(kind).parameters["name"].annotation is str
-    assert kind(*["1"] * (kind is ev.RougeEvaluator), name="mine").name == "mine"
+    required = {ev.RougeEvaluator: ["1"], ev.ScikitLearnEvaluator: [max]}
+    assert kind(*required.get(kind, []), name="mine").name == "mine"
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -62,7 +62,7 @@ def test_more_samples_earn_the_reward(kind, changes):
     for steps in 0, 12:
         run = experiment(*SHARED, *changes, f"max_steps={steps}", f'output="after-{steps}"')
         run.train()
-        texts = run.predict([f"{x} 0" for x in PAIRS] * 16)
+        texts = run.predict([f"{x} 0" for x in PAIRS] * 16, seed=0)
         shares.append(sum(x.isascii() and x.strip().isalpha() for x in texts) / len(texts))
     assert shares[1] > shares[0] + 0.3
 

@@ -15,7 +15,9 @@ def test_it_learns_the_pages_example(capsys):
     page = PAGE.read_text(encoding="utf-8")
     example = json.loads(re.search(r"```json\n(.*?)```", page, re.S)[1])
     Path("exp.ini").write_text(re.search(r"```ini\n(.*?)```", page, re.S)[1])
-    Path("data.jsonl").write_text(f"{json.dumps(example)}\n" * 10)
+    # Equal examples stay on one side of a split, so these differ in their last character.
+    others = [example | {"question": f"{example['question']}{number}"} for number in range(9)]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, [example, *others])))
     changes = [f'model.model="{save_base("base")}"', "epochs=80", "adam.lr=1e-2", "batch_size=9"]
     Experiment("exp.ini", config_changes=[*changes, 'precision="float32"'], quiet=True).train()
 

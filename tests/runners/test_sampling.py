@@ -34,10 +34,11 @@ def test_draws_follow_the_options_and_the_ensemble():
     assert shares([model, model[::-1]]) == [0.35, 0.3, 0.35]
 
 
-def test_the_experiment_seeds_the_draws(project):
+def test_each_call_draws_anew_unless_it_has_a_seed(project):
     experiment = project.experiment("greedy.class=runners.SamplingRunner", "max_steps=1")
     experiment.train()
-    drawn = experiment.predict(["a b c"] * 8)
+    drawn = experiment.predict(["a b c"] * 8, seed=3)
     torch.manual_seed(5)
-    assert experiment.predict(["a b c"] * 8) == drawn
+    assert experiment.predict(["a b c"] * 8, seed=3) == drawn
+    assert experiment.predict(["a b c"] * 8) != experiment.predict(["a b c"] * 8)
     assert len(set(drawn)) > 1

@@ -152,9 +152,9 @@ def answers_together(example, folder, *requests):
 
 
 def test_no_request_makes_a_bad_one_pass(project):
-    good, bad = {"words": ["a b c d"]}, {"words": ["a b"], "lower": ["a b c"]}
+    good, bad = {"form": ["a b c d"]}, {"form": ["a b"], "lower": ["a b c"]}
     first, second = answers_together("tagging.ini", project.folder, good, bad)
-    assert len(first["tags"][0]) == 4 and isinstance(second, Refusal)
+    assert len(first["upos"][0]) == 4 and isinstance(second, Refusal)
     image = [[0.0] * 28] * 28
     first, second = answers_together(
         "fashion.ini", project.folder, {"image": [[image]]}, {"image": [image]}

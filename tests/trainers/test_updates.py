@@ -21,6 +21,7 @@ from runner.hardware import Hardware
 from runner.trainers import CrossEntropyTrainer, MultitaskTrainer
 from runner.training.parameters import trained_parameters
 from runner.training.passes import Engine
+from runner.training.scheduling import Pace
 from runner.training.updater import Updater
 from runner.workers import Workers
 from tests.support import VOCABULARY, reversal, sentences
@@ -45,7 +46,7 @@ class Bench:
         self.corpus = Corpus(data, fields_of(self.losses))
         engine = Engine(self.graph, Hardware.choose("cpu", "float32", 1), Workers(), 10)
         self.updater = Updater(self.trainer, trained_parameters(self.trainer, self.graph), engine)
-        self.updater.start_scheduler(maximise=True)
+        self.updater.start_scheduler(maximise=True, pace=Pace(None, None))
 
     def gradients(self, penalty=lambda name, weight: 0):
         losses, weights = self.graph(self.corpus.take(range(12)), self.losses), self.graph.weights()

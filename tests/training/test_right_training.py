@@ -227,7 +227,6 @@ def test_equal_weights_give_equal_bytes(tmp_path):
     [
         ("schedules.CosineDecay\ntotal_steps=5", "the learning rate is 0 for 75%"),
         ("schedules.LinearDecay\ntotal_steps=19", None),
-        ("torch.optim.lr_scheduler.PolynomialLR\ntotal_iters=2", "the learning rate is 0 for 95%"),
         ("torch.optim.lr_scheduler.CosineAnnealingLR\nT_max=20", None),
         ('torch.optim.lr_scheduler.ReduceLROnPlateau\nmode="min"', "is better when higher"),
         ('torch.optim.lr_scheduler.ReduceLROnPlateau\nmode="max"', None),
@@ -237,6 +236,14 @@ def test_a_schedule_that_works_against_the_run_is_an_error(project, schedule, me
     project.append(f"[schedule]\nclass={schedule}")
     found = errors(project, "trainer.schedule=<schedule>", "max_steps=20")
     assert [message in each for each in found] == ([True] if message else [])
+
+
+@pytest.mark.parametrize(("unit", "share"), [("epoch", "89% of the run's 10"), ("update", "99%")])
+def test_a_scheduler_of_torchs_that_ends_early_is_an_error(project, unit, share):
+    project.append("[schedule]\nclass=torch.optim.lr_scheduler.PolynomialLR\ntotal_iters=2")
+    changes = "trainer.schedule=<schedule>", f'trainer.schedule_unit="{unit}"'
+    (found,) = errors(project, *changes, "max_steps=None", "epochs=10")
+    assert f"the learning rate is 0 for {share}" in found and f"{unit}s" in found
 
 
 def test_self_critical_training_that_never_explores_is_an_error(project):
