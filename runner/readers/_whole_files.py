@@ -84,7 +84,7 @@ class FileReader:
             table = _of_parquet(path)
         elif kind == "lines":
             lines = list(read_lines(path, self.encoding))
-            table = Table({"1": lines}, range(1, len(lines) + 1), has_header=False)
+            table = _of_lines(lines, () if self.format else inputs)
         else:
             table = self._of_rows(path, {*inputs, *targets})
         columns = self._renamed(table, path, inputs, targets)
@@ -230,6 +230,13 @@ def _names(header: Row, path: str) -> list[str]:
     return names
 
 
+def _of_lines(lines: list[str], known: Collection[str]) -> Table:
+    """Only a known name in the first line can show that plain lines have a header."""
+    if lines and (name := lines[0].strip()) in known and not name.isdecimal():
+        return Table({name: lines[1:]}, range(2, len(lines) + 1))
+    return Table({"1": lines}, range(1, len(lines) + 1), has_header=False)
+
+
 def _of_sentences(sentences: Iterable[Sentence], names: Sequence[str] | None = None) -> Table:
     lines, rows = [], []
     for line, tokens in sentences:
@@ -365,8 +372,10 @@ def _filled_width(cells: list[str]) -> int:
 def _is_header(rows: list[Row]) -> bool:
     """Whether the first row is unlike the others. Without any sign, it counts as a header."""
     first, below = [cell.strip() for cell in rows[0][1]], rows[1:]
-    if first[-len(first) + 1 :] == _numbers(len(first) - 1) and first[0] == "0" and len(first) > 2:
-        return True  # pandas numbers the columns that have no names.
+    # pandas numbers the columns that have no names from 0, and leaves that of its index empty.
+    counted = first if first[0] else first[1:]
+    if len(first) > 2 and counted == ["0", *_numbers(len(counted) - 1)]:
+        return True
     numeric, votes = numeric_columns(below), 0
     for column, name in enumerate(first):
         cells = [row[column].strip() for _, row in below if column < len(row)]

@@ -18,6 +18,7 @@ from runner.cli import main
 from runner.config.reading import read
 from runner.errors import RunnerError
 from runner.inference import Predictor
+from runner.readers import FileReader
 from runner.report import compare
 from runner.server import Limits
 from runner.server._app import build_app
@@ -298,3 +299,19 @@ def test_odd_names_stay_text_in_the_ini():
     rows = [[n % 7, n % 5, "ab"[n % 2]] for n in range(70)]
     assert main(["init", write("{a}.csv", [names, *rows]), "--target", "y"]) == 0
     assert read("exp.ini").plain()["columns"]["numeric"] == [" ".join(x.split()) for x in names[:2]]
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_the_numbers_that_pandas_gives_to_columns_are_a_header(index):
+    draw = random.Random(0)
+    pd.DataFrame([[draw.random(), draw.random(), n % 2] for n in range(50)]).to_csv(
+        "a.csv", index=index
+    )
+    found = Survey(Request("a.csv", "2"))
+    assert (found.task, found.rows) == ("classify", 50)
+    assert [each.name for each in found.inputs] == ["0", "1"]
+
+
+def test_the_header_of_a_single_column_is_no_example():
+    Path("new.txt").write_text("text\nGood, I think\nBad\n")
+    assert FileReader().read("new.txt", ["text"]).columns == {"text": ["Good, I think", "Bad"]}
