@@ -15,6 +15,7 @@ from runner.readers._cells import (
     cell_text,
     is_missing,
     plain_number,
+    written_list,
 )
 from runner.readers._json import conversation_reader, jsonl_reader
 from runner.readers._lines import (
@@ -44,7 +45,14 @@ from runner.readers._structured import (
     read_merges,
 )
 from runner.readers._tables import column_separated_reader, csv_reader, tsv_reader
-from runner.readers._whole_files import FileReader, Format, Table, format_of_name, replaced
+from runner.readers._whole_files import (
+    FileReader,
+    Format,
+    Table,
+    format_of_name,
+    items_of,
+    replaced,
+)
 
 # What users may name. The other imports above are for runner's own packages.
 __all__ = [

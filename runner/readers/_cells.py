@@ -1,7 +1,10 @@
 """What a cell of a table means: a number, however it is written, or a missing value."""
 
+import ast
+import json
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time
@@ -34,6 +37,8 @@ _DIGITS = {
     )
     for mark, other in (".,", ",.")
 }
+_ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d[\d.]*""")
+_LIST = re.compile(rf"\[\s*+(?:(?>{_ITEM.pattern}),?\s*+)*+\]")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _LONGEST_NUMBER = 64
 _SECONDS_A_DAY = 86_400
@@ -49,6 +54,28 @@ def cell_text(value: Any) -> Any:
         return value
     text = "" if value is None else str(value)
     return "" if MISSING.fullmatch(text) else plain_number(text)
+
+
+def written_list(cell: Any) -> list[str] | None:
+    """The items of a list that Python, NumPy or JSON wrote into a cell, as in ['a', 'b']."""
+    if not isinstance(cell, str) or not _LIST.fullmatch(cell.strip()):
+        return None
+    # Each item is read alone: NumPy writes no commas, and Python would then join the strings.
+    try:
+        return [_unquoted(item) for item in _ITEM.findall(cell)]
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _unquoted(item: str) -> str:
+    if item[0] not in "'\"":
+        return plain_number(item)
+    if "\\" not in item:
+        return item[1:-1]
+    with suppress(ValueError):
+        return str(json.loads(item))
+    with warnings.catch_warnings(action="ignore"):  # Of an unknown escape, which stays as it is.
+        return str(ast.literal_eval(item))
 
 
 def is_missing(example: Any) -> bool:

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, Literal, NamedTuple
 
 from runner.errors import DataError, SettingError, require
-from runner.readers._cells import NO_NUMBER, as_number, cell_text, with_plain_numbers
+from runner.readers._cells import NO_NUMBER, as_number, cell_text, with_plain_numbers, written_list
 from runner.readers._json import TURN_FIELDS, conversation_reader, json_objects
 from runner.readers._lines import RecordReader, excerpt, read_lines, text_blocks
 from runner.readers._structured import (
@@ -101,8 +101,7 @@ class FileReader:
     def _items(self, name: str, cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        items = filter(None, map(str.strip, cell.split(self.lists[name])))
-        return [replaced(item, self.replacements.get(name, {})) for item in items]
+        return replaced(items_of(cell, self.lists[name]), self.replacements.get(name, {}))
 
     def _of_rows(self, path: str, known: set[str]) -> Table:
         delimiter = self.delimiter or _delimiter_of(path, self.encoding)
@@ -202,6 +201,13 @@ class _OneColumn(RecordReader):
 
     def unsplit(self) -> RecordReader:
         return replace(self, is_exact=True)
+
+
+def items_of(cell: str, separator: str) -> list[str]:
+    """The items of a cell such as a|b. One such as ['a', 'b'] needs no separator."""
+    if (items := written_list(cell)) is not None:
+        return items
+    return list(filter(None, map(str.strip, cell.split(separator))))
 
 
 def replaced(cell: Any, replacements: Mapping[str, str]) -> Any:

@@ -11,7 +11,16 @@ from typing import Any, Literal
 
 from runner.checking import is_id
 from runner.errors import DataError, Diagnostic, RunnerError, SettingError, did_you_mean
-from runner.readers import MISSING, FileReader, as_number, excerpt, is_missing, replaced
+from runner.readers import (
+    MISSING,
+    FileReader,
+    as_number,
+    excerpt,
+    is_missing,
+    items_of,
+    replaced,
+    written_list,
+)
 from runner.vocabulary import as_tokens, label_key
 
 Task = Literal["classify", "multilabel", "regress", "tag", "generate", "chat"]
@@ -126,6 +135,7 @@ class Survey:
         request = self.request
         self._cells, self._lines = self._read()
         name = self._target_name()
+        self._read_written_lists(name)
         self._leave_out_unlabelled(name)
         self.target = Column(name, self._cells[name])
         self.group = request.group and self._name(request.group, "--group")
@@ -202,6 +212,20 @@ class Survey:
             "say which column to predict with --target",
             f"{self.request.file} has {_listed(list(self._cells))}",
         )
+
+    def _read_written_lists(self, target: str) -> None:
+        """pandas saves lists of labels or tokens as text. Text to be written stays as it is."""
+        if self.request.task in ("generate", "classify") or not _are_lists(self._cells[target]):
+            return
+        lists = [items_of(cell, " ") for cell in self._cells[target]]
+        items = [item for each in lists for item in each]
+        if self.request.task or len(set(items)) <= len(items) / 5:
+            for name in [name for name, cells in self._cells.items() if _are_lists(cells)]:
+                self._split_cells(name, " ")
+
+    def _split_cells(self, name: str, separator: str) -> None:
+        self.reading.setdefault("lists", {})[name] = separator
+        self._cells[name] = [items_of(cell, separator) for cell in self._cells[name]]
 
     def _leave_out_unlabelled(self, name: str) -> None:
         column, marks = Column(name, self._cells[name]), self.request.missing
@@ -313,9 +337,7 @@ class Survey:
                 each for each in _SEPARATORS if any(each in text for text in self.target.counts)
             )
             separator = _separator(self.target) or next(found, " ")
-            self.reading["lists"] = {name: separator}
-            lists = (cell.split(separator) for cell in self._cells[name])
-            self._cells[name] = [list(filter(None, map(str.strip, each))) for each in lists]
+            self._split_cells(name, separator)
             self.target = Column(name, self._cells[name])
         if self.task not in ("classify", "multilabel"):
             return
@@ -434,6 +456,11 @@ class Survey:
         for kind, words in kinds.items():
             if columns := self.of_kind(kind):
                 yield f"It reads as {words}: {_listed([each.name for each in columns])}."
+
+
+def _are_lists(cells: list[Any]) -> bool:
+    filled = [cell for cell in cells if not is_missing(cell)]
+    return bool(filled) and all(written_list(cell) is not None for cell in filled)
 
 
 def _are_aligned(words: Column, tags: Column) -> bool:

@@ -6,6 +6,7 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
@@ -315,3 +316,21 @@ def test_the_numbers_that_pandas_gives_to_columns_are_a_header(index):
 def test_the_header_of_a_single_column_is_no_example():
     Path("new.txt").write_text("text\nGood, I think\nBad\n")
     assert FileReader().read("new.txt", ["text"]).columns == {"text": ["Good, I think", "Bad"]}
+
+
+@pytest.mark.parametrize("form", [list, np.array, json.dumps])
+def test_lists_that_were_saved_as_text_are_lists(form):
+    draw = random.Random(0)
+    words = [draw.sample(["it's", ",", "a\\b", '"', "é", *FILLERS], 6) for _ in range(60)]
+    columns = {
+        "words": words,
+        "tags": [["O" if len(x) < 3 else "B-X" for x in each] for each in words],
+        "labels": [draw.sample(["a b", "c", "d"], draw.randrange(3)) for _ in words],
+    }
+    pd.DataFrame({name: map(form, cells) for name, cells in columns.items()}).to_csv("a.csv")
+    for target, task in ("tags", "tag"), ("labels", "multilabel"):
+        found = Survey(Request("a.csv", target, input=["words"]))
+        assert (found.task, found.target.cells) == (task, columns[target])
+        read_again = FileReader(lists=found.reading["lists"]).read("a.csv").columns
+        assert all(read_again[name] == cells for name, cells in columns.items())
+    assert "lists" not in Survey(Request("a.csv", "labels", task="generate")).reading
