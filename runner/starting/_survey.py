@@ -32,6 +32,9 @@ _MOST_NUMBERED_CLASSES = 20
 # A column of numbers may have this many different words in it, such as "unknown".
 _MOST_STRAYS = 3
 _SEPARATORS = "|;,"
+# Cells with this many words on average are sentences, and not the names of categories.
+_SENTENCE = 6
+_LOCAL_DATE = re.compile(r"\d\d?([/.-])\d\d?\1(\d{4}|\d\d)( |$)")
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,15 @@ class Column:
             return "category" if is_code else "number"
         distinct = len(self.counts)
         is_varied = distinct > min(len(self.cells) / 2, 2000) and distinct >= _FEWEST_ROWS
-        return "text" if is_varied or (self.words >= 3 and distinct > 50) else "category"
+        # Sentences are text even if few rows have one, or if each is repeated.
+        has_sentences = self.words >= _SENTENCE and distinct >= _FEWEST_ROWS
+        is_text = is_varied or has_sentences or (self.words >= 3 and distinct > 50)
+        return "text" if is_text else "category"
+
+    @cached_property
+    def are_dates(self) -> bool:
+        """Whether it has dates such as 3/4/2020, where the day could be either number."""
+        return bool(self.counts) and all(map(_LOCAL_DATE.match, self.counts))
 
     @property
     def is_id(self) -> bool:
@@ -301,6 +312,8 @@ class Survey:
         repeats = distinct <= self.rows / 5 or distinct <= min(
             _MOST_NUMBERED_CLASSES, self.rows / 2
         )
+        if target.kind == "category" and target.strays is not None and repeats:
+            return "classify"  # Codes with leading zeros are no amounts.
         if target.strays is not None:
             numbers = sorted(as_number(text) or 0.0 for text in target.counts)
             is_whole = all(math.isfinite(x) and x.is_integer() for x in numbers)
@@ -321,7 +334,10 @@ class Survey:
                     f"amounts; --task {other} instead."
                 )
             return task
-        if repeats and target.words <= 8:
+        # A small file may have only a few examples of each class, but then few have just one.
+        singles = sum(count == 1 for count in target.counts.values())
+        is_few_shot = target.words <= 3 and singles <= self.rows / 10 and distinct <= 200
+        if is_few_shot or (repeats and target.words <= 8):
             return "classify"
         if target.words <= 3:
             self.findings.append(
@@ -339,6 +355,13 @@ class Survey:
             separator = _separator(self.target) or next(found, " ")
             self._split_cells(name, separator)
             self.target = Column(name, self._cells[name])
+        if self.task == "tag" and all(map(str.isdecimal, self.labels)):
+            self.findings.append(
+                "The tags are numbers, so they are scored one by one. To score whole entities, "
+                "write them as B-PER, I-PER and O."
+            )
+        if self.task == "regress" and re.match(r"\d{4}-\d\d-", self.target.texts[0]):
+            self.findings.append("The target's dates are predicted as days since 1970.")
         if self.task not in ("classify", "multilabel"):
             return
         usual: dict[str, str] = {}
@@ -382,7 +405,8 @@ class Survey:
                 self.task == "generate" and request.model
             ):
                 raise RunnerError(
-                    f"{excerpt(column.name)} holds nested values, which need a language model"
+                    f"{excerpt(column.name)} holds nested values, which only a language model reads",
+                    "give each number of a list, or each field, a column of its own",
                 )
             if column.kind == "number" and column.strays and self.task != "generate":
                 self._replace(column.name, dict.fromkeys(column.strays, ""))
@@ -424,6 +448,8 @@ class Survey:
             return None
         if column.kind == "other" or (column.kind == "conversation" and self.task != "generate"):
             return "holding nested values"
+        if column.are_dates and column.kind == "text" and self.task != "generate":
+            return "holding dates that are not written as 2020-12-31"
         if column.is_id:
             return "being an id"
         values = len(set(self.target.texts))

@@ -334,3 +334,27 @@ def test_lists_that_were_saved_as_text_are_lists(form):
         read_again = FileReader(lists=found.reading["lists"]).read("a.csv").columns
         assert all(read_again[name] == cells for name, cells in columns.items())
     assert "lists" not in Survey(Request("a.csv", "labels", task="generate")).reading
+
+
+def sentences(count):
+    draw = random.Random(0)
+    return [" ".join(draw.sample(FILLERS, 8)) for _ in range(count)]
+
+
+def surveyed(**columns):
+    pd.DataFrame(columns).to_csv("a.csv", index=False)
+    return Survey(Request("a.csv", "y"))
+
+
+@pytest.mark.parametrize(
+    "labels", [[f"intent_{n}" for n in range(25)] * 4, [f"{n:03}" for n in range(30)] * 6]
+)
+def test_small_classes_and_codes_are_classes(labels):
+    assert surveyed(text=sentences(len(labels)), y=labels).task == "classify"
+
+
+def test_rare_sentences_are_text_and_dates_are_no_ids():
+    days = [f"{n % 12 + 1}/{n % 25 + 1}/2020" for n in range(200)]
+    found = surveyed(note=sentences(20) + [""] * 180, day=days, y=["a", "b"] * 100)
+    assert [(each.name, each.kind) for each in found.inputs] == [("note", "text")]
+    assert "holding dates" in " ".join(found.findings)
