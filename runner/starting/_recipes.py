@@ -4,6 +4,7 @@ import math
 import re
 import textwrap
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from runner.starting._survey import Column, Survey
 # More examples than this would make a validation slow, and its score hardly surer.
 _MOST_HELD_OUT = 5000
 _MOST_GENERATED = 200
+_FEW_ROWS = 500
 _VALIDATIONS = 20
 _LONGEST_TEXT = 1000
 
@@ -37,6 +39,11 @@ def experiment_text(survey: Survey) -> str:
         _tagger(recipe)
     else:
         _predictor(recipe)
+    if survey.rows < _FEW_ROWS and not survey.request.ordered:
+        survey.findings.append(
+            "So few rows validate and test that their scores are rough; `runner sweep --folds 5` "
+            "gives surer ones."
+        )
     return recipe.text()
 
 
@@ -161,7 +168,7 @@ class _Recipe:
 
     def _split(self) -> dict[str, Any]:
         survey = self.survey
-        inputs = [each.name for each in survey.inputs] or [self.target]
+        inputs = [each.name for each in _telling(survey)] or [self.target]
         distinct = len(set(zip(*(each.texts for each in survey.inputs), strict=True)))
         # A few columns of few values repeat by nature, and new rows will repeat them too.
         is_natural = survey.inputs and not survey.of_kind("text") and distinct < survey.rows / 2
@@ -180,6 +187,20 @@ class _Recipe:
         elif survey.task == "classify":
             split["stratify"] = self.target
         return split | ({"group": survey.group} if survey.group else {})
+
+
+def _telling(survey: Survey) -> list[Column]:
+    """The inputs that make two rows one example.
+
+    A model can learn a sentence by heart, whatever time or score stands beside it. But a text that
+    many rows share, such as an empty one or an instruction, says too little.
+    """
+    texts = survey.of_kind("text")
+    if survey.task != "generate" and any(each.has_sentences for each in texts):
+        repeats = Counter(zip(*(each.texts for each in texts), strict=True))
+        if max(repeats.values()) <= survey.rows / 50:
+            return texts
+    return survey.inputs
 
 
 def _comment(text: str) -> str:

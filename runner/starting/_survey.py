@@ -108,9 +108,12 @@ class Column:
         distinct = len(self.counts)
         is_varied = distinct > min(len(self.cells) / 2, 2000) and distinct >= _FEWEST_ROWS
         # Sentences are text even if few rows have one, or if each is repeated.
-        has_sentences = self.words >= _SENTENCE and distinct >= _FEWEST_ROWS
-        is_text = is_varied or has_sentences or (self.words >= 3 and distinct > 50)
+        is_text = is_varied or self.has_sentences or (self.words >= 3 and distinct > 50)
         return "text" if is_text else "category"
+
+    @property
+    def has_sentences(self) -> bool:
+        return self.words >= _SENTENCE and len(self.counts) >= _FEWEST_ROWS
 
     @cached_property
     def are_dates(self) -> bool:

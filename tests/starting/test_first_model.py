@@ -23,7 +23,7 @@ from runner.readers import FileReader
 from runner.report import compare
 from runner.server import Limits
 from runner.server._app import build_app
-from runner.starting import Request, Survey
+from runner.starting import Request, Survey, experiment_text
 from runner.sweep import Sweep
 from tests.pretrained.tiny import save_base
 
@@ -358,3 +358,14 @@ def test_rare_sentences_are_text_and_dates_are_no_ids():
     found = surveyed(note=sentences(20) + [""] * 180, day=days, y=["a", "b"] * 100)
     assert [(each.name, each.kind) for each in found.inputs] == [("note", "text")]
     assert "holding dates" in " ".join(found.findings)
+
+
+def test_a_repeated_sentence_stays_on_one_side_whatever_is_beside_it():
+    hours = [n / 7 for n in range(300)]
+    surveyed(text=sentences(100) * 3, hour=hours, y=["a", "b"] * 150)
+    assert main(["init", "a.csv", "--target", "y"]) == 0
+    assert read("exp.ini").plain()["data"]["ignore"] == ["hour", "y"]
+    assert "--folds" in Path("exp.ini").read_text()
+    # Rows without a text are not all one example.
+    found = surveyed(text=sentences(100) + [""] * 200, hour=hours, y=["a", "b"] * 150)
+    assert 'ignore=["y"]' in experiment_text(found)
