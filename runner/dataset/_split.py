@@ -18,7 +18,8 @@ from runner.dataset._torch import IndexedDataset, LoaderDataset
 from runner.errors import SettingError, did_you_mean
 
 _DEFAULT_SHARE = 0.1
-# A series counts as classes if it has at least this many examples for each of its values.
+# A series counts as classes if it has at least this many groups of examples for each of its values.
+# Training gets a group of each class, so a series that names the groups would leave no others.
 _LEAST_FOR_A_CLASS = 5
 
 # The examples that stay together, by their indices.
@@ -102,7 +103,7 @@ def split(
         }
         _require_series(dataset, named)
         groups = _groups(dataset, _compared(dataset, ignore) if keep_equal_together else [], group)
-        classes = None if ordered else _classes(dataset, stratify)
+        classes = None if ordered else _classes(dataset, stratify, len(groups))
         if not ordered:
             random.Random(seed).shuffle(groups)
         tested, validated = (x / len(dataset) if x >= 1 else x for x in (test, validation))
@@ -215,12 +216,12 @@ def _groups(dataset: Dataset, compared: Sequence[str], group: str | None) -> lis
     return list(groups.values())
 
 
-def _classes(dataset: Dataset, stratify: str | None) -> list[int] | None:
+def _classes(dataset: Dataset, stratify: str | None, group_count: int) -> list[int] | None:
     if stratify is not None:
         return _codes(dataset, stratify).tolist()
     for name in reversed([each for each in dataset.series if dataset.is_plain(each)]):
         codes = _codes(dataset, name)
-        if 1 <= codes.max(initial=0) < len(dataset) // _LEAST_FOR_A_CLASS:
+        if 1 <= codes.max(initial=0) < group_count // _LEAST_FOR_A_CLASS:
             return codes.tolist()
     return None
 

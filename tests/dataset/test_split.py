@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.dataset import Dataset, split
+from runner.dataset import Dataset, from_file, split
 from runner.errors import SettingError
 
 
@@ -88,3 +88,11 @@ def test_a_class_with_one_example_trains():
 def test_mistakes(options, words):
     with pytest.raises(SettingError, match=words):
         split("s", data(100), **options)
+
+
+@pytest.mark.parametrize("together", [{"ignore": ["reply"]}, {"group": "prompt"}])
+def test_what_keeps_examples_together_is_not_taken_for_classes(together, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("prompt,reply\n" + "".join(f"p{n % 50},r{n}\n" for n in range(400)))
+    made = split("data", from_file("file", str(path)), **together)
+    assert (len(made.train), len(made.validation), len(made.test)) == (320, 40, 40)
