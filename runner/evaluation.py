@@ -156,7 +156,8 @@ class Report(dict[str, float]):
         for name, value in self.items():
             interval = " to ".join(map(_rounded, self.intervals.get(name, ())))
             scores.append([name, _rounded(value), interval])
-        blocks = [[f"{len(self._dataset):,} examples"], _aligned(scores, 1)]
+        count = len(self._dataset)
+        blocks = [[f"{count:,} example{'s' * (count != 1)}"], _aligned(scores, 1)]
         if self.classes:
             blocks.append(self._class_table())
         if self.confusions:
