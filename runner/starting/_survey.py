@@ -408,7 +408,7 @@ class Survey:
                 self.task == "generate" and request.model
             ):
                 raise RunnerError(
-                    f"{excerpt(column.name)} holds nested values, which only a language model reads",
+                    f"{excerpt(column.name)} holds nested values, which need a language model",
                     "give each number of a list, or each field, a column of its own",
                 )
             if column.kind == "number" and column.strays and self.task != "generate":
