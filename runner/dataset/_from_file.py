@@ -63,6 +63,7 @@ def from_file(
         required: Rows are left out if one of these columns is empty.
         replace: For a column, texts and what to read in their place, as {"label": {"Yes": "yes"}}.
         lists: For a column whose cells hold several labels, what separates them.
+            A cell such as ['a', 'b'] is read as that list, whatever the separator.
         derived: More series, each `(preprocessor, "series")` or a function, as in `load`.
         batching: Takes the place of the experiment's batch size for this dataset.
         outputs: What to write: `(series, path)` or `(series, path, writer)`.
