@@ -28,6 +28,7 @@ from runner.dataset._series import (
 from runner.errors import DataError, Location, Setting, SettingError, did_you_mean
 from runner.readers import (
     FileReader,
+    LineReader,
     Reader,
     UtfPlainTextReader,
     excerpt,
@@ -340,7 +341,8 @@ class Dataset:
             lines = NumberedLines(read_lines(path, self.file_reader.encoding), name=path)
             return self.with_inputs(lines={inputs[0]: lines})
         found = ", ".join(map(excerpt, list(table.columns)[:12])) or "none"
-        hint = did_you_mean(missing[0], table.columns) or f"its columns are {found}"
+        unused = [name for name in table.columns if name not in inputs]
+        hint = did_you_mean(missing[0], unused) or f"its columns are {found}"
         message = f"{path} has no column {', '.join(map(repr, missing))}, which the model reads"
         raise DataError(message, path, 1, hint=hint)
 
@@ -356,6 +358,12 @@ class Dataset:
             raise SettingError(
                 f"the model reads {len(inputs)} series ({', '.join(inputs)}), not one file",
                 hint="name each with --input SERIES=PATH",
+            )
+        is_new_format = format_of_name(path) not in (None, *map(format_of_name, home or ()))
+        if is_new_format and isinstance(self._reader(inputs[0]), LineReader):
+            raise SettingError(
+                f"the model was trained on plain lines, and {path} has columns",
+                hint=f"to read each whole line as an example, give --input {inputs[0]}={path}",
             )
         series = {name: read_files([path], self._reader(name)) for name in inputs}
         for name in (each for each in together if each not in series):

@@ -6,7 +6,14 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from runner.arguments import Range
-from runner.decoders import AutoregressiveDecoder, BaseDecoder, Discriminator, Exposed
+from runner.decoders import (
+    AutoregressiveDecoder,
+    BaseDecoder,
+    Classifier,
+    Discriminator,
+    Exposed,
+    TextDecoder,
+)
 from runner.errors import Setting, SettingError
 from runner.graph import Fetch, Loss, Node, Part, parts_of
 
@@ -38,6 +45,11 @@ class Objective:
     @property
     def name(self) -> str:
         return f"{self.decoder.name}/{self._label}"
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether its loss is a mean over tokens, and not over examples."""
+        return isinstance(self.decoder, TextDecoder) and not isinstance(self.decoder, Classifier)
 
     def trained_parts(self) -> list[Part]:
         """The parts whose parameters its trainer updates."""

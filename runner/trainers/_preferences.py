@@ -50,6 +50,7 @@ class PreferenceObjective(Objective):
 
     kind_description = "a preference objective"
     _label = "preference"
+    counts_tokens = False
 
     def __init__(
         self,

@@ -28,7 +28,9 @@ _LARGEST_ARRAY = 64
 def preview(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> Iterator[str]:
     """The lines that show a few wrong examples, each with its inputs and outputs."""
     main = assembly.main
-    if not main.val_preview_num_examples:
+    shown = _chosen(main.val_preview_output_series, list(outputs))
+    firsts = [example for name in shown for example in outputs[name][:1]]
+    if not main.val_preview_num_examples or (firsts and all(map(_is_large_array, firsts))):
         return
     candidates = _spread(range(len(dataset)), max(_SEARCHED, main.val_preview_num_examples))
     if task := Task.of(assembly, dataset, outputs):
@@ -43,7 +45,7 @@ def preview(assembly: Assembly, dataset: Dataset, outputs: Outputs) -> Iterator[
     inputs = _chosen(main.val_preview_input_series, dataset.series)
     few = dataset.subset(indices)
     rows = {name: list(few.get_series(name)) for name in inputs}
-    for name in _chosen(main.val_preview_output_series, list(outputs)):
+    for name in shown:
         rows[f"{name} (output)"] = [outputs[name][index] for index in indices]
     width = max(map(len, rows), default=0)
     for place, index in enumerate(indices):
@@ -61,11 +63,15 @@ def _chosen(wanted: list[str] | None, present: list[str]) -> list[str]:
     return present if wanted is None else [name for name in wanted if name in present]
 
 
+def _is_large_array(example: Any) -> bool:
+    return hasattr(example, "shape") and np.prod(example.shape) > 8
+
+
 def brief(example: Any) -> str:
     """An example as one short line."""
     if isinstance(example, dict):
         return ", ".join(f"{key}: {brief(value)}" for key, value in example.items())
-    if hasattr(example, "shape") and np.prod(example.shape) > 8:
+    if _is_large_array(example):
         return f"array of shape {list(example.shape)}"
     line = as_line(example)
     return line if len(line) <= _WIDTH else line[:_WIDTH] + "..."

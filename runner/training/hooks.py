@@ -56,7 +56,8 @@ class Hooks:
         self._assembly, self._metrics = assembly, MetricsFile(folder) if leads else None
         self._own: list[Any] = []
         if leads:
-            self._own = [ConsoleLines(console), self._metrics, Examples(assembly, folder, console)]
+            lines = ConsoleLines(console, next(iter(assembly.shares)).objectives[0].counts_tokens)
+            self._own = [lines, self._metrics, Examples(assembly, folder, console)]
         # A plain folder called `tensorboard`, such as a run's own, has no origin.
         if leads and (spec := find_spec("tensorboard")) is not None and spec.origin is not None:
             self._own.append(TensorBoard(assembly, folder))
@@ -97,19 +98,20 @@ class Hooks:
 class ConsoleLines(Hook):
     """Writes to the terminal and to the log, and moves the progress bar."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, counts_tokens: bool) -> None:
         self._console, self._bar = console, ExitStack()
+        self._unit = "tokens" if counts_tokens else "examples"
 
     def on_start(self, run: Run) -> None:
         self._bar.enter_context(self._console.progress(run.step, run.planned_steps))
 
     def on_step(self, run: Run) -> None:
         if self._console.has_bar and (numbers := run.numbers()):
-            self._console.advance(run.step, _status(run.epoch, numbers))
+            self._console.advance(run.step, self._status(run.epoch, numbers))
 
     def on_log(self, run: Run, record: Record) -> None:
         if record.kind == "train":
-            status = _status(record.epoch, record.numbers)
+            status = self._status(record.epoch, record.numbers)
             self._console.say(f"step {record.step}  {status}", routine=True)
             return
         step = record.step if record.weights_of is None else record.weights_of
@@ -120,10 +122,9 @@ class ConsoleLines(Hook):
     def close(self) -> None:
         self._bar.close()
 
-
-def _status(epoch: int, numbers: Mapping[str, float]) -> str:
-    speed = f"{numbers['tokens_per_second']:,.0f} tokens/s"
-    return f"epoch {epoch}  loss {numbers['loss']:.3f}  {speed}"
+    def _status(self, epoch: int, numbers: Mapping[str, float]) -> str:
+        speed = f"{numbers['tokens_per_second']:,.0f} {self._unit}/s"
+        return f"epoch {epoch}  loss {numbers['loss']:.3f}  {speed}"
 
 
 class MetricsFile(Hook):

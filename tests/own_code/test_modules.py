@@ -322,3 +322,12 @@ def test_a_run_from_a_notebook_loads_without_its_evaluators(port):
     subprocess.run([sys.executable, "-c", NOTEBOOK], check=True)
     logged = json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1])
     assert Experiment.load("out").evaluate() == {x: logged[x] for x in ("y/loss", "y/Accuracy")}
+
+
+def test_the_log_counts_examples_and_previews_no_large_arrays(port):
+    outputs = "evaluation=None", "runner.argmax=False", "val_preview_num_examples=2"
+    port(
+        "network.class=torch.nn.Linear", "network.in_features=4", "network.out_features=9", *outputs
+    ).train()
+    log = Path("out/experiment.log").read_text()
+    assert "examples/s" in log and "tokens/s" not in log and "(output)" not in log
