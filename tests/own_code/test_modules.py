@@ -325,7 +325,7 @@ def test_a_run_from_a_notebook_loads_without_its_evaluators(port):
 
 
 def test_the_log_counts_examples_and_previews_no_large_arrays(port):
-    outputs = "evaluation=None", "runner.argmax=False", "val_preview_num_examples=2"
+    outputs = "evaluation=[]", "runner.argmax=False", "val_preview_num_examples=2"
     port(
         "network.class=torch.nn.Linear", "network.in_features=4", "network.out_features=9", *outputs
     ).train()

@@ -374,5 +374,5 @@ def test_a_repeated_sentence_stays_on_one_side_whatever_is_beside_it():
 def test_a_model_of_plain_lines_takes_no_table_for_lines(project, capsys):
     project.experiment("max_steps=1").train()
     Path("new.csv").write_text("source,id\na b,1\n")
-    assert main(["run", "out", "--input", "new.csv"]) == 1
+    assert main(["run", "out", "new.csv"]) == 1
     assert "--input source=new.csv" in capsys.readouterr().err

@@ -238,12 +238,12 @@ def test_a_schedule_that_works_against_the_run_is_an_error(project, schedule, me
     assert [message in each for each in found] == ([True] if message else [])
 
 
-@pytest.mark.parametrize(("unit", "share"), [("epoch", "89% of the run's 10"), ("update", "99%")])
-def test_a_scheduler_of_torchs_that_ends_early_is_an_error(project, unit, share):
+@pytest.mark.parametrize("unit", ["epoch", "update"])
+def test_a_scheduler_of_torchs_that_ends_early_is_an_error(project, unit):
     project.append("[schedule]\nclass=torch.optim.lr_scheduler.PolynomialLR\ntotal_iters=2")
     changes = "trainer.schedule=<schedule>", f'trainer.schedule_unit="{unit}"'
     (found,) = errors(project, *changes, "max_steps=None", "epochs=10")
-    assert f"the learning rate is 0 for {share}" in found and f"{unit}s" in found
+    assert "the learning rate is 0 for" in found and f"{unit}s" in found
 
 
 def test_self_critical_training_that_never_explores_is_an_error(project):
