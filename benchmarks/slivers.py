@@ -133,7 +133,7 @@ def _fashion(folder: Path) -> list[str]:
 
 
 def _augmented(folder: Path) -> list[str]:
-    return [*_fashion(folder), "sampler.count=16"]
+    return [_fashion(folder)[0], "train_loader.held_out=4"]
 
 
 def _shakespeare(folder: Path) -> list[str]:
@@ -144,7 +144,7 @@ def _shakespeare(folder: Path) -> list[str]:
 
 _LAYOUTS: dict[str, Callable[[Path], list[str]]] = {
     "augmented.ini": _augmented,
-    "vae.ini": _fashion,
+    "vae.ini": lambda folder: _fashion(folder)[:1],
     "digits.ini": _digits,
     "e2e.ini": _e2e,
     "fashion.ini": _fashion,

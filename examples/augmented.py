@@ -7,7 +7,6 @@ from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 # T-shirts, pullovers, coats and shirts, which are the easiest to confuse.
 HARD_CLASSES = torch.tensor([0, 2, 4, 6])
-TRAINING_IMAGES = 57000
 
 
 class Augmented(Dataset):
@@ -24,8 +23,8 @@ class Augmented(Dataset):
         return image.flip(-1) if torch.rand(()) < 0.5 else image, label
 
 
-def training_loader(folder: str) -> DataLoader:
-    images = Images(folder, "train", stop=TRAINING_IMAGES)
+def training_loader(folder: str, held_out: int = 3000) -> DataLoader:
+    images = Images(folder, "train", stop=-held_out)
     is_hard = torch.isin(torch.tensor(images.labels).long(), HARD_CLASSES)
     sampler = WeightedRandomSampler(torch.where(is_hard, 1.5, 1.0), len(images))
     return DataLoader(
@@ -33,5 +32,5 @@ def training_loader(folder: str) -> DataLoader:
     )
 
 
-def validation_loader(folder: str) -> DataLoader:
-    return DataLoader(Images(folder, "train", start=TRAINING_IMAGES), batch_size=128)
+def validation_loader(folder: str, held_out: int = 3000) -> DataLoader:
+    return DataLoader(Images(folder, "train", start=-held_out), batch_size=128)

@@ -1,7 +1,5 @@
 """A document becomes a built experiment: its settings, its graph and its hardware."""
 
-import math
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +21,7 @@ from runner.evaluators import adapted
 from runner.feeding import Corpus, Field, Tokens
 from runner.graph import Graph, Node, Part, PartError, fields_of, in_order, inputs_of, owner_of
 from runner.hardware import PROCESS_LOCK, Hardware, isolated, reseed
+from runner.memory import memory_of
 from runner.nn import guard_recurrent_layers
 from runner.runners import Runner
 from runner.settings import DEFAULT_SEED, TRAINING_KEYS, listed
@@ -40,15 +39,6 @@ def nodes_of(coder: Runner | Trainer | Part) -> list[Node]:
     if isinstance(coder, Trainer):
         return [objective.loss for leaf in coder.shares() for objective in leaf.objectives]
     return [coder, *filter(None, [getattr(coder, "cost", None)])]
-
-
-def memory_of(device: torch.device) -> float:
-    """The device's memory in bytes."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.assembly import Assembly
 from runner.checking.check import check_experiment
+from runner.checking.forecast import Forecast, forecast
 from runner.config.printing import withhold_secrets
 from runner.console import Console, format_metrics
 from runner.dataset import Dataset
@@ -26,7 +27,7 @@ from runner.training.signals import Interrupted
 from runner.training.start import Start, admit, train
 from runner.workers import Workers
 
-__all__ = ["Experiment", "Interrupted", "RunnerResult"]
+__all__ = ["Experiment", "Forecast", "Interrupted", "RunnerResult"]
 
 
 class Experiment:
@@ -63,6 +64,7 @@ class Experiment:
         self._strict = is_strict(strict)
         self._quiet, self._console = quiet, Console(quiet)
         self._checked: tuple[TrainingPlan, list[str]] | None = None
+        self._check_seconds = 0.0
         self._predictor: Predictor | None = None
 
     @classmethod
@@ -133,6 +135,12 @@ class Experiment:
         self._plan()
         assert self._checked is not None
         return "\n".join(self._checked[1])
+
+    def forecast(self) -> Forecast:
+        """Time a few real steps and a validation, for the run's time, memory and disk use."""
+        plan = self._plan()
+        self._checked = None  # Its weights will not be the first any more.
+        return forecast(plan, self._check_seconds)
 
     def initialize(self) -> None:
         """Check the experiment and write its folder, but do not train."""
@@ -259,8 +267,9 @@ class Experiment:
 
     def _plan(self) -> TrainingPlan:
         if self._checked is None:
-            document = self._source.read()
+            document, started = self._source.read(), time.perf_counter()
             self._checked = check_experiment(document, self._strict, overwrite=self._overwrite)
+            self._check_seconds = time.perf_counter() - started
         return self._checked[0]
 
     def _built(self) -> Assembly:

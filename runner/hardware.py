@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from runner.errors import SettingError
+from runner.memory import workers_on_this_machine
 from runner.storage import digest
 
 # Random generators, thread counts and imported modules are shared by the whole process, so only
@@ -98,7 +99,7 @@ def _device(name: str) -> torch.device:
         device = torch.device(name)
         if device.type == "meta":
             raise RuntimeError("it holds no data")
-        if device.type == "cuda" and device.index is not None and _workers_on_this_machine() > 1:
+        if device.type == "cuda" and device.index is not None and workers_on_this_machine() > 1:
             message = f"every worker that torchrun starts on a machine would use '{name}'"
             hint = 'use "cuda", which gives each its own GPU; CUDA_VISIBLE_DEVICES chooses them'
             raise SettingError(message, "device", hint=hint)
@@ -112,12 +113,6 @@ def _device(name: str) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
-
-
-def _workers_on_this_machine() -> int:
-    if "RANK" not in os.environ:
-        return 1
-    return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1)))
 
 
 def _fastest_precision(device: torch.device) -> str:

@@ -33,7 +33,7 @@ TRAINING_KEYS = (
 )
 
 
-def _seconds(text: str) -> int:
+def seconds_in(text: str) -> int:
     """The seconds in a text such as "1h30m", or 0 if it is no duration."""
     match = _DURATION.fullmatch(text)
     amounts = match.groups(default="0") if match else ()
@@ -48,7 +48,7 @@ def epochs_in(period: int | str) -> float:
 
 class _Duration(Constraint):
     def violation(self, value: str) -> str | None:
-        if _seconds(value) or epochs_in(value):
+        if seconds_in(value) or epochs_in(value):
             return None
         return 'a number of steps, a time such as "1h30m" or "45s", or the like of "1 epoch"'
 
@@ -66,7 +66,7 @@ class Timer:
         self._epochs = int(epochs) if epochs % 1 == 0 else 0
         if epochs % 1:
             self._steps = max(1, round(epochs * (steps_per_epoch or 0)))
-        self._seconds = 0 if isinstance(period, int) else _seconds(period)
+        self._seconds = 0 if isinstance(period, int) else seconds_in(period)
         self.restart()
 
     def is_due(self, step: int, ended_epoch: int | None = None) -> bool:

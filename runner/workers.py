@@ -11,7 +11,6 @@ from torch import Tensor, distributed
 
 from runner.errors import Diagnostic, RunnerError
 from runner.feeding import Batch
-from runner.nn import map_tensors
 
 T = TypeVar("T")
 
@@ -93,19 +92,10 @@ class Workers:
             return batch, batch.weight
         # Batch norm needs two examples, so a small batch is spread over fewer workers.
         busy = max(1, min(self.size, len(batch) // 2))
-        rows = slice(self.rank % busy, None, busy)
-
-        def own(tensor: Tensor) -> Tensor:
-            if tensor.shape[:1] != (len(batch),):
-                hint = "use a map-style dataset, of which each worker collates its own share"
-                raise RunnerError(
-                    "workers cannot share a batch that has no row for each example", hint
-                )
-            return tensor[rows]
-
-        tensors = map_tensors(own, batch.tensors)
-        lengths = {field: each[rows] for field, each in batch.lengths.items()}
-        return Batch(tensors, batch.indices[rows], lengths), float(self.rank < busy)
+        if not batch.has_rows:
+            hint = "use a map-style dataset, of which each worker collates its own share"
+            raise RunnerError("workers cannot share a batch that has no row for each example", hint)
+        return batch.rows(slice(self.rank % busy, None, busy)), float(self.rank < busy)
 
 
 @contextmanager

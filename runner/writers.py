@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import IO, Any, ClassVar, cast
 
@@ -37,6 +38,8 @@ __all__ = [
 
 
 Writer = Callable[[str, Any], object]
+# Adds examples to a file that is being written.
+Append = Callable[[Iterable[Any]], None]
 
 # Every character at which `str.splitlines` breaks. None may stay inside an output line.
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
@@ -145,9 +148,15 @@ class _LineWriter:
         check_encoding(self.encoding)
 
     def __call__(self, path: str, data: Iterable[Any]) -> None:
-        encoder = codecs.getincrementalencoder(self.encoding)()
-        with opened(path) as stream:
-            for number, example in enumerate(data, 1):
+        with self.appending(path) as append:
+            append(data)
+
+    @contextmanager
+    def appending(self, path: str) -> Iterator[Append]:
+        encoder, numbers = codecs.getincrementalencoder(self.encoding)(), count(1)
+
+        def append(data: Iterable[Any]) -> None:
+            for example, number in zip(data, numbers, strict=False):
                 try:
                     stream.write(encoder.encode(f"{self.render(example)}\n"))
                 except UnicodeEncodeError as error:
@@ -156,6 +165,9 @@ class _LineWriter:
                         f"{self.encoding} has no character {error.object[error.start]!r}",
                         hint="give the writer another `encoding`",
                     ) from None
+
+        with opened(path) as stream:
+            yield append
 
 
 def _joined(example: Any) -> str:
@@ -266,15 +278,32 @@ class _AutoWriter:
             numpy_array_writer(path, data)
             return
         examples = list(data)
-        first = examples[0] if examples else None
+        self.choose(path, examples[0] if examples else None)(path, examples)
+
+    def choose(self, path: str, first: Any) -> Writer:
         if _is_array(first):
-            numpy_array_writer(path, examples)
-        elif isinstance(first, Mapping) and any(map(_is_array, first.values())):
-            numpy_dict_writer(path, examples)
-        elif _has_exact_text(first) and os.fspath(path).lower().endswith((".jsonl", ".jsonl.gz")):
-            jsonl_writer()(path, examples)
-        else:
-            text_writer(self.encoding)(path, examples)
+            return numpy_array_writer
+        if isinstance(first, Mapping) and any(map(_is_array, first.values())):
+            return numpy_dict_writer
+        if _has_exact_text(first) and os.fspath(path).lower().endswith((".jsonl", ".jsonl.gz")):
+            return jsonl_writer()
+        return text_writer(self.encoding)
+
+
+@contextmanager
+def appending(path: str, first: Any) -> Iterator[Append]:
+    """Write as `AutoWriter` does, a few examples at a time. `first` chooses the format.
+
+    The file appears when the block ends. Arrays wait until then, to be padded to one shape.
+    """
+    writer = _AutoWriter("utf-8").choose(path, first)
+    if isinstance(writer, _LineWriter):
+        with writer.appending(path) as append:
+            yield append
+        return
+    examples: list[Any] = []
+    yield examples.extend
+    writer(path, examples)
 
 
 def _has_exact_text(example: Any) -> bool:

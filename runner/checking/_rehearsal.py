@@ -1,9 +1,7 @@
 """A rehearsal on a few real examples, so that what would fail at hour three fails now."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 
 from runner.assembly import Assembly
@@ -12,7 +10,7 @@ from runner.dataset import Dataset
 from runner.errors import Problem, RunnerError, Setting, SettingError, warning
 from runner.evaluators import is_pure
 from runner.graph import parts_of
-from runner.run_folder.weights import Weights, summarised
+from runner.run_folder.weights import summarised
 from runner.running.dataset_run import (
     DatasetRun,
     Outputs,
@@ -21,6 +19,7 @@ from runner.running.dataset_run import (
     metrics_of,
     output_series,
 )
+from runner.running.splitting import explaining_memory
 from runner.training.checkpoint import require_storable, stateful_objects
 from runner.training.examples import preview
 from runner.training.plan import TrainingPlan, dataset_of
@@ -29,23 +28,6 @@ from runner.training.updater import NotFinite
 from runner.workers import Workers
 
 _REHEARSED_RATES = 20_000
-
-
-@contextmanager
-def leaving_no_trace(assembly: Assembly) -> Iterator[None]:
-    """Afterwards, put back the weights and the state of every object that has one."""
-    weights = copy.deepcopy(Weights.of(assembly.graph))
-    states = [
-        (each, copy.deepcopy(each.state_dict())) for each in stateful_objects(assembly).values()
-    ]
-    try:
-        with assembly.active("rehearsing"):
-            yield
-    finally:
-        assembly.graph.zero_grad()
-        weights.load_into(assembly.graph)
-        for owner, state in states:
-            owner.load_state_dict(state)
 
 
 def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
@@ -61,7 +43,8 @@ def rehearse_trainers(plan: TrainingPlan) -> Iterator[Problem]:
         with assembly.blaming(trainer, "a training step"), new_recorder(updaters).listening():
             corpus = plan.corpora[dataset]
             batches = [corpus.take(corpus.rehearsal_examples(training=True))]
-            measured = engine.backward(trainer.objectives, batches)
+            with explaining_memory(assembly, dataset, "in the check"):
+                measured = updater.backward(batches)
         reached |= {name for name, each in updater.parameters.items() if each.grad is not None}
         with assembly.blaming(trainer.optimizer or trainer, "an update"):
             try:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.assembly import SIZE_HINT, Assembly, memory_of
+from runner.assembly import SIZE_HINT, Assembly
 from runner.errors import Problem, Setting, warning
 from runner.evaluators import is_pure
+from runner.memory import memory_of
 from runner.running.dataset_run import as_trained_on
 from runner.schedules import LinearDecay, Schedule
 from runner.trainers import GenericTrainer, SelfCriticalObjective

@@ -10,7 +10,7 @@ from runner.checking._language_models import language_model_problems, shown_exam
 from runner.checking._outputs import output_problems, written_file_problems
 from runner.checking._own_code import hook_problems, loader_problems, try_hooks
 from runner.checking._pretrained_weights import pretrained_weight_problems
-from runner.checking._rehearsal import leaving_no_trace, rehearse_runners, rehearse_trainers
+from runner.checking._rehearsal import rehearse_runners, rehearse_trainers
 from runner.checking._settings import (
     length_problems,
     memory_problems,
@@ -43,6 +43,7 @@ from runner.running.dataset_run import DatasetRun, Outputs
 from runner.running.limits import find_cuts, overlong_problems
 from runner.running.outputs import OutputFiles
 from runner.settings import listed
+from runner.training.checkpoint import leaving_no_trace
 from runner.training.plan import TrainingPlan
 from runner.training.scheduling import unit_of, waits_for_plateaus
 

@@ -69,7 +69,7 @@ def check(options: argparse.Namespace) -> int:
 
     require_json_path(options.json)
     results = sys.stderr if is_stdout(options.json) else sys.stdout
-    found, failed = [], False
+    found, failed, importing = [], False, time.process_time()
     for path in options.ini:
         given = {"variables": options.var, "variants": options.variant, "strict": options.strict}
         experiment = Experiment(
@@ -80,11 +80,12 @@ def check(options: argparse.Namespace) -> int:
             if experiment.declares_sweep:
                 of_points = Sweep(path, options.set, **given).check()
                 diagnostics = list(dict.fromkeys([*diagnostics, *of_points]))
+            _show_checked(path, experiment, diagnostics, results)
+            if options.forecast:
+                print(experiment.forecast().after_imports(importing), file=results)
         except RunnerError as error:
             diagnostics, failed = error.diagnostics, True
             show_error(error, options.traceback)
-        else:
-            _show_checked(path, experiment, diagnostics, results)
         found += [{"experiment": path, **as_json(each)} for each in diagnostics]
     if options.json is not None:
         write_json(options.json, found)
@@ -163,8 +164,11 @@ def sweep(options: argparse.Namespace) -> int:
         strict=options.strict,
     )
     if options.check:
+        importing = time.process_time()
         show_diagnostics(declared.check())
-        print(printable(f"the sweep of {options.ini} is ready to train"))
+        print(printable(f"the sweep of {options.ini} is ready to train"), flush=True)
+        if options.forecast:
+            print(declared.forecast(importing))
         return 0
     trials = declared.run(options.resume)
     failed = [each for each in trials if each.state == "failed"]

@@ -84,6 +84,10 @@ def _conflict(options: argparse.Namespace) -> str | None:
         return "FILE holds the inputs; leave it out to use --input"
     if options.command == "sweep" and options.check and options.resume:
         return "--check does not train, so it takes no --resume"
+    if options.command == "sweep" and options.forecast and not options.check:
+        return "--forecast goes with --check"
+    if options.command == "check" and options.forecast and len(options.ini) > 1:
+        return "--forecast measures this process's memory, so it takes one INI"
     if options.command == "describe" and options.markdown and options.subject:
         return "--markdown gives all parts, so it takes no name"
     return None
@@ -163,6 +167,9 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add("ini", nargs="+", metavar="INI", help="experiment files")
     add("--json", metavar="FILE", help="write the diagnostics here; - is stdout")
     _switch(parser)("-f", "--overwrite", help="check as for train --overwrite")
+    _switch(parser)(
+        "--forecast", help="time a few steps; print the time, memory and disk to expect"
+    )
     _changes(parser)
 
 
@@ -215,6 +222,7 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
     _pairs(parser, "--cluster-option", "NAME=VALUE", "an option of submitit's executor")
     switch("--resume", help="continue the sweep, or start it")
     switch("--check", help="check the points, and train nothing")
+    switch("--forecast", help="with --check, print the time, memory and disk of all trials")
     _changes(parser)
 
 

@@ -4,9 +4,9 @@ import argparse
 import glob
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,9 @@ from runner.readers import MAX_LINE_LENGTH, lines_of, read_lines
 from runner.runners import Runner
 from runner.source import ExperimentSource
 from runner.storage import is_stream
-from runner.writers import AutoWriter, as_line
+from runner.writers import Append, appending, as_line
 
-# A pipe is read this many lines at a time, so that memory stays flat however long it is.
+# A pipe or a file is read this many lines at a time, so that memory stays flat however long it is.
 _CHUNK = 10_000
 # What the writer may add to the name of an output, depending on the data.
 _SUFFIXES = ("", ".npy", ".npz")
@@ -85,7 +85,7 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
             dataset = predictor.dataset(runners, options.samples)
         else:
             dataset = predictor.dataset_of_file(runners, options.file)
-        _run_and_write(predictor, runners, dataset, outputs, 0, options)
+        _run_and_write(predictor, runners, [dataset], outputs, options)
         return
     target = predictor.target_series(runners) if options.score else None
     if target is not None:
@@ -106,34 +106,41 @@ def _run_on_series(source: ExperimentSource, options: argparse.Namespace) -> Non
     if len(piped) > 1 or sum(map(is_stdout, outputs.values())) > 1:
         raise RunnerError("only one series can use standard input, and one standard output")
     files = {series: path for series, path in files.items() if path != "-"}
-    # Files are read and written whole, so only a pure pipe can be run a chunk at a time.
-    streams = piped and not files and all(map(is_stdout, outputs.values()))
-
-    done = 0
-    chunks = _chunks(_CHUNK if streams else None) if piped else [[]]
-    for lines in chunks:
-        given = {series: NumberedLines(lines, done + 1) for series in piped}
+    datasets: Iterable[Dataset]
+    if target is None and (alone := _chunks_of_only_input(predictor, piped, files)):
+        series, chunks = alone
+        datasets = (predictor.dataset(runners, {series: lines}) for lines in chunks)
+    else:
+        given = {series: NumberedLines(_lines_of_stdin()) for series in piped}
         if target is not None and target in files:
-            dataset = _with_targets(predictor, runners, given, files, target)
+            datasets = [_with_targets(predictor, runners, given, files, target)]
         else:
-            dataset = predictor.dataset(runners, given, files)
-        _run_and_write(predictor, runners, dataset, outputs, done, options)
-        done += len(dataset)
+            datasets = [predictor.dataset(runners, given, files)]
+    _run_and_write(predictor, runners, datasets, outputs, options)
 
 
 def _run_and_write(
     predictor: Predictor,
     runners: list[Runner],
-    dataset: Dataset,
+    chunks: Iterable[Dataset],
     paths: Mapping[str, str],
-    done: int,
     options: argparse.Namespace,
 ) -> None:
-    """`done` examples have been written before. Any references are scored, on stderr."""
-    seed = None if options.seed is None else options.seed + done
-    results = predictor.outputs(runners, dataset, show_diagnostics, seed)
-    for series, path in paths.items():
-        _write(path, _formatted(results[series], done, options))
+    """Run one dataset after another. Any references are scored, on stderr; they come in one."""
+    done = 0
+    appends: dict[str, Append] = {}
+    with ExitStack() as stack:
+        for dataset in chunks:
+            seed = None if options.seed is None else options.seed + done
+            results = predictor.outputs(runners, dataset, show_diagnostics, seed)
+            for series, path in paths.items():
+                outputs = _formatted(results[series], done, options)
+                if series not in appends and not is_stdout(path):
+                    appends[series] = stack.enter_context(
+                        appending(path, next(iter(outputs), None))
+                    )
+                appends.get(series, _print)(outputs)
+            done += len(dataset)
     if options.score or options.probabilities or options.n_best is not None:
         return
     has_references = any(name in dataset for name in predictor.reference_series())
@@ -235,14 +242,34 @@ def _runners(predictor: Predictor, series: list[str], options: argparse.Namespac
     return [predictor.n_best_runner(series[0], options.n_best)]
 
 
-def _chunks(size: int | None) -> Iterator[list[str]]:
-    lines = lines_of(sys.stdin.buffer, "<stdin>")
-    if size is None:
-        yield list(lines)
-        return
-    # Someone who types wants each answer at once.
-    while chunk := list(islice(lines, 1 if sys.stdin.isatty() else size)):
-        yield chunk
+def _chunks_of_only_input(
+    predictor: Predictor, piped: list[str], files: Mapping[str, str]
+) -> tuple[str, Iterator[NumberedLines]] | None:
+    """If all the input is one pipe or one file of lines: its series, and its lines in chunks."""
+    if len(piped) + len(files) != 1 or {*piped, *files} & set(predictor.reference_series()):
+        return None
+    if piped:
+        # Someone who types wants each answer at once.
+        return piped[0], _chunks(_lines_of_stdin(), 1 if sys.stdin.isatty() else _CHUNK, None)
+    ((series, path),) = files.items()
+    encoding = predictor.pipeline.encoding_of_lines(series)
+    if encoding is None or not Path(path).is_file():
+        return None
+    return series, _chunks(read_lines(path, encoding), _CHUNK, path)
+
+
+def _lines_of_stdin() -> Iterator[str]:
+    return lines_of(sys.stdin.buffer, "<stdin>")
+
+
+def _chunks(lines: Iterator[str], size: int, name: str | None) -> Iterator[NumberedLines]:
+    """Input without lines gives one empty chunk, so that its output is written too."""
+    for first in count(1, size):
+        chunk = NumberedLines(islice(lines, size), first, name)
+        if chunk or first == 1:
+            yield chunk
+        if len(chunk) < size:
+            return
 
 
 def _formatted(outputs: list[Any], done: int, options: argparse.Namespace) -> list[Any]:
@@ -257,10 +284,7 @@ def _formatted(outputs: list[Any], done: int, options: argparse.Namespace) -> li
     ]
 
 
-def _write(path: str, outputs: list[Any]) -> None:
-    if not is_stdout(path):
-        AutoWriter(path, outputs)
-        return
+def _print(outputs: Iterable[Any]) -> None:
     for line in map(as_line, outputs):
         print("\t".join(map(printable, line.split("\t"))) if sys.stdout.isatty() else line)
     sys.stdout.flush()

@@ -405,6 +405,11 @@ class Dataset:
             )
         return self._series[name]
 
+    def encoding_of_lines(self, name: str) -> str | None:
+        """The encoding of a series' files, if each of their lines is an example."""
+        reader = self._reader(name)
+        return reader.encoding if isinstance(reader, LineReader) else None
+
     def _reader(self, name: str) -> Reader:
         recipe = self.recipes.get(name)
         if isinstance(recipe, Read):

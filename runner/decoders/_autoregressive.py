@@ -188,7 +188,8 @@ class AutoregressiveDecoder(TextDecoder):
             special=self.vocabulary.special,
             suppressed=self.suppressed,
             allows_empty=self.allows_empty or continues,  # A given text may be complete.
-            step_limit=_SHORT_REHEARSAL_STEPS if stops_early else None,
+            step_limit=_SHORT_REHEARSAL_STEPS if stops_early else pass_options.search_steps,
+            may_end=pass_options.search_steps is None,
             inference_mode=pass_options.training_is_over,
         )
 

@@ -249,7 +249,8 @@ class PretrainedDecoder(AutoregressiveDecoder):
             special=self.tokenization.special,
             other_ends=self.tokenization.other_ends,
             allows_empty=self.allows_empty,
-            step_limit=_REHEARSED_STEPS if pass_options.rehearsal else None,
+            step_limit=_REHEARSED_STEPS if pass_options.rehearsal else pass_options.search_steps,
+            may_end=pass_options.search_steps is None,
             inference_mode=pass_options.training_is_over,
         )
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, reduce
 from itertools import chain, pairwise
 from typing import Any, cast
@@ -62,6 +62,34 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @property
+    def width(self) -> int:
+        """The length of its longest sequence, or 1 if it has none."""
+        return max([1, *(int(each.max(initial=0)) for each in self.lengths.values())])
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it is nothing but tensors that have one row for each example."""
+
+        def has_rows(value: Any) -> bool:
+            if isinstance(value, Tensor):
+                return value.shape[:1] == (len(self),)
+            if is_dataclass(value):
+                value = vars(value)
+            if isinstance(value, dict):
+                value = list(value.values())
+            if isinstance(value, list | tuple):
+                return all(map(has_rows, value))
+            return value is None
+
+        return has_rows(self.tensors)
+
+    def rows(self, chosen: slice) -> "Batch":
+        """Some of the examples of a batch that `has_rows`, padded as they were."""
+        tensors = map_tensors(lambda tensor: tensor[chosen], self.tensors)
+        lengths = {field: each[chosen] for field, each in self.lengths.items()}
+        return Batch(tensors, self.indices[chosen], lengths, self.weight)
 
     def to(self, device: torch.device | str) -> "Batch":
         """The same batch on `device`. A copy to a GPU overlaps with the work queued there."""
@@ -128,6 +156,11 @@ class Window:
 
     def __getitem__(self, chosen: np.ndarray | slice) -> "Window":
         return Window(self.columns, self.rows[chosen], self.indices[chosen])
+
+    def width(self, fields: Iterable[Field]) -> int:
+        """As `Batch.width`, without collating."""
+        lengths = (self.fed_lengths(field) for field in fields)
+        return max([1, *(int(each.max()) for each in lengths if each is not None)])
 
     def shifted(self, offset: int) -> "Window":
         """The same examples, numbered as part of a larger dataset."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from itertools import accumulate, chain, count, islice, pairwise
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -29,6 +29,18 @@ _STATE_VERSION = 1
 # Collating is several times slower right after a training step, which empties the CPU's caches.
 # So several small batches are collated in one go, up to these limits.
 _AHEAD_BYTES, _AHEAD_BATCHES = 1 << 19, 32
+
+
+class Outline(NamedTuple):
+    """What an epoch's batches come to.
+
+    Attributes:
+        sizes: The positions of each: its examples times their padded length.
+        largest: The batch with the most positions, and that with the longest example.
+    """
+
+    sizes: list[int]
+    largest: list[Window]
 
 
 class Feed(Protocol):
@@ -84,10 +96,29 @@ class TrainingFeed:
         self.batch = self._batches_to_skip(skip_examples)
         self._passed = skip_examples
 
-    @cached_property
+    @property
     def batches_per_epoch(self) -> int:
-        """The number in the first epoch, skipped ones included. Later ones may differ a little."""
-        return sum(1 for _ in self._first_epoch())
+        return len(self.outline.sizes)
+
+    @cached_property
+    def outline(self) -> Outline:
+        """That of the first epoch, skipped batches included. Later ones may differ a little."""
+        sizes = []
+        best: dict[str, tuple[tuple[int, int], int, Window]] = {}
+        for number, examples in enumerate(self._first_epoch()):
+            width = examples.width(self._corpus.fields)
+            sizes.append(positions := len(examples) * width)
+            for name, size in ("fullest", (positions, width)), ("longest", (width, positions)):
+                if name not in best or size > best[name][0]:
+                    best[name] = size, number, Window.join([examples])
+        distinct = {number: examples for _, number, examples in best.values()}
+        return Outline(sizes, list(distinct.values()))
+
+    def largest_batches(self) -> Iterator[Batch]:
+        for examples in self.outline.largest:
+            if self._corpus.fetches_anew:
+                examples = self._corpus.fetched_anew(examples)
+            yield examples.collate(self._corpus.fields)
 
     def next(self) -> Batch:
         """The next batch. If this is interrupted, the place in the data stays as it was."""

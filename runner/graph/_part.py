@@ -80,10 +80,13 @@ class PassOptions:
     Attributes:
         rehearsal: The pass only tries the model out, so a search may stop early.
         training_is_over: No tensor that the pass makes or caches will meet a backward pass.
+        search_steps: The pass is only timed. A search takes this many steps, as that of a trained
+            model would, and does not end sooner.
     """
 
     rehearsal: bool = False
     training_is_over: bool = False
+    search_steps: int | None = None
 
 
 class Given(enum.Enum):

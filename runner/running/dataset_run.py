@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from runner.assembly import Assembly, Evaluation
 from runner.dataset import BatchingScheme, Dataset
@@ -15,12 +16,14 @@ from runner.decoders import (
     AutoregressiveDecoder,
     BeamSearchDecoder,
     Classifier,
+    ModuleDecoder,
     PretrainedDecoder,
     SequenceLabeler,
 )
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Batch, Field, Tokens, corpus_for_scoring
 from runner.graph import Node, PassOptions, fields_of, parts_of
+from runner.memory import guarded, is_out_of_memory
 from runner.nn import fixed_weights
 from runner.runners import ProbabilityRunner, Runner
 from runner.running.limits import (
@@ -31,13 +34,13 @@ from runner.running.limits import (
     tagged_fields,
     unsplittable_problems,
 )
+from runner.running.splitting import Capacity, explaining_memory, require_separable, split
 from runner.vocabulary import IGNORED, as_tokens, whole_label
 from runner.workers import Workers
 from runner.writers import LabelSet
 
 _Pairs = tuple[list[Any], list[Any]]
 
-_SHOWN_EXAMPLES = 20
 # A language model's prompts are batched with those of up to these lengths.
 _PROMPT_LENGTHS = [128, 256, 512, 1024, 2048]
 
@@ -112,41 +115,6 @@ def continued_texts(runners: Iterable[Runner]) -> list[Field]:
     return list(dict.fromkeys(found))
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    while error is not None:
-        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if exhausted or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
-            return True
-        error = error.__cause__
-    return False
-
-
-def explain_out_of_memory(
-    assembly: Assembly, dataset: Dataset, batch: Batch, step: int | None
-) -> Problem:
-    """Name the batch and the setting to lower. `step` is None outside training."""
-    scheme = assembly.batching(dataset, training=step is not None)
-    sizes = ("batch_size", "batch_tokens", "bucket_batch_sizes")
-    key = next(each for each in sizes if getattr(scheme, each) is not None)
-    hint = f"lower {key}, and raise the trainer's batches_per_update to make up for it"
-    if step is None:
-        hint = f"lower {key}" if dataset.batching else "set a smaller runners_batch_size"
-    longest = max((int(each.max()) for each in batch.lengths.values()), default=None)
-    return Problem(
-        f"out of memory{f' at step {step},' if step else ''} on a batch of {len(batch)}"
-        + (f" with up to {longest} positions" if longest else "")
-        + f": {name_examples([batch], dataset)}",
-        Setting(dataset.batching, key),
-        hint,
-    )
-
-
-def name_examples(batches: Sequence[Batch], dataset: Dataset) -> str:
-    numbers = sorted(int(index) + 1 for batch in batches for index in batch.indices)
-    more = f" and {len(numbers) - _SHOWN_EXAMPLES} more" if len(numbers) > _SHOWN_EXAMPLES else ""
-    return f"examples {', '.join(map(str, numbers[:_SHOWN_EXAMPLES]))}{more} of '{dataset.name}'"
-
-
 @dataclass
 class RunnerResult:
     """What one runner made of a dataset: an output for each example, and its mean losses."""
@@ -183,7 +151,7 @@ class DatasetRun:
         with_losses: bool = True,
         continues: bool = False,
     ) -> None:
-        self.assembly, self.dataset = assembly, dataset
+        self.assembly, self.dataset, self._capacity = assembly, dataset, Capacity()
         candidates = assembly.runners if runners is None else runners
         self.runners = [runner for runner in candidates if self._can_compute(runner.fetch)]
         self._losses = [
@@ -252,8 +220,11 @@ class DatasetRun:
 
     def rehearse(self, indices: Sequence[int]) -> list[RunnerResult]:
         """Try the runners on a few examples, given in rising order. Searches may stop early."""
-        batch = self.corpus.take(indices)
-        return self._results([self._tally([batch], None, PassOptions(rehearsal=True))])
+        return self.run_batch(self.corpus.take(indices), PassOptions(rehearsal=True))
+
+    def run_batch(self, batch: Batch, options: PassOptions) -> list[RunnerResult]:
+        """Each runner's result for the examples of one batch, in the dataset's order."""
+        return self._results([self._tally([batch], None, options)])
 
     def _tagged_in_pieces(
         self, runner: Runner, indices: list[int], int8: bool, trained: bool
@@ -312,8 +283,7 @@ class DatasetRun:
         tallies = [_Tally() for _ in self.runners]
         for graph in assembly.graph, *assembly.replicas:
             graph.eval()
-        for batch in batches:
-            computed = self._compute(batch, options)
+        for batch, computed in chain.from_iterable(self._passes(x, options) for x in batches):
             values = dict(zip(self._nodes, computed, strict=True))
             for runner, losses, tally in zip(self.runners, self._losses, tallies, strict=True):
                 with assembly.blaming(runner, f"making series '{runner.output_series}'"):
@@ -331,21 +301,48 @@ class DatasetRun:
                 progress(done)
         return tallies
 
-    def _compute(self, batch: Batch, options: PassOptions) -> list[Any]:
-        assembly = self.assembly
-        with assembly.hardware.autocast(), assembly.blaming(None, "running the model"):
+    def _passes(self, batch: Batch, options: PassOptions) -> Iterator[tuple[Batch, list[Any]]]:
+        """The batch and the values of its nodes, in pieces if it does not fit in memory."""
+        assembly, capacity = self.assembly, self._capacity
+        with explaining_memory(assembly, self.dataset, None):
+            pieces = split(batch, capacity.passes(batch))
+        for piece in pieces:
             try:
-                return assembly.graph(
-                    batch.to(assembly.hardware.device),
-                    self._nodes,
-                    assembly.replicas,
-                    options=options,
-                )
+                with guarded(assembly.hardware.device):
+                    computed = self._compute(piece, self._nodes, options)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                problem = explain_out_of_memory(assembly, self.dataset, batch, None)
-                raise SettingError.gather([problem]) from None
+            else:
+                yield piece, computed
+                continue
+            # Only now has the exception let go of the failed pass's tensors.
+            with explaining_memory(assembly, self.dataset, None):
+                was_whole = capacity.positions is None
+                capacity.lower([piece])
+                yield from self._passes(piece, options)
+                if was_whole and self._own_losses:
+                    require_separable(self._summed_losses, piece, capacity, assembly.hardware)
+
+    @cached_property
+    def _own_losses(self) -> list[Node]:
+        """The losses that the user's code computes. Ours never compare examples."""
+        pairs = zip(self.runners, self._losses, strict=True)
+        return [
+            runner.decoder.cost
+            for runner, losses in pairs
+            if losses and isinstance(runner.decoder, ModuleDecoder)
+        ]
+
+    def _summed_losses(self, batch: Batch) -> Tensor:
+        losses = self._compute(batch, self._own_losses, PassOptions())
+        return torch.tensor([list(map(float, each)) for each in losses])
+
+    def _compute(self, batch: Batch, nodes: list[Node], options: PassOptions) -> list[Any]:
+        assembly = self.assembly
+        with assembly.hardware.autocast(), assembly.blaming(None, "running the model"):
+            moved = batch.to(assembly.hardware.device)
+            return assembly.graph(moved, nodes, assembly.replicas, options=options)
 
     def _results(self, by_worker: list[list[_Tally]]) -> list[RunnerResult]:
         results = []

@@ -44,6 +44,7 @@ class Decoding:
         other_ends: Tokens that end an output too. A search writes the end symbol in their place.
         allows_empty: Whether a beam may end at once for an example that has an input.
         step_limit: Every search stops after this many steps at the latest.
+        may_end: Whether a search can choose the end symbol. One that is being timed cannot.
         inference_mode: Searches may use `torch.inference_mode`, because no backward pass follows.
     """
 
@@ -57,6 +58,7 @@ class Decoding:
     allows_empty: bool = True
     step_limit: int | None = None
     inference_mode: bool = False
+    may_end: bool = True
 
     def __post_init__(self) -> None:
         if self.special.pad == self.special.end:
@@ -65,7 +67,8 @@ class Decoding:
     @property
     def banned(self) -> set[int]:
         """The tokens that no search chooses. Some models start and end with the same token."""
-        return {self.special.pad, self.special.start, *self.suppressed} - {self.special.end}
+        never = {self.special.pad, self.special.start, *self.suppressed} - {self.special.end}
+        return never if self.may_end else never | {self.special.end, *self.other_ends}
 
     def with_one_end(self, tokens: Tensor) -> Tensor:
         for other in self.other_ends:

@@ -96,12 +96,12 @@ class LocalLauncher:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = listed.split(",")[:count] if listed else list(map(str, range(count)))
         self.jobs = min(jobs or count or 1, trials)
-        self._threads = max(1, torch.get_num_threads() // self.jobs)
+        self.threads = max(1, torch.get_num_threads() // self.jobs)
         self._slots: list[LocalJob | None] = [None] * self.jobs
 
     def start(self, command: Sequence[str], log: Path) -> Job:
         slot = next(n for n, job in enumerate(self._slots) if not job or job.status() is not None)
-        variables = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self._threads))
+        variables = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self.threads))
         variables[TRIAL_VARIABLE] = json.dumps(self._secrets)
         if self._gpus:
             variables["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]

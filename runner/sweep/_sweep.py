@@ -6,10 +6,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+
+from runner.checking.forecast import Forecast, combined
 from runner.config import ObjectRef
 from runner.config.document import Document
 from runner.config.printing import format_value, withhold_secrets
@@ -17,12 +21,13 @@ from runner.config.reading import parse_value, read
 from runner.config.values import map_leaves
 from runner.console import Console
 from runner.errors import Diagnostic, RunnerError, is_strict
+from runner.hardware import Hardware, isolated
 from runner.report import Run
 from runner.run_folder.layout import RunFolder
 from runner.run_folder.sweep import BEST, SweepFolder, TrialEntry
 from runner.source import SWEEP, Changes, sweep_section
 from runner.storage import why_unwritable
-from runner.sweep._declaration import SEED, Declaration, identity
+from runner.sweep._declaration import SEED, Declaration, Point, identity
 from runner.sweep._launchers import ClusterLauncher, LocalLauncher
 from runner.sweep._scheduling import Scheduler, new_entry
 from runner.sweep._search import Search, random_points
@@ -31,6 +36,8 @@ from runner.training.signals import Interrupted
 
 # A search is refused if none of so many random points passes its check.
 _PROBES = 10
+# The cost of a search is the mean of so many random points.
+_FORECAST_POINTS = 5
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,38 @@ class Sweep:
             with tempfile.TemporaryDirectory() as unused:
                 ClusterLauncher(self._declared, Path(unused), 1, self._secrets)
         return warnings
+
+    def forecast(self, importing: float = 0.0) -> Forecast:
+        """The cost of the trials that are left. Seeds share a forecast, and a search is sampled.
+
+        Args:
+            importing: The seconds that each trial's process takes to start.
+        """
+        declared, entries = self._declared, self._folder.read()
+        points: list[tuple[Point, float]]
+        if declared.search:
+            left = declared.trials - sum(each.state != "waiting" for each in entries)
+            passing = filter(self._passes, random_points(declared, _PROBES))
+            drawn = list(islice(passing, max(0, min(left, _FORECAST_POINTS))))
+            points = [(each, left / len(drawn)) for each in drawn]
+        else:
+            alike = defaultdict(list)
+            for entry in self._pending(self._wanted(entries)):
+                alike[_without(entry, SEED, "fold")].append(entry.settings)
+            points = [(each[0], len(each)) for each in alike.values()]
+        if not points:
+            raise RunnerError("the sweep has finished, so there is nothing to forecast")
+        count = round(sum(number for _, number in points))
+        jobs, threads = min(declared.jobs or count, count), torch.get_num_threads()
+        if not declared.cluster:
+            launcher = LocalLauncher(declared.jobs, count, self._secrets)
+            jobs, threads = launcher.jobs, launcher.threads
+        with isolated("forecast", hardware=Hardware(torch.device("cpu"), torch.float32, threads)):
+            found = [
+                (self._template.forecast(settings, self.folder / "probe"), number)
+                for settings, number in points
+            ]
+        return combined([(each.after_imports(importing), number) for each, number in found], jobs)
 
     def run(self, resume: bool = False) -> list[Trial]:
         """Check the points and train them. A failed trial does not stop the others.
@@ -218,6 +257,13 @@ class Sweep:
             except RunnerError as error:
                 failures.append(error)
         raise failures[0]
+
+    def _passes(self, settings: Point) -> bool:
+        try:
+            self._template.check(settings, self.folder / "probe")
+        except RunnerError:
+            return False
+        return True
 
     def _link_best(self, entries: list[TrialEntry]) -> None:
         """Link `best` to the best seed of the point whose seeds and folds have the best mean."""

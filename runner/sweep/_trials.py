@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from runner.checking.check import check_experiment
+from runner.checking.forecast import Forecast, forecast
 from runner.compat.manager import CompatibleMain
 from runner.config.builder import Builder
 from runner.config.document import Document, Entry, Place
@@ -88,6 +90,13 @@ class TrialTemplate:
         evaluator = assembly.evaluations[-1].evaluator if assembly.evaluations else None
         goal = Goal(assembly.maximise, getattr(evaluator, "definition", 1))
         return goal, [self._placed(each, settings) for each in assembly.builder.diagnostics]
+
+    def forecast(self, settings: Point, folder: Path) -> Forecast:
+        """What the trial would cost from its start, on this machine."""
+        with self._blaming(settings):
+            started = time.perf_counter()
+            plan, _ = check_experiment(self._source(settings, folder).read(), self.strict)
+            return forecast(plan, time.perf_counter() - started)
 
     @contextmanager
     def _on_the_cpu(self, document: Document) -> Iterator[None]:

@@ -1,10 +1,12 @@
 """The states that a run resumes from, and the best weights so far."""
 
+import copy
 import io
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +39,23 @@ def stateful_objects(assembly: Assembly) -> dict[str, Any]:
         if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         if not isinstance(each, type) and not (isinstance(each, nn.Module) and id(each) in in_graph)
     }
+
+
+@contextmanager
+def leaving_no_trace(assembly: Assembly) -> Iterator[None]:
+    """Afterwards, put back the weights and the state of every object that has one."""
+    weights = copy.deepcopy(Weights.of(assembly.graph))
+    states = [
+        (each, copy.deepcopy(each.state_dict())) for each in stateful_objects(assembly).values()
+    ]
+    try:
+        with assembly.active("rehearsing"):
+            yield
+    finally:
+        assembly.graph.zero_grad()
+        weights.load_into(assembly.graph)
+        for owner, state in states:
+            owner.load_state_dict(state)
 
 
 def require_storable(state: object) -> None:

@@ -19,6 +19,7 @@ from runner.run_folder.weights import Weights
 from runner.running.dataset_run import Outputs, metrics_of, output_series
 from runner.running.outputs import OutputFiles
 from runner.training.checkpoint import Checkpoints
+from runner.training.fitting import splitting_line, try_largest_batches
 from runner.training.hooks import Hooks, new_run
 from runner.training.plan import TrainingPlan
 from runner.training.signals import Interrupted, StopRequest, stop_requests
@@ -47,6 +48,7 @@ class Loop:
         self._files = OutputFiles(plan.assembly)
         self._validation_timer = plan.timer(plan.assembly.main.validation_period)
         self._saved_at: int | None = None
+        self._has_told_of_splitting = False
         self._started = time.monotonic()
 
     @property
@@ -128,8 +130,11 @@ class Loop:
         if state.validation_is_due:  # The run was stopped just before a validation.
             self._validate()
         self._agree_on_stopping()
+        if not state.step and not state.reason_to_end():
+            try_largest_batches(self._plan, state.updaters, workers)
         while not state.reason_to_end():
             ended_epoch = state.take_step()
+            self._tell_of_splitting()
             self._tell("on_step")
             # Clocks differ, so the leader's timers decide for all. Any worker may get a signal.
             due = [workers.leads and timer.is_due(state.step, ended_epoch) for timer in timers]
@@ -150,6 +155,11 @@ class Loop:
                 self._save()
                 save_timer.restart()
             self._agree_on_stopping()
+
+    def _tell_of_splitting(self) -> None:
+        if not self._has_told_of_splitting and (line := splitting_line(self._state.updaters)):
+            self._say(line)
+            self._has_told_of_splitting = True
 
     def _end_training(self, request: StopRequest) -> None:
         """Validate and save the last step, unless that has just been done."""

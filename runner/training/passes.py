@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -12,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from runner.errors import Setting, SettingError
 from runner.feeding import Batch
-from runner.graph import Graph, Loss
-from runner.hardware import Hardware
+from runner.graph import Graph, Loss, parts_of
+from runner.hardware import Hardware, reseed
+from runner.memory import guarded, is_out_of_memory
 from runner.monitoring import not_recording
 from runner.nn import Block, map_tensors
+from runner.running.splitting import Capacity, TooLarge, require_separable, split
 from runner.trainers import Objective
 from runner.workers import Workers
 
@@ -25,6 +27,7 @@ T = TypeVar("T")
 _BLOCK_TYPES = (Block, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 # The base class of transformers' layers is known by its name, since that package is optional.
 _TRANSFORMERS_BLOCK = "GradientCheckpointingLayer"
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 # How many steps the host may run ahead of each kind of device.
 _LEADS = {"cuda": 2}
@@ -181,10 +184,14 @@ class Engine:
         self._spoiled = torch.zeros((), device=hardware.device)
         self._blocks = BlockOptions(graph, compile, recompute)
         self._parameters = list(graph.parameters())
-        self._model: nn.Module = graph
-        if workers.size > 1:
-            # Each trainer of a multitask run leaves the others' parts unused.
-            self._model = DistributedDataParallel(graph, find_unused_parameters=True)
+
+    @cached_property
+    def _model(self) -> nn.Module:
+        """Workers are tied together only at their first step, so each can try a batch alone."""
+        if self.workers.size == 1:
+            return self.graph
+        # Each trainer of a multitask run leaves the others' parts unused.
+        return DistributedDataParallel(self.graph, find_unused_parameters=True)
 
     def spoiled_by(self, watched: Tensor) -> Tensor:
         """A flag on the device: 1 from the first time that `watched` is not finite.
@@ -201,11 +208,55 @@ class Engine:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def backward(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
+    def backward(
+        self, objectives: Sequence[Objective], batches: Sequence[Batch], capacity: Capacity
+    ) -> Tensor:
         """Compute the gradient of the objectives' weighted means over all batches and workers.
 
-        Returns each objective's total and size, as [objectives, 2].
+        Returns each objective's total and size, as [objectives, 2]. If memory runs out, `capacity`
+        is lowered, and the batches are computed again in smaller passes.
         """
+        seed, was_whole, largest = torch.initial_seed(), capacity.positions is None, None
+        while True:
+            pieces = [x for each in batches for x in split(each, self._passes(each, capacity))]
+            try:
+                with guarded(self.hardware.device):
+                    measured = self._accumulate(objectives, pieces)
+                break
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only now has the exception let go of the failed pass's tensors.
+            self.clear_gradients()
+            if self.workers.size > 1:
+                largest = max(batches, key=lambda each: len(each) * each.width)
+                raise TooLarge(largest, "workers cannot start a step again")
+            largest = capacity.lower(batches)
+            _require_no_batch_norm(objectives, largest)
+            # How many random numbers the failed pass drew must not matter.
+            reseed(seed, "again", device=self.hardware.device)
+        if was_whole and largest is not None:
+            self._require_separable(objectives, largest, capacity)
+        return measured
+
+    def _passes(self, batch: Batch, capacity: Capacity) -> int:
+        if batch.weight is None or capacity.positions is None:
+            return capacity.passes(batch, self.workers.size)
+        # Each worker has collated its own share, and all must make as many passes.
+        return max(self.workers.gather(capacity.passes(batch)))
+
+    def _require_separable(
+        self, objectives: Sequence[Objective], batch: Batch, capacity: Capacity
+    ) -> None:
+        def losses(piece: Batch) -> Tensor:
+            return self._summed(*self._losses(self.graph, objectives, piece))
+
+        self.graph.eval()
+        with not_recording():
+            require_separable(losses, batch, capacity, self.hardware)
+        self.graph.train()
+
+    def _accumulate(self, objectives: Sequence[Objective], batches: Sequence[Batch]) -> Tensor:
         sizes = None
         if len(batches) > 1 and len(objectives) > 1:
             sizes = self._sizes_ahead(objectives, batches)
@@ -276,6 +327,12 @@ class Engine:
         numbers = [_on_device(each, device) for loss in losses for each in loss]
         sums = torch.stack(numbers).view(-1, 2)
         return self.workers.sum(sums if weight == 1 else sums * weight)
+
+
+def _require_no_batch_norm(objectives: Sequence[Objective], batch: Batch) -> None:
+    for part in parts_of(objective.loss for objective in objectives):
+        if any(isinstance(each, _BATCH_NORMS) and each.training for each in part.modules()):
+            raise TooLarge(batch, f"smaller passes would change batch norm in '{part.name}'")
 
 
 def _on_device(number: Tensor | float, device: torch.device) -> Tensor:

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from runner.graph import Part
 from runner.monitoring import ChannelValue, Recorder
 from runner.nn import map_tensors
 from runner.run_folder.weights import Weights, added_since
-from runner.running.dataset_run import explain_out_of_memory, is_out_of_memory, name_examples
+from runner.running.splitting import explaining_memory, name_examples
 from runner.trainers import GenericTrainer, Objective
 from runner.training.averaging import MovingAverage
 from runner.training.checkpoint import BestCheckpoints, stateful_objects
@@ -194,8 +194,8 @@ class TrainingState:
                 with assembly.blaming(dataset, f"reading '{dataset.name}'"):
                     batches[dataset] = self.feeds[dataset].next()
             assembly.reseed(self.step, number, self._workers.rank)
-            with assembly.blaming(trainer, f"step {self.step + 1}"), recorder.listening():
-                if update := self._update(trainer, dataset, batches[dataset]):
+            with self._at_step(trainer, self.step + 1), recorder.listening():
+                if update := self.updaters[trainer].feed(batches[dataset]):
                     updates.append(update)
         self.step += 1
         if self._reached_limit():
@@ -217,7 +217,7 @@ class TrainingState:
         assembly, updates = self._assembly, []
         for number, (trainer, updater) in enumerate(self.updaters.items()):
             assembly.reseed("last", number, self._workers.rank)
-            with assembly.blaming(trainer, f"step {self.step}"):
+            with self._at_step(trainer, self.step):
                 updates.append(updater.flush())
         return [each for each in updates if each is not None]
 
@@ -236,14 +236,15 @@ class TrainingState:
             self.meter.add_channels(channels.wait())
         self.meter.add_time(time.perf_counter() - started)
 
-    def _update(self, trainer: GenericTrainer, dataset: Dataset, batch: Batch) -> Update | None:
-        try:
-            return self.updaters[trainer].feed(batch)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            problem = explain_out_of_memory(self._assembly, dataset, batch, self.step + 1)
-            raise RunnerError([self._assembly.builder.explain(problem)]) from None
+    @contextmanager
+    def _at_step(self, trainer: GenericTrainer, step: int) -> Iterator[None]:
+        assembly, dataset = self._assembly, dataset_of(self._assembly, trainer)
+        assert dataset is not None
+        with (
+            assembly.blaming(trainer, f"step {step}"),
+            explaining_memory(assembly, dataset, f"at step {step}"),
+        ):
+            yield
 
     def _measured(self, update: Update, step: int) -> Tensor:
         try:

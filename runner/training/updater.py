@@ -15,6 +15,7 @@ from runner.errors import Setting, SettingError
 from runner.feeding import Batch, Field
 from runner.graph import fields_of
 from runner.monitoring import record
+from runner.running.splitting import Capacity
 from runner.schedules import Schedule
 from runner.secrets import hide, is_secret_name
 from runner.trainers import GenericTrainer
@@ -103,6 +104,7 @@ class Updater:
         self._peaks = [group.get("lr", 0.0) for group in self.optimizer.param_groups]
         self._scheduler: LRScheduler | None = None
         self.unit: Unit = "update"
+        self.capacity = Capacity()
         self._fields = fields_of(objective.loss for objective in trainer.objectives)
         self._penalised = [p for name, p in parameters.items() if not _BIAS.search(name)]
         # To accumulate, batches are held back, and not gradients. So the gradients of two trainers
@@ -142,9 +144,12 @@ class Updater:
             return None
         batches, self._pending = self._pending, []
         try:
-            return self.apply(batches, self._engine.backward(self.trainer.objectives, batches))
+            return self.apply(batches, self.backward(batches))
         finally:
             self._engine.clear_gradients()
+
+    def backward(self, batches: list[Batch]) -> Tensor:
+        return self._engine.backward(self.trainer.objectives, batches, self.capacity)
 
     @torch.no_grad()
     def apply(self, batches: list[Batch], measured: Tensor) -> Update:
@@ -211,6 +216,7 @@ class Updater:
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "options": self._options(),
             "schedule_unit": self.unit,
+            "capacity": self.capacity.positions,
             "pending": [_stored(batch, self._fields) for batch in self._pending],
         }
 
@@ -232,6 +238,7 @@ class Updater:
             self._scheduler.load_state_dict(state["scheduler"])
             # In format 1 every scheduler counted updates.
             self.unit = self.trainer.schedule_unit or state.get("schedule_unit", "update")
+        self.capacity.positions = state.get("capacity")
         self._pending = [_restored(batch, self._fields) for batch in state["pending"]]
         return fits
 

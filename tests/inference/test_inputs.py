@@ -75,6 +75,26 @@ def test_each_part_of_a_pipe_reports_what_is_cut(run, command, monkeypatch):
         Experiment.load(run).predict(text.splitlines())
 
 
+@pytest.mark.parametrize("count", [0, 4, 5])
+def test_files_are_read_and_written_in_chunks(reverser, command, monkeypatch, project, count):
+    run = str(reverser)
+    lines = ["a", "b c", "", "d a b", "e"][:count]
+    project.write("new.txt", lines)
+    whole = command(run, stdin="".join(f"{each}\n" for each in lines)).out
+    monkeypatch.setattr(_run, "_CHUNK", 2)
+    command(run, "--input", "source=new.txt", "--output", "target=new.out")
+    assert (project.folder / "new.out").read_text() == whole and whole.count("\n") == count
+
+
+def test_a_late_fault_leaves_the_earlier_output(reverser, command, monkeypatch, project):
+    (project.folder / "new.txt").write_text("a\nb\nc\n" + "a " * 20_000)
+    project.write("new.out", ["kept"])
+    monkeypatch.setattr(_run, "_CHUNK", 2)
+    files = "--input", "source=new.txt", "--output", "target=new.out"
+    assert "new.txt:4" in command(str(reverser), *files, status=1).err
+    assert project.lines("new.out") == ["kept"]
+
+
 def test_a_line_that_would_take_minutes_is_refused(run, command, project):
     printed = command(run, "-s", "embedded.max_length=None", stdin="a\n" + "a " * 10_000, status=1)
     assert "<source>:2" in printed.err and "the limit of 'encoder' is 10,000" in printed.err

@@ -25,7 +25,7 @@ class Encoder(TransformerEncoder):
         encoded = super().forward(sequence, other)
         if self.training and len(sequence.mask) == 16:
             Encoder.passes += 1
-            if Encoder.passes == 7:
+            if Encoder.passes == 8:  # The first pass tries the largest batch.
                 return self.spoil(encoded)
         return encoded
 class BadGradient(Encoder):

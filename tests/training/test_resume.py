@@ -211,22 +211,6 @@ def test_divergence_stops_the_run_before_it_spoils_a_checkpoint(project):
         assert all(each.isfinite().all() for each in torch.load(path)["state"]["weights"].values())
 
 
-def test_running_out_of_memory_names_the_setting(project):
-    project.write(
-        "greedy.py",
-        ["import torch", "from runner.encoders import TransformerEncoder",
-         "class Encoder(TransformerEncoder):", "    def forward(self, sequence, other):",
-         "        torch.empty(1 << 58 if len(sequence.mask) == 16 else 1)",
-         "        return super().forward(sequence, other)"],
-    )  # fmt: skip
-    with pytest.raises(RunnerError, match="out of memory at step 1, on a batch of 16") as refusal:
-        project.experiment("encoder.class=greedy.Encoder").train()
-    assert refusal.value.diagnostics[0].location.text == "batch_size=16"
-    with pytest.raises(RunnerError, match=r"out of memory on a batch(.|\n)*runners_batch_size"):
-        changes = "batch_size=8", "runners_batch_size=16", 'output="other"'
-        project.experiment("encoder.class=greedy.Encoder", *changes).train()
-
-
 def test_the_record_has_only_the_environment_that_was_used(project, monkeypatch):
     monkeypatch.setenv("USED", "one")
     monkeypatch.setenv("UNUSED", "private-value")

@@ -1,0 +1,136 @@
+"""How much memory there is, and an error in place of the kill that ends a process without any."""
+
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_IS_LINUX = sys.platform == "linux"
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+# This much is left for all that happens between passes: a share of the memory, up to a size.
+_SPARE_SHARE, _MOST_SPARE = 0.05, 1 << 30
+# A pass may always grow by this much, so that a small model runs on a crowded machine.
+_LEAST_ROOM = 32 << 20
+_FAILURES = re.compile("can't allocate memory|std::bad_alloc|MPS backend out of memory")
+
+
+class _Cgroup(NamedTuple):
+    """A control group with a memory limit, as containers and Slurm's jobs have."""
+
+    limit: int
+    usage: Path
+
+    def room(self) -> int:
+        stat = _numbers(self.usage.with_name("memory.stat"))
+        names = ["active_file", "inactive_file", "file_mapped"]
+        if "total_cache" in stat:
+            names = ["total_active_file", "total_inactive_file", "total_mapped_file"]
+        active, inactive, mapped = (stat.get(name, 0) for name in names)
+        # Cached files give way to us, except those that are in use as libraries or weights.
+        return self.limit - int(self.usage.read_text()) + max(0, active + inactive - mapped)
+
+
+@cache
+def _cgroups() -> list[_Cgroup]:
+    """This process's groups and those around them, in either version of the interface."""
+    listing, found = _PROC / "self/cgroup", []
+    for line in listing.read_text().splitlines() if listing.is_file() else ():
+        _, controllers, path = line.split(":", 2)
+        root, limit, usage = _CGROUPS, "memory.max", "memory.current"
+        if controllers == "memory":
+            root, limit, usage = root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+        elif controllers:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (root / each for each in (own, *own.parents)):
+            text = (folder / limit).read_text().strip() if (folder / limit).is_file() else ""
+            if text.isdigit() and int(text) < _installed():
+                found.append(_Cgroup(int(text), folder / usage))
+    return found
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    """The kernel's lines of a name and a size, in bytes."""
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(), re.MULTILINE)
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
+
+
+def _installed() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def memory_of(device: torch.device) -> float:
+    """The most memory that this process could have on the device, in bytes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return min([_installed(), *(each.limit for each in _cgroups())])
+
+
+def workers_on_this_machine() -> int:
+    if "RANK" not in os.environ:
+        return 1
+    return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1)))
+
+
+@lru_cache(maxsize=1)
+def _ceiling(second: int) -> int:
+    """The size to which this process's data may grow. It is found once for each `second`."""
+    machine = _numbers(_PROC / "meminfo")
+    free = machine.get("MemAvailable", machine["MemTotal"]) + machine.get("SwapFree", 0)
+    room = min([free, *(each.room() for each in _cgroups())])
+    spare = min(_SPARE_SHARE * memory_of(torch.device("cpu")), _MOST_SPARE)
+    own = max(_LEAST_ROOM, int(room - spare) // workers_on_this_machine())
+    return _numbers(_PROC / "self/status")["VmData"] + own
+
+
+@contextmanager
+def guarded(device: torch.device) -> Iterator[None]:
+    """In this block, an allocation that the memory cannot hold raises an error.
+
+    A GPU does that by itself. Linux would grant it, and kill the process when it is used.
+    """
+    if device.type != "cpu" or not _IS_LINUX:
+        yield
+        return
+    import resource
+
+    before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    ceiling = _ceiling(int(time.monotonic()))
+    lower = ceiling if soft == resource.RLIM_INFINITY else min(soft, ceiling)
+    resource.setrlimit(resource.RLIMIT_DATA, (lower, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    while error is not None:
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if exhausted or (isinstance(error, RuntimeError) and _FAILURES.search(str(error))):
+            return True
+        error = error.__cause__
+    return False
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """The most that this process has held on the device, if the system says."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return None
+    if _IS_LINUX:  # There `getrusage` would start from the peak of the parent process.
+        return _numbers(_PROC / "self/status").get("VmHWM")
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
