@@ -15,9 +15,9 @@ import torch
 
 _IS_LINUX = sys.platform == "linux"
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
-# This much is left for all that happens between passes: a share of the memory, up to a size.
-_SPARE_SHARE, _MOST_SPARE = 0.05, 1 << 30
-# A pass may always grow by this much, so that a small model runs on a crowded machine.
+# This much is left for all that happens between passes: a share of the memory, within bounds.
+_SPARE_SHARE, _LEAST_SPARE, _MOST_SPARE = 0.05, 96 << 20, 1 << 30
+# While there is room, a pass may grow by this much, so that a small model runs on a crowded machine.
 _LEAST_ROOM = 32 << 20
 _FAILURES = re.compile("can't allocate memory|std::bad_alloc|MPS backend out of memory")
 
@@ -82,15 +82,25 @@ def workers_on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1)))
 
 
+def _unused_bytes() -> int:
+    status = _numbers(_PROC / "self/status")
+    return status["VmData"] - status.get("RssAnon", 0)
+
+
+_first_unused_bytes = cache(_unused_bytes)
+
+
 @lru_cache(maxsize=1)
 def _ceiling(second: int) -> int:
     """The size to which this process's data may grow. It is found once for each `second`."""
     machine = _numbers(_PROC / "meminfo")
     free = machine.get("MemAvailable", machine["MemTotal"]) + machine.get("SwapFree", 0)
     room = min([free, *(each.room() for each in _cgroups())])
-    spare = min(_SPARE_SHARE * memory_of(torch.device("cpu")), _MOST_SPARE)
-    own = max(_LEAST_ROOM, int(room - spare) // workers_on_this_machine())
-    return _numbers(_PROC / "self/status")["VmData"] + own
+    spare = min(max(_SPARE_SHARE * memory_of(torch.device("cpu")), _LEAST_SPARE), _MOST_SPARE)
+    # The heap gains pages that are granted but not yet used, and these will take room too.
+    promised = min(max(0, _unused_bytes() - _first_unused_bytes()), _MOST_SPARE)
+    own = int(room - spare) // workers_on_this_machine() - promised
+    return _numbers(_PROC / "self/status")["VmData"] + max(own, min(_LEAST_ROOM, room // 4))
 
 
 @contextmanager
