@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
 from typing import Annotated, Any
 
 import numpy as np
@@ -41,8 +43,8 @@ class ModuleDecoder(BaseDecoder):
         module: It is called with the inputs.
         inputs: Names of series, parts that give vectors, or fields: a list for its arguments in
             order, or a dict by keyword.
-        data_id: The targets, if the loss has any. Where they are as many numbers as the output has,
-            they get its shape. A field is passed on as it is.
+        data_id: The targets, if the loss has any. For one of torch's losses, or if they are read
+            from text, they get the output's shape where they fit it. Others are passed as they are.
         loss: A module or function of the output and the targets, such as
             `torch.nn.CrossEntropyLoss`. It is taken as a mean over examples, unless its
             `reduction` is "sum". Or the member of the output that is the loss. Without it, the
@@ -87,7 +89,10 @@ class ModuleDecoder(BaseDecoder):
             try_module(module, list(nodes.values()))
 
         is_torchs = getattr(self.loss, "__module__", "").startswith("torch.")
-        self._targets = _Targets(data_id, adapts=is_torchs) if isinstance(data_id, str) else data_id
+        self._adapts = is_torchs and loss_inputs is None and isinstance(data_id, str)
+        self._targets = (
+            _Targets(data_id, adapts=self._adapts) if isinstance(data_id, str) else data_id
+        )
         result: Node = Fetch(self._with_labels, inputs=list(nodes.values())) if labels else self
         targets = self._targets if callable(self.loss) else None
         self.terms = Fetch(self._terms, result=result, targets=targets, batch=Given.BATCH)
@@ -114,7 +119,12 @@ class ModuleDecoder(BaseDecoder):
         return classifies and field is self._targets
 
     def forward(self, inputs: list[Any]) -> Any:
-        return self._call(self._keys, inputs)
+        result, first = self._call(self._keys, inputs), inputs[0] if inputs else None
+        # A module that ends in `squeeze()` loses the batch axis of a single example.
+        is_flat = self._adapts and isinstance(result, Tensor) and result.dim() == 1
+        if is_flat and isinstance(first, Tensor) and first.shape[:1] == (1,) != result.shape:
+            return result[None]
+        return result
 
     def prediction(self, result: Any, member: Member | None, setting: Setting) -> Any:
         """That member of a result; by default its logits, or its first that is no single number."""
@@ -202,22 +212,29 @@ class ModuleDecoder(BaseDecoder):
                 else _member(result, each, Setting(self, "loss_inputs", (n,)))
                 for n, each in enumerate(self.loss_inputs)
             ]
-        adapts = isinstance(self._targets, _Targets) and self._targets.adapts
-        if self.output is not None or adapts:
+        if self.output is not None or self._adapts:
             result = self.prediction(result, None, Setting(self, "output"))
         if self._targets is None:
             return [result]
-        if isinstance(self._targets, _Targets) and isinstance(result, Tensor):
-            return [result, self._shaped(targets, result, adapts or self._targets.is_text)]
+        # A user's loss may squeeze or permute by itself, and other shapes would then broadcast.
+        is_text = isinstance(self._targets, _Targets) and self._targets.is_text
+        if (self._adapts or is_text) and isinstance(result, Tensor):
+            return [result, self._shaped(targets, result)]
         return [result, targets]
 
-    def _shaped(self, targets: Any, output: Tensor, converts: bool) -> Any:
-        """With `converts`, the targets also get the type that torch's own losses need."""
+    def _shaped(self, targets: Any, output: Tensor) -> Any:
+        """The targets with the shape and the type that torch's own losses need."""
         if not isinstance(targets, Tensor):
             return targets
         if targets.numel() == output.numel() and not isinstance(self.loss, _CLASS_LOSSES):
-            return (targets.float() if converts else targets).reshape(output.shape)
-        if converts and targets.is_floating_point():
+            # Axes may be joined or split. In another order, the wrong numbers would be compared.
+            ends, others = ({1, *accumulate(each.shape, mul)} for each in (targets, output))
+            if not (ends <= others or others <= ends):
+                shapes = f"{list(output.shape)}, and targets {list(targets.shape)}"
+                hint = "put the axes of both in the same order"
+                raise SettingError(f"outputs have shape {shapes}", "data_id", hint=hint)
+            return targets.float().reshape(output.shape)
+        if targets.is_floating_point():
             shapes = f"{list(output.shape[1:])}, and targets of shape {list(targets.shape[1:])}"
             raise SettingError(f"outputs have shape {shapes} are not class numbers", "data_id")
         return targets[:, 0] if targets.shape[1:] == (1,) else targets
