@@ -5,6 +5,7 @@ process makes it. An iterable dataset is replayed from the start of its epoch.
 """
 
 import random
+import re
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -75,12 +76,19 @@ class Loading:
     def is_ready(self) -> bool:
         return is_loader(self.source)
 
+    @property
+    def iterates_itself(self) -> bool:
+        """Whether it is a `DataLoader` with an `__iter__` of its own, which may change batches."""
+        return self.is_ready and type(self.source).__iter__ is not _torch_data().DataLoader.__iter__
+
     @cached_property
     def loader(self) -> Any:
         """The user's `DataLoader`, or one with the settings of the INI. It is never iterated."""
+        data = _torch_data()
+        if self.iterates_itself:
+            return data.DataLoader(_iterable(self.source, None), None, collate_fn=_as_it_is)
         if self.is_ready:
             return self.source
-        data = _torch_data()
         is_indexed = hasattr(self.source, "__getitem__") and hasattr(self.source, "__len__")
         is_indexed &= not isinstance(self.source, data.IterableDataset)
         buffer_size = self.buffer_size if self.shuffled else None
@@ -107,13 +115,15 @@ class Loading:
         loader, data = self.loader, _torch_data()
         batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         if in_order and type(batches) is data.BatchSampler:
-            sampler = loader.sampler
+            sampler = batches.sampler
             is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
-            sampler = range(len(loader.dataset)) if is_shuffle else batches.sampler
+            is_shuffle |= type(sampler) is data.DistributedSampler
+            sampler = range(len(loader.dataset)) if is_shuffle else sampler
             batches = data.BatchSampler(sampler, batches.batch_size, drop_last=False)
         with restoring_generators():
             seed_generators(seed := _number("sampler", *seeds))
             for each in loader.sampler, batches, getattr(batches, "sampler", None):
+                _undistribute(each)
                 _begin_epoch(each, seeds, seed)
             return [Task(indices, (*seeds, number)) for number, indices in enumerate(batches)]
 
@@ -169,6 +179,14 @@ class Loading:
         with restoring_generators():
             return list(map(self.fetch, self.tasks(seeds, in_order)[:number]))
 
+    def first_examples(self, size: int) -> Loaded | None:
+        """A batch of this size, whatever the loader's own. None if it cannot be given indices."""
+        if not self.is_indexed or self.loader.batch_sampler is None:
+            return None
+        tasks = self.tasks(("first",), in_order=True)[:size]
+        with restoring_generators():
+            return self.fetch(Task([x for task in tasks for x in task.indices][:size], ("first",)))
+
     def _in_workers(self, source: Any, seed: int = 0, **options: Any) -> Any:
         loader, torch = self.loader, import_module("torch")
         if loader.num_workers:
@@ -182,6 +200,9 @@ class Loading:
         batches = iter(_torch_data().DataLoader(source, num_workers=loader.num_workers, **options))
         try:
             yield from batches
+        except Exception as error:
+            _drop_traceback(error)
+            raise
         finally:
             # A traceback may keep the iterator alive, and its workers ignore being terminated.
             getattr(batches, "_shutdown_workers", lambda: None)()
@@ -218,6 +239,13 @@ def _torch_data() -> Any:
 
 def _number(*seeds: int | str) -> int:
     return int(digest(*seeds)[:15], 16)
+
+
+def _undistribute(sampler: Any) -> None:
+    """The run shares out each batch itself, so a sampler that did so too would lose examples."""
+    if isinstance(sampler, _torch_data().DistributedSampler) and sampler.num_replicas > 1:
+        sampler.num_replicas, sampler.rank = 1, 0
+        sampler.num_samples = sampler.total_size = len(sampler.dataset)
 
 
 def _begin_epoch(drawing: Any, seeds: Seeds, seed: int | None) -> None:
@@ -259,8 +287,18 @@ class _Fetcher:
         return self.loading.fetch(task)
 
 
-def _as_it_is(batch: Loaded) -> Loaded:
+def _as_it_is(batch: Any) -> Any:
     return batch
+
+
+def _drop_traceback(error: Exception) -> None:
+    """torch puts a worker's whole traceback in the message. Keep the fault and its last place."""
+    pattern = (
+        r'Original Traceback.*File "([^"\n]*)", line (\d+)[^\n]*\n(?: [^\n]*\n)*[\w.]+:? ?(.*)'
+    )
+    if len(error.args) == 1 and (found := re.search(pattern, str(error.args[0]), re.DOTALL)):
+        file, line, text = found.groups()
+        error.args = (f"{text.strip()} (in a worker, at {file}:{line})",)
 
 
 def _start_worker(users_function: Callable[[int], None] | None, number: int) -> None:

@@ -156,6 +156,9 @@ class LoaderDataset(Dataset):
 
     def with_items(self, items: Any) -> "LoaderDataset":
         """New items, collated as this dataset's own are."""
+        if self.loading.iterates_itself:
+            kind = type(self.loading.source).__name__
+            raise SettingError(f"only a {kind} can make batches of these items, so give one")
         loader = self._scoring.loader
         loading = Loading(items, self.loading.series, self.loading.whole, loader.collate_fn)
         return LoaderDataset("input", loading)
