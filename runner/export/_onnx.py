@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from runner.errors import require
+from runner.errors import SettingError, require
 from runner.export._program import ProgramExporter, TensorModule, described_field, silenced
 from runner.feeding import Batch, Corpus
 
@@ -38,6 +39,8 @@ class OnnxExporter(ProgramExporter):
                 break
             except Exception as error:
                 if exporter == self._by_tracing:
+                    if isinstance(error, SettingError):  # `verify` has already named the part.
+                        raise
                     raise self._refusal(error, batches) from error
         return {"inputs": self._described_inputs(), "labels": self._labels()}
 
@@ -83,7 +86,8 @@ class OnnxExporter(ProgramExporter):
         }
         axes["output"] = {x: f"output_{x}" if x else "batch" for x in range(module(*example).dim())}
         options = {"input_names": names, "output_names": ["output"], "dynamic_axes": axes}
-        torch.onnx.export(module, example, path, dynamo=False, **options)  # type: ignore[arg-type]
+        with _FreeUnflatten():
+            torch.onnx.export(module, example, path, dynamo=False, **options)  # type: ignore[arg-type]
 
     def _described_inputs(self) -> list[dict[str, Any]]:
         """There is no folder to hold the vocabularies, so they are part of the description."""
@@ -94,6 +98,19 @@ class OnnxExporter(ProgramExporter):
                 if "vocabulary" in each:
                     each["vocabulary"] = json.loads(Path(folder, each["vocabulary"]).read_bytes())
         return described
+
+
+class _FreeUnflatten(TorchFunctionMode):
+    """The older exporter takes the sizes after `unflatten` for constants, but not a `reshape`'s."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (Tensor.unflatten, torch.unflatten) and len(args) == 3:
+            tensor, axis, sizes = args
+            axis %= tensor.dim()
+            return tensor.reshape(*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :])
+        return function(*args, **(kwargs or {}))
 
 
 def add_record(path: Path, record: dict[str, Any]) -> None:

@@ -31,7 +31,7 @@ from runner.feeding import AsGiven, Batch, Corpus, Field, LoaderCorpus
 from runner.graph import Fetch, Graph, Node, Part, PartError, fields_of, parts_of
 from runner.nn import map_tensors
 from runner.runners import ModuleRunner, Runner
-from runner.vocabulary import Subwords, Vocabulary
+from runner.vocabulary import Columns, Subwords, Vocabulary
 
 _FILE = "model.pt2"
 _TOLERANCE = 1e-3
@@ -125,7 +125,7 @@ class ProgramExporter:
         for batch in batches:
             with torch.no_grad():
                 expected, found = ours(*ours.flat(batch)), loaded(*ours.flat(batch))
-            found, expected = found.float(), expected.float()
+            found, expected = _unsqueezed(found, expected).float(), expected.float()
             if found.shape != expected.shape or not torch.allclose(
                 found, expected, rtol=_TOLERANCE, atol=_TOLERANCE
             ):
@@ -162,6 +162,7 @@ class ProgramExporter:
             for batch in batches[1:]:
                 inputs = module.flat(batch)
                 found, expected = runnable(*inputs), module(*inputs)
+                found = _unsqueezed(found, expected)
                 torch.testing.assert_close(
                     found, expected, rtol=_TOLERANCE, atol=_TOLERANCE, msg=_DIFFERS
                 )
@@ -191,10 +192,28 @@ def batches_of(corpus: Corpus) -> list[Batch]:
     """
     if isinstance(corpus, LoaderCorpus):
         # The last batch is often the only one of another size.
-        return [*islice(corpus.batches(), _LOADED_BATCHES), *deque(corpus.batches(), maxlen=1)]
+        own = [*islice(corpus.batches(), _LOADED_BATCHES), *deque(corpus.batches(), maxlen=1)]
+        return sorted([*own, *_resized(corpus)], key=lambda batch: len(batch) == 1)
     count, longest = len(corpus), corpus.rehearsal_examples()
     others = [range(start, min(start + 32, count)) for start in range(1, count, 32)]
     return [corpus.take(each) for each in ([*longest, 0], [0], *others)]
+
+
+def _unsqueezed(found: Any, expected: Any) -> Any:
+    """A module may squeeze a single example's batch axis away, which only the decoder puts back."""
+    is_squeezed = isinstance(found, Tensor) and expected.shape == (1, *found.shape)
+    return found[None] if is_squeezed else found
+
+
+def _resized(corpus: LoaderCorpus) -> list[Batch]:
+    """The first examples in batches of 1 and 3. A loader's one size would hide a fixed axis."""
+    batches = []
+    for size in 1, 3:
+        # Ragged items may have no way to be batched, which is why their loader takes one at a time.
+        with contextlib.suppress(Exception):
+            if loaded := corpus.loading.first_examples(size):
+                batches.append(corpus.batch(loaded, np.arange(loaded.size)))
+    return batches
 
 
 def _traced_inputs(program: torch.export.ExportedProgram) -> Iterator[Tensor]:
@@ -228,6 +247,10 @@ def described_field(field: Field, folder: Path, number: int) -> dict[str, Any]:
         if isinstance(value, Vocabulary):
             described[name] = f"vocabulary-{number}.json"
             value.save(folder / described[name])
+            if isinstance(value, Columns) and field.series in value.categories:
+                known = value.categories[field.series]
+                described["ids"] = {each: value.id_of(field.series, each) for each in known}
+                described["other_id"] = value.id_of(field.series, None)
             if isinstance(value, Subwords):
                 described["sentencepiece"] = f"vocabulary-{number}.spm"
                 (folder / described["sentencepiece"]).write_bytes(value.model)
