@@ -27,23 +27,25 @@ class MovingAverage:
         }
         # A mask of -inf is constant, and its average would be NaN.
         self._live = {name: each for name, each in self._live.items() if each.isfinite().all()}
-        self._averages = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+        self._averages = {name: _widened(each).clone() for name, each in self._live.items()}
         self._decay, self._steps = decay, 0
 
     @torch.no_grad()
     def update(self) -> None:
         self._steps += 1
         share = (1 - self._decay) / (1 - self._decay**self._steps)
-        torch._foreach_lerp_(list(self._averages.values()), list(self._live.values()), share)
+        live = list(map(_widened, self._live.values()))
+        torch._foreach_lerp_(list(self._averages.values()), live, share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Within this block, the model has the averaged weights."""
-        self._swap()
+        held = {name: each.detach().to("cpu", copy=True) for name, each in self._live.items()}
+        self._put(self._averages)
         try:
             yield
         finally:
-            self._swap()
+            self._put(held)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "averages": self._averages}
@@ -56,8 +58,11 @@ class MovingAverage:
             average.copy_((state["averages"] if state else {}).get(name, self._live[name]))
 
     @torch.no_grad()
-    def _swap(self) -> None:
+    def _put(self, values: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in self._live.items():
-            held = tensor.clone()
-            tensor.copy_(self._averages[name])
-            self._averages[name].copy_(held)
+            tensor.copy_(values[name])
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In 16 bits, an average's small steps would be rounded away."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
