@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -22,8 +23,14 @@ def adapted(evaluator: Any) -> Any:
         first = next(iter(inspect.signature(evaluator).parameters), None)
     except (TypeError, ValueError):
         return evaluator
-    is_theirs = getattr(evaluator, "__module__", "").startswith("sklearn.") or first == "y_true"
+    module = getattr(_unwrapped(evaluator), "__module__", "")
+    is_theirs = module.startswith("sklearn.") or first == "y_true"
     return ScikitLearnEvaluator(evaluator) if is_theirs else evaluator
+
+
+def _unwrapped(function: Any) -> Any:
+    """A `partial` has no name, and the name says which way is better."""
+    return _unwrapped(function.func) if isinstance(function, partial) else function
 
 
 class ScikitLearnEvaluator(Evaluator):
@@ -39,7 +46,7 @@ class ScikitLearnEvaluator(Evaluator):
     def __init__(
         self, function: Callable[..., Any], options: dict[str, Any] | None = None, name: str = ""
     ) -> None:
-        own_name = getattr(function, "__name__", "score")
+        own_name = getattr(_unwrapped(function), "__name__", "score")
         super().__init__(name or own_name)
         self.function, self.options = function, options or {}
         self.higher_is_better = not own_name.endswith(_FALLING)
@@ -72,6 +79,11 @@ class _TorchMetric(Evaluator):
                 names = np.union1d(outputs, wanted) if classes is None else classes
                 outputs = names.searchsorted(outputs) if classes is None else outputs
                 wanted = names.searchsorted(wanted)
+            if self.name.startswith("Binary") and outputs.shape == (*wanted.shape, 2):
+                raise ValueError(
+                    f"{self.name} takes one score for each example, and these outputs have two; "
+                    'use task="multiclass" with num_classes=2'
+                )
             arguments = map(import_module("torch").as_tensor, (outputs, wanted))
         self.metric.reset()
         with warnings.catch_warnings(action="ignore"):
