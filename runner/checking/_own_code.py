@@ -17,7 +17,7 @@ import torch
 
 from runner.assembly import Assembly
 from runner.dataset import Dataset, IndexedDataset, IterableItems, LoaderDataset
-from runner.errors import Problem, Setting, did_you_mean, warning
+from runner.errors import Problem, Setting, SettingError, did_you_mean, warning
 from runner.feeding import LoaderCorpus
 from runner.hooks import EVENTS, Hook, Record
 from runner.running.dataset_run import Outputs
@@ -111,6 +111,12 @@ def try_hooks(plan: TrainingPlan, scores: Mapping[str, float], outputs: Outputs)
                 assembly.blaming(hook, "trying this hook"),
             ):
                 _try_hook(plan, hook, Path(folder), scores, outputs)
+                if any(each.requires_grad and not was for each, was in flags.items()):
+                    message = (
+                        "this hook thaws weights that were built frozen, so no trainer has them"
+                    )
+                    hint = "leave them trainable in the module, and freeze them in on_start"
+                    raise SettingError(message, Setting(hook), hint=hint)
     finally:
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
