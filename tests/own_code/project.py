@@ -171,3 +171,62 @@ class Crash:
             return
         if run.step == step:
             raise RuntimeError("the machine is gone")
+
+
+class Squeezing(nn.Module):
+    """Loses the batch axis of a single example."""
+
+    def __init__(self, classes=1):
+        super().__init__()
+        self.layer = nn.Linear(4, classes)
+
+    def forward(self, x):
+        return self.layer(x).squeeze()
+
+
+def squared_error(scores, targets):
+    return (scores.squeeze(1) - targets).square().mean()
+
+
+def transposed(seed=0):
+    grids = torch.randn(32, 3, 4, generator=torch.Generator().manual_seed(seed))
+    return data.TensorDataset(grids, grids.transpose(1, 2))
+
+
+def transposing_error(outputs, targets):
+    return functional.mse_loss(outputs.transpose(1, 2), targets)
+
+
+class Flipping(data.DataLoader):
+    def __iter__(self):
+        return ((x, 1 - y) for x, y in super().__iter__())
+
+
+class Thaw:
+    def __init__(self, freezes=False):
+        self.freezes = freezes
+
+    def on_start(self, run):
+        if self.freezes and run.step == 0:
+            run.section("network")[0].requires_grad_(False)
+
+    def on_epoch(self, run):
+        run.section("network").requires_grad_(True)
+
+
+def frozen_network():
+    built = network()
+    built[0].requires_grad_(False)
+    return built
+
+
+def flags(seed=0):
+    points = Points(seed=seed).points
+    return data.TensorDataset(points, (points[:, :2] > 0).float())
+
+
+class Damaged(Points):
+    def __getitem__(self, index):
+        if data.get_worker_info() is not None:
+            raise FileNotFoundError("cat.png")
+        return super().__getitem__(index)
