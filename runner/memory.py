@@ -1,7 +1,9 @@
 """How much memory there is, and an error in place of the kill that ends a process without any."""
 
+import ctypes
 import math
 import os
+import platform
 import re
 import sys
 import time
@@ -16,10 +18,12 @@ import torch
 _IS_LINUX = sys.platform == "linux"
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # This much is left for all that happens between passes: a share of the memory, within bounds.
-_SPARE_SHARE, _LEAST_SPARE, _MOST_SPARE = 0.05, 96 << 20, 1 << 30
-# While there is room, a pass may grow by this much, so that a small model runs on a crowded machine.
-_LEAST_ROOM = 32 << 20
+_SPARE_SHARE, _LEAST_SPARE, _MOST_SPARE = 0.1, 160 << 20, 1 << 30
+# While there is any room, a pass may grow by this much. A small model then runs on a crowded
+# machine, and oneDNN has room for its kernels: it never recovers from being refused.
+_LEAST_ROOM = 64 << 20
 _FAILURES = re.compile("can't allocate memory|std::bad_alloc|MPS backend out of memory")
+_M_MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
 
 
 class _Cgroup(NamedTuple):
@@ -91,8 +95,11 @@ _first_unused_bytes = cache(_unused_bytes)
 
 
 @lru_cache(maxsize=1)
-def _ceiling(second: int) -> int:
-    """The size to which this process's data may grow. It is found once for each `second`."""
+def _allowance(second: int) -> tuple[int, int]:
+    """The size that this process's data may reach, and the least that a pass may add to it.
+
+    Finding them takes a while, so it is done once in each `second`.
+    """
     machine = _numbers(_PROC / "meminfo")
     free = machine.get("MemAvailable", machine["MemTotal"]) + machine.get("SwapFree", 0)
     room = min([free, *(each.room() for each in _cgroups())])
@@ -100,7 +107,11 @@ def _ceiling(second: int) -> int:
     # The heap gains pages that are granted but not yet used, and these will take room too.
     promised = min(max(0, _unused_bytes() - _first_unused_bytes()), _MOST_SPARE)
     own = int(room - spare) // workers_on_this_machine() - promised
-    return _numbers(_PROC / "self/status")["VmData"] + max(own, min(_LEAST_ROOM, room // 4))
+    return _data_bytes() + own, min(_LEAST_ROOM, room // 3)
+
+
+def _data_bytes() -> int:
+    return int((_PROC / "self/statm").read_bytes().split()[5]) * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextmanager
@@ -115,13 +126,26 @@ def guarded(device: torch.device) -> Iterator[None]:
     import resource
 
     before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    ceiling = _ceiling(int(time.monotonic()))
+    size, least = _allowance(int(time.monotonic()))
+    ceiling = max(size, _data_bytes() + least)
     lower = ceiling if soft == resource.RLIM_INFINITY else min(soft, ceiling)
     resource.setrlimit(resource.RLIMIT_DATA, (lower, hard))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def give_back(device: torch.device) -> None:
+    """After a failed pass, return its memory to the system, and do so with large tensors from now.
+
+    The `runner` command keeps freed memory for speed, which would leave none for anything else.
+    """
+    if device.type == "cpu" and _IS_LINUX and platform.libc_ver()[0] == "glibc":
+        glibc = ctypes.CDLL(None)
+        glibc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        glibc.malloc_trim(0)
+        _allowance.cache_clear()
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -122,6 +122,8 @@ def _stacked(examples: Examples) -> np.ndarray:
     """Arrays get a first axis. The tokens of all the examples are joined, as for tags."""
     if all(isinstance(each, list) and all(isinstance(x, str) for x in each) for each in examples):
         return np.array([token for each in examples for token in each])
+    if all(isinstance(each, list) for each in examples) and len(set(map(len, examples))) > 1:
+        return np.array([number for each in examples for number in each])
     array = np.array(examples)
     return array[:, 0] if array.shape[1:] == (1,) else array
 

@@ -151,11 +151,13 @@ class ModuleRunner(Runner):
     Args:
         output_series: The name of the series that it makes.
         decoder: The module.
-        argmax: Give the number of the greatest class instead. Classes are on axis 1, as for
-            torch's losses. Under binary cross-entropy, a single score gives 0 or 1.
+        argmax: Give the number of the greatest class instead. Under binary cross-entropy, a
+            single score gives 0 or 1.
         postprocess: Maps a batch of outputs to as many others.
         output: The member of the module's result to give: a key, or a place from 0. By default it
             is the decoder's `output`, or "logits", or the first that is no single number.
+        class_axis: Where `argmax` looks. By default it is 1 for one of torch's losses and for
+            images, and else the last, as in [batch, time, classes].
     """
 
     def __init__(
@@ -165,7 +167,11 @@ class ModuleRunner(Runner):
         argmax: bool = False,
         postprocess: Postprocess | None = None,
         output: Member | None = None,
+        class_axis: int | None = None,
     ) -> None:
+        if class_axis is not None and (not argmax or class_axis == 0):
+            raise SettingError("this goes with argmax=True, and axis 0 is the batch", "class_axis")
+        self.class_axis = class_axis
         self.prediction = Fetch(self._prediction, result=decoder)
         fetch = Fetch.across_models(_mean, outputs=self.prediction, batch=Given.BATCH)
         super().__init__(output_series, decoder, fetch, {"loss": decoder.terms}, postprocess)
@@ -183,7 +189,11 @@ class ModuleRunner(Runner):
             raise SettingError(message, Setting(self, "output"), hint="name one of its members")
         if self.argmax and value.shape[1:] in ((), (1,)):
             return (value.flatten() > self._threshold()).long().tolist()
-        return value.argmax(dim=1).tolist() if self.argmax else list(value.cpu().numpy())
+        if not self.argmax:
+            return list(value.cpu().numpy())
+        is_torchs = getattr(self._loss, "__module__", "").startswith("torch.")
+        usual = -1 if value.dim() == 3 and not is_torchs else 1
+        return value.argmax(dim=self.class_axis or usual).tolist()
 
     def _threshold(self) -> float:
         """The score above which a single output means class 1."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,9 +24,9 @@ from runner.decoders import (
 from runner.errors import Problem, Setting, SettingError
 from runner.feeding import Batch, Field, Tokens, corpus_for_scoring
 from runner.graph import Node, PassOptions, fields_of, parts_of
-from runner.memory import guarded, is_out_of_memory
+from runner.memory import give_back, guarded, is_out_of_memory
 from runner.nn import fixed_weights
-from runner.runners import ProbabilityRunner, Runner
+from runner.runners import ModuleRunner, ProbabilityRunner, Runner
 from runner.running.limits import (
     Cut,
     find_cuts,
@@ -54,6 +55,8 @@ def as_trained_on(runner: Runner, outputs: list[Any], references: list[Any]) -> 
     if isinstance(writer, PretrainedDecoder):
         # The reference in a conversation is the assistant's last turn.
         return outputs, list(map(writer.tokenization.reference, references))
+    if isinstance(runner, ModuleRunner) and runner.argmax:
+        return _without_ignored_numbers(outputs, references)
     gives_labels = (
         isinstance(decoder, Classifier | SequenceLabeler) and runner.fetch is decoder.decoded
     )
@@ -70,6 +73,18 @@ def as_trained_on(runner: Runner, outputs: list[Any], references: list[Any]) -> 
     kept = [_without_ignored(*pair) for pair in zip(predicted, wanted, strict=True)]
     kept = [(output, reference) for output, reference in kept if output or reference]
     return [output for output, _ in kept], [reference for _, reference in kept]
+
+
+def _without_ignored_numbers(outputs: list[Any], references: list[Any]) -> _Pairs:
+    """A module's class numbers, but for the positions whose target is -100."""
+    targets = [np.asarray(each) for each in references]
+    if not any(each.ndim and each.dtype.kind == "i" and int(IGNORED) in each for each in targets):
+        return outputs, references
+    pairs = [(np.asarray(output), wanted) for output, wanted in zip(outputs, targets, strict=True)]
+    if any(output.shape != wanted.shape for output, wanted in pairs):
+        return outputs, references
+    kept = [(output, wanted, wanted != int(IGNORED)) for output, wanted in pairs]
+    return [x[mask].tolist() for x, _, mask in kept], [x[mask].tolist() for _, x, mask in kept]
 
 
 def _as_classes(
@@ -317,6 +332,7 @@ class DatasetRun:
                 yield piece, computed
                 continue
             # Only now has the exception let go of the failed pass's tensors.
+            give_back(assembly.hardware.device)
             with explaining_memory(assembly, self.dataset, None):
                 was_whole = capacity.positions is None
                 capacity.lower([piece])

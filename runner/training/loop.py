@@ -15,7 +15,7 @@ from runner.dataset import Dataset
 from runner.errors import RunnerError
 from runner.hooks import Record
 from runner.run_folder.layout import AVERAGE, FINAL, METRICS, RESOLVED_INI, RunFolder, weights_file
-from runner.run_folder.weights import Weights
+from runner.run_folder.weights import Weights, summarised
 from runner.running.dataset_run import Outputs, metrics_of, output_series
 from runner.running.outputs import OutputFiles
 from runner.training.checkpoint import Checkpoints
@@ -49,6 +49,8 @@ class Loop:
         self._validation_timer = plan.timer(plan.assembly.main.validation_period)
         self._saved_at: int | None = None
         self._has_told_of_splitting = False
+        weights = plan.assembly.graph.weights().items()
+        self._untrained = {name: each for name, each in weights if not each.requires_grad}
         self._started = time.monotonic()
 
     @property
@@ -111,11 +113,20 @@ class Loop:
         run.step, run.epoch = state.step, state.epoch
         self._hooks.tell(event, run, *arguments)
         state.stop_reason = state.stop_reason or run.stop_reason
+        if self._assembly.main.hooks and event != "on_log":
+            self._refuse_thawing()
         logged, run.logged = run.logged, {}
         if event in ("on_step", "on_log"):
             state.meter.add_channels((name, value, 1) for name, value in logged.items())
         elif logged:
             self._record("hook", logged)
+
+    def _refuse_thawing(self) -> None:
+        if thawed := [name for name, each in self._untrained.items() if each.requires_grad]:
+            raise RunnerError(
+                f"a hook has thawed {summarised(thawed)}, which no optimizer holds",
+                "build the module with these weights trainable, and let the hook freeze them first",
+            )
 
     def _agree_on_stopping(self) -> None:
         if self._assembly.main.hooks and self._workers.any(bool(self._state.stop_reason))[0]:
@@ -203,6 +214,8 @@ class Loop:
         hooks_before = self._hooks.state_dict()
         try:
             with state.averaged():
+                if assembly.main.ema is not None:  # Each has its own average of them too.
+                    self._workers.copy_from_leader(list(assembly.graph.buffers()))
                 # The last set chooses checkpoints, so it stays last even if it is listed twice.
                 for dataset in reversed(dict.fromkeys(reversed(assembly.validation_sets))):
                     metrics, outputs = self._evaluate(dataset, "validation")

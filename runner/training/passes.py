@@ -14,7 +14,7 @@ from runner.errors import Setting, SettingError
 from runner.feeding import Batch
 from runner.graph import Graph, Loss, parts_of
 from runner.hardware import Hardware, reseed
-from runner.memory import guarded, is_out_of_memory
+from runner.memory import give_back, guarded, is_out_of_memory
 from runner.monitoring import not_recording
 from runner.nn import Block, map_tensors
 from runner.running.splitting import Capacity, TooLarge, require_separable, split
@@ -228,6 +228,7 @@ class Engine:
                     raise
             # Only now has the exception let go of the failed pass's tensors.
             self.clear_gradients()
+            give_back(self.hardware.device)
             if self.workers.size > 1:
                 largest = max(batches, key=lambda each: len(each) * each.width)
                 raise TooLarge(largest, "workers cannot start a step again")

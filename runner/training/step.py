@@ -181,7 +181,8 @@ class TrainingState:
         Trainers that share a dataset get the same batch.
         """
         assembly, started = self._assembly, time.perf_counter()
-        if not assembly.graph.training:
+        # A hook may have put a module in evaluation mode, to draw samples from it.
+        if assembly.main.hooks or not assembly.graph.training:
             assembly.graph.train()
         epochs_before = self.epochs_done
         batches: dict[Dataset, Batch] = {}

@@ -105,6 +105,7 @@ class Updater:
         self._scheduler: LRScheduler | None = None
         self.unit: Unit = "update"
         self.capacity = Capacity()
+        self._last_rate = self.optimizer.param_groups[0].get("lr")
         self._fields = fields_of(objective.loss for objective in trainer.objectives)
         self._penalised = [p for name, p in parameters.items() if not _BIAS.search(name)]
         # To accumulate, batches are held back, and not gradients. So the gradients of two trainers
@@ -128,8 +129,8 @@ class Updater:
 
     @property
     def learning_rate(self) -> float | None:
-        rate = self.optimizer.param_groups[0].get("lr")
-        return None if rate is None else float(rate)
+        """That of the last update."""
+        return None if self._last_rate is None else float(self._last_rate)
 
     def feed(self, batch: Batch) -> Update | None:
         """Take a batch, and make an update if there are now enough of them."""
@@ -176,6 +177,7 @@ class Updater:
             record("gradient_norm", norm, mask=norm.isfinite() if scaled else None)
             clip(gradients, norms, trainer.clip_norm, trainer.max_grad_norm)
             self._follow_schedule()
+            self._last_rate = self.optimizer.param_groups[0].get("lr")
             self._step_if_finite(watched)
         self.passed("update")
         engine.updates += 1
@@ -215,6 +217,7 @@ class Updater:
             **self._optimizer_state.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "options": self._options(),
+            "scheduled": self.trainer.schedule is not None,
             "schedule_unit": self.unit,
             "capacity": self.capacity.positions,
             "pending": [_stored(batch, self._fields) for batch in self._pending],
@@ -230,7 +233,10 @@ class Updater:
         if self._scheduler is not None and (not fits or state["options"] != self._options()):
             message = "a resumed run cannot change this scheduler, or the optimizer under it"
             raise SettingError(message, Setting(self.trainer, "schedule"))
-        if self._scheduler is None and type(self.optimizer).__module__.startswith("torch."):
+        # Without a schedule, a rate that differs from the INI's is one that a hook has set.
+        is_as_before = state["options"] == self._options() and state.get("scheduled") is False
+        is_torchs = type(self.optimizer).__module__.startswith("torch.")
+        if self._scheduler is None and is_torchs and not is_as_before:
             # A schedule may have been taken away, and must not leave its last rate behind.
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak

@@ -230,3 +230,39 @@ class Damaged(Points):
         if data.get_worker_info() is not None:
             raise FileNotFoundError("cat.png")
         return super().__getitem__(index)
+
+
+class Tagger(torch.nn.Module):
+    """It gives scores [batch, time, classes], and its own loss, as transformers' models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(3, 3)
+
+    def forward(self, x, labels=None):
+        logits = self.table(x)
+        if labels is None:
+            return {"logits": logits}
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return {"loss": loss, "logits": logits}
+
+
+def tagged(seed: int = 0):
+    x = torch.randint(3, (128, 5), generator=torch.Generator().manual_seed(seed))
+    y = ((x + 1) % 3).masked_fill(torch.arange(5) >= 3 + torch.arange(128)[:, None] % 2, -100)
+    return torch.utils.data.TensorDataset(x, y)
+
+
+class Meddling:
+    """It halves the rate once, leaves the network in evaluation mode, and may thaw it."""
+
+    def __init__(self, network: torch.nn.Module, thaws: bool = False):
+        self.network, self.thaws = network, thaws
+
+    def on_step(self, run):
+        assert self.network.training or run.step <= 1
+        self.network.eval()
+        if run.step == 2:
+            run.optimizers[0].param_groups[0]["lr"] /= 2
+        if run.step == 5 and self.thaws:
+            self.network.requires_grad_(True)

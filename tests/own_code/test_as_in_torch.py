@@ -21,6 +21,7 @@ from runner.export import export
 from runner.training import averaging
 from tests.own_code import project
 from tests.own_code.test_loaders import READY
+from tests.support import distance
 
 LINEAR = "network.class=torch.nn.Linear", "network.in_features=4"
 UNSCORED = "evaluation=[]", "runner.argmax=False", "epochs=1"
@@ -149,3 +150,29 @@ def test_a_bidirectional_tagger_goes_to_onnx(port):
     session, record = initialised("tags.conll", lines, "2")
     ids = {each.name: np.full((7, 23), 3) for each in session.get_inputs()}
     assert session.run(None, ids)[0].shape == (7, 23, len(record["labels"]))
+
+
+@pytest.mark.parametrize("score", ["evaluators.Accuracy", "sklearn.metrics.accuracy_score"])
+def test_a_tagger_has_its_classes_last_and_ignores_minus_100(port, score):
+    changes = "points.class=project.tagged", "network.class=project.Tagger", "model.loss=None"
+    changes += 'model.inputs={"x": "x", "labels": "y"}', f'evaluation=[("y", {score})]'
+    port(*changes, "adam.lr=0.3").train()
+    assert list(port.records("validation")[-1].values())[-1] == 1
+    assert Experiment.load("out").predict([[0, 1, 2, 0, 1]]) == [[1, 2, 0, 1, 2]]
+
+
+MEDDLING = "hooks=[<hook>]", "hook.class=project.Meddling", "hook.network=<network>"
+
+
+def test_a_hooks_rate_is_resumed_and_its_evaluation_mode_is_undone(port):
+    port(*MEDDLING, "max_steps=7", 'output="whole"').train()
+    for steps in 4, 7:
+        port(*MEDDLING, f"max_steps={steps}").train(resume=True)
+    assert distance(port.weights(), port.weights("whole")) == 0
+    assert [each["learning_rate"] for each in port.records()] == [0.05] * 2 + [0.025] * 5
+
+
+def test_a_late_thaw_is_an_error(port):
+    changes = *LINEAR, "network.out_features=2", 'trainer.freeze=["*.bias"]', "hook.thaws=True"
+    with pytest.raises(RunnerError, match=r"a hook has thawed 'model\.module\.bias'"):
+        port(*MEDDLING, *changes).train()

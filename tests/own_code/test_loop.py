@@ -54,9 +54,9 @@ def test_one_cycle_learns_the_length_of_the_run(port):
     optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     scheduler, expected = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=16), []
     for _ in range(15):
+        expected += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-        expected += scheduler.get_last_lr()
     assert [each["learning_rate"] for each in port.records()][:15] == pytest.approx(expected)
 
 

@@ -155,7 +155,7 @@ def test_an_example_that_never_fits_is_found_by_the_check(project):
 def test_a_pass_fails_at_the_limit_of_its_control_group(monkeypatch, listing, folder, names):
     Path("proc/self").mkdir(parents=True)
     Path("proc/self/cgroup").write_text(listing)
-    for name in "meminfo", "self/status":
+    for name in "meminfo", "self/status", "self/statm":
         Path("proc", name).symlink_to(Path("/proc", name))
     (group := Path("groups", folder)).mkdir(parents=True)
     (group / names[0]).write_text(f"{1000 << 20}\n")
@@ -163,13 +163,13 @@ def test_a_pass_fails_at_the_limit_of_its_control_group(monkeypatch, listing, fo
     (group / "memory.stat").write_text(f"{names[2]} {300 << 20}\n")
     monkeypatch.setattr(memory, "_PROC", Path("proc"))
     monkeypatch.setattr(memory, "_CGROUPS", Path("groups"))
-    for name in "_cgroups", "_ceiling", "_first_unused_bytes":
+    for name in "_cgroups", "_allowance", "_first_unused_bytes":
         cached = getattr(memory, name)
         monkeypatch.setattr(memory, name, cached.__wrapped__)
     cpu = torch.device("cpu")
     assert memory.memory_of(cpu) == 1000 << 20
     with memory.guarded(cpu):
-        torch.empty(250 << 20, dtype=torch.uint8)
+        torch.empty(200 << 20, dtype=torch.uint8)
         with pytest.raises(RuntimeError) as failure:
             torch.empty(900 << 20, dtype=torch.uint8)
     assert memory.is_out_of_memory(failure.value)
