@@ -101,6 +101,10 @@ def forecast(plan: TrainingPlan, starting: float) -> Forecast:
             for feed in state.feeds.values():
                 feed.close()
         scoring = {dataset: _scoring_seconds(plan, x) for dataset, x in plan.dataset_runs.items()}
+        # A second validation is a little faster than the first, and takes a little more memory.
+        for dataset in dict.fromkeys(assembly.validation_sets):
+            if scoring[dataset] < _SECONDS_FOR_A_DATASET:
+                scoring[dataset] = _scoring_seconds(plan, plan.dataset_runs[dataset])
         one_save, checkpoint, weights = _saving(state, Weights.of(assembly.graph))
     validations = _times(plan, main.validation_period, steps, training)
     validations *= bool(assembly.validation_sets)
@@ -193,6 +197,7 @@ def _scoring_seconds(plan: TrainingPlan, dataset_run: DatasetRun) -> float:
     assembly, dataset = plan.assembly, dataset_run.dataset
     clock = _Clock(assembly.hardware.device)
     reading = spent = 0.0
+    kept = []  # Outputs are held as in a real run, where they count towards the peak of memory.
     passed = size = timed_size = 0
     with fixed_weights(), assembly.blaming(dataset, f"reading '{dataset.name}'"):
         for batch in dataset_run.corpus.batches(assembly.batching(dataset)):
@@ -202,7 +207,7 @@ def _scoring_seconds(plan: TrainingPlan, dataset_run: DatasetRun) -> float:
             is_middle = passed <= len(dataset) // 2 < passed + len(batch)
             if is_middle or spent <= _SECONDS_FOR_A_DATASET * passed / len(dataset):
                 options = PassOptions(search_steps=_search_steps(plan, batch))
-                dataset_run.run_batch(batch, options)
+                kept.append(dataset_run.run_batch(batch, options))
                 spent += clock.lap()
                 timed_size += len(batch) * batch.width
             passed += len(batch)

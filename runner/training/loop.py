@@ -326,6 +326,7 @@ class Loop:
         """Run and score a dataset. `weights_of` is the step of earlier weights, if any."""
         assembly = self._assembly
         assembly.reseed(kind if weights_of is None else "validation", self._workers.rank)
+        self._run.outputs = {}  # The new outputs can then take the place of the old in memory.
         results = self._plan.dataset_runs[dataset].run(self._workers)
         outputs = output_series(assembly, dataset, results)
         metrics = metrics_of(assembly, dataset, results, outputs)
