@@ -236,7 +236,10 @@ def _search_steps(plan: TrainingPlan, batch: Batch) -> int | None:
     lengths = []
     for part, corpus in plan.corpus_of_part.items():
         if isinstance(part, AutoregressiveDecoder):
-            if (own := batch.lengths.get(part.targets)) is not None:
+            own = batch.lengths.get(part.targets)
+            if part.given_text is not None and own is not None and own.min() == own.max():
+                lengths.append(part.max_output_len)  # Pieces of one long text teach it no end.
+            elif own is not None:
                 lengths.append((2 * own.mean() + own.max()) / 3)
             elif (trained := corpus.statistics().get(part.targets)) is not None:
                 lengths.append(trained.mean_length)

@@ -82,7 +82,9 @@ def require_separable(
 
     def means(pieces: list[Batch], draw: int) -> Tensor:
         with isolated("separable", len(pieces), draw, hardware=hardware), guarded(hardware.device):
-            total, size = torch.stack(list(map(losses, pieces))).sum(dim=0).double().unbind(dim=1)
+            total, size = (
+                torch.stack(list(map(losses, pieces))).sum(dim=0).cpu().double().unbind(dim=1)
+            )
         return total / size.clamp(min=1e-9)
 
     try:
