@@ -233,7 +233,7 @@ def _search_steps(plan: TrainingPlan, batch: Batch) -> int | None:
 
     A real search goes on to its longest output, but with fewer and fewer examples.
     """
-    lengths = []
+    lengths: list[float] = []
     for part, corpus in plan.corpus_of_part.items():
         if isinstance(part, AutoregressiveDecoder):
             own = batch.lengths.get(part.targets)
