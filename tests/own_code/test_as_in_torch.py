@@ -144,6 +144,7 @@ def test_an_onnx_file_of_a_table_says_which_id_each_category_has(port):
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_bidirectional_tagger_goes_to_onnx(port):
     words = ["Ann B-PER", "sees O", "a O", "Bob B-PER", "dog O"]
     lines = [x for n in range(150) for x in [*(words[n // 3**k % 5] for k in range(2 + n % 5)), ""]]

@@ -318,6 +318,7 @@ Experiment("exp.ini", config_changes={"evaluation": entries, "epochs": 1}, quiet
 """
 
 
+@pytest.mark.slow
 def test_a_run_from_a_notebook_loads_without_its_evaluators(port):
     subprocess.run([sys.executable, "-c", NOTEBOOK], check=True)
     logged = json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1])

@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from runner import Experiment
 from runner.cli import main
 from tests.pretrained.tiny import save_base
@@ -11,6 +13,7 @@ from tests.pretrained.tiny import save_base
 PAGE = Path(__file__).parents[2] / "docs/language-models.md"
 
 
+@pytest.mark.slow
 def test_it_learns_the_pages_example(capsys):
     page = PAGE.read_text(encoding="utf-8")
     example = json.loads(re.search(r"```json\n(.*?)```", page, re.S)[1])

@@ -62,10 +62,10 @@ def batches(monkeypatch):
     """The batches that the model has computed. Each takes a twentieth of a second."""
     seen, compute = [], DatasetRun._compute
 
-    def slowly(self, batch, options):
+    def slowly(self, batch, *others):
         seen.append(batch)
         time.sleep(0.05)
-        return compute(self, batch, options)
+        return compute(self, batch, *others)
 
     monkeypatch.setattr(DatasetRun, "_compute", slowly)
     return seen

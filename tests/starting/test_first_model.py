@@ -186,6 +186,7 @@ def prices(count):
     ]
 
 
+@pytest.mark.slow
 def test_numbers_are_predicted_and_folds_are_averaged():
     assert main(["init", write("prices.csv", prices(300)), "--target", "price"]) == 0
     changes = ["max_steps=60", "validation_period=60", "schedule.warmup_steps=5"]
