@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-_IS_LINUX = sys.platform == "linux"
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_IS_LINUX = sys.platform == "linux" and (_PROC / "self/statm").exists()
 # This much is left for all that happens between passes: a share of the memory, within bounds.
 _SPARE_SHARE, _LEAST_SPARE, _MOST_SPARE = 0.1, 160 << 20, 1 << 30
 # While there is any room, a pass may grow by this much. A small model then runs on a crowded

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from runner import Experiment
 from runner.errors import RunnerError
+from runner.pretrained._network import Network
 from runner.sweep import Sweep
 from tests.pretrained.tiny import PAIRS, experiment, lay_out, save_base
 from tests.support import distance
@@ -222,3 +223,21 @@ def test_two_workers_train_as_one_does():
     launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     subprocess.run([sys.executable, *launch, "-m", "runner", "train", "exp.ini"], check=True)
     assert distance(weights(), weights("alone")) < 1e-4
+
+
+def test_a_batch_that_does_not_fit_gives_the_same_update(monkeypatch):
+    lay_out()
+    changes = "max_steps=3", "adam.class=torch.optim.SGD", "adam.lr=0.5"
+    whole = experiment(*changes, 'output="whole"')
+    whole.train()
+    states = Network.states
+
+    def hungry(self, contexts, *others, **options):
+        torch.empty(1 << 58 if len(contexts.ids) > 2 else 1)
+        return states(self, contexts, *others, **options)
+
+    monkeypatch.setattr(Network, "states", hungry)
+    experiment(*changes, 'output="split"').train()
+    assert "does not fit in memory" in Path("split/experiment.log").read_text()
+    weights = (load_file(f"{each}/variables.data.final.safetensors") for each in ("whole", "split"))
+    assert distance(*weights) < 1e-5

@@ -13,6 +13,7 @@ from runner.errors import RunnerError
 from tests.support import distance
 
 HUNGRY = """
+import os
 import torch
 from runner.encoders import TransformerEncoder
 
@@ -27,6 +28,10 @@ class Encoder(TransformerEncoder):
     def forward(self, sequence, other):
         need(len(sequence.mask), self.most)
         return super().forward(sequence, other)
+
+
+class OnSecondWorker(Encoder):
+    most = 9 if os.environ.get("RANK") == "1" else 1000
 
 
 class Never(Encoder):

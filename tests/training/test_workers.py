@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support import distance
+from tests.training.test_memory import HUNGRY
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ALONE = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -60,6 +61,16 @@ def test_when_a_worker_dies_the_job_ends_and_resumes_with_fewer(project):
     project.experiment(*CHANGES, *changes).train(resume=True)
     assert "Resuming from step 8." in (project.folder / "out/experiment.log").read_text()
     assert_matches_one_worker(project, *changes)
+
+
+@pytest.mark.slow
+def test_workers_agree_on_how_to_split(project):
+    project.append(SECTIONS)
+    project.write("hungry.py", [HUNGRY])
+    changes = "encoder.class=hungry.OnSecondWorker", "max_steps=6"
+    assert subprocess.run([*ALONE, *train(*changes)], timeout=200).returncode == 0
+    assert "does not fit in memory" in (project.folder / "out/experiment.log").read_text()
+    assert_matches_one_worker(project, "max_steps=6")
 
 
 @pytest.mark.slow
