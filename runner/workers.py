@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from runner.errors import Diagnostic, RunnerError
-from runner.feeding import Batch
+from runner.feeding import Batch, worker_share
 
 T = TypeVar("T")
 
@@ -82,20 +82,16 @@ class Workers:
                     distributed.broadcast(tensor, 0)
 
     def share(self, batch: Batch) -> tuple[Batch, float]:
-        """This worker's examples, and their weight.
-
-        A worker that is left none must still join the backward pass: it repeats some, at weight 0.
-        """
+        """This worker's examples, and their weight."""
         if self.size == 1:
             return batch, 1.0
         if batch.weight is not None:
             return batch, batch.weight
-        # Batch norm needs two examples, so a small batch is spread over fewer workers.
-        busy = max(1, min(self.size, len(batch) // 2))
         if not batch.has_rows:
             hint = "use a map-style dataset, of which each worker collates its own share"
             raise RunnerError("workers cannot share a batch that has no row for each example", hint)
-        return batch.rows(slice(self.rank % busy, None, busy)), float(self.rank < busy)
+        own, weight = worker_share(len(batch), self.rank, self.size)
+        return batch.rows(own), weight
 
 
 @contextmanager

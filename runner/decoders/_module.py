@@ -88,8 +88,8 @@ class ModuleDecoder(BaseDecoder):
         if isinstance(inputs, list) and method is None:
             try_module(module, list(nodes.values()))
 
-        is_torchs = getattr(self.loss, "__module__", "").startswith("torch.")
-        self._adapts = is_torchs and loss_inputs is None and isinstance(data_id, str)
+        self.has_torchs_loss = getattr(self.loss, "__module__", "").startswith("torch.")
+        self._adapts = self.has_torchs_loss and loss_inputs is None and isinstance(data_id, str)
         self._targets = (
             _Targets(data_id, adapts=self._adapts) if isinstance(data_id, str) else data_id
         )

@@ -110,6 +110,16 @@ class Batch:
         return replace(self, tensors={field: moved(value) for field, value in self.tensors.items()})
 
 
+def worker_share(examples: int, rank: int, workers: int) -> tuple[slice, float]:
+    """Which of a batch's examples a worker takes, and their weight.
+
+    A worker that is left none must still join the backward pass: it repeats some, at weight 0.
+    """
+    # Batch norm needs two examples, so a small batch is spread over fewer workers.
+    busy = max(1, min(workers, examples // 2))
+    return slice(rank % busy, None, busy), float(rank < busy)
+
+
 def _send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy on a separate CUDA stream, so that the copy overlaps with the previous step."""
     working, copying = torch.cuda.current_stream(device), _copy_stream(device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.dataset import BatchingScheme, Dataset, Examples, Loaded, LoaderDataset, Loading, Task
 from runner.errors import Setting, SettingError
-from runner.feeding._batching import Batch, Window, source_of
+from runner.feeding._batching import Batch, Window, source_of, worker_share
 from runner.feeding._corpus import Corpus, Statistics, summarize
 from runner.feeding._encoding import column_of
 from runner.feeding._fields import AsGiven, Field
@@ -180,10 +180,8 @@ class LoaderFeed:
             for number in range(min(skipped, len(tasks) - 1), len(tasks)):
                 task, weight = tasks[number], None
                 if size > 1 and isinstance(task.indices, list):
-                    # Batch norm needs two examples, so a small batch is spread over fewer workers.
-                    busy = max(1, min(size, len(task.indices) // 2))
-                    own = task.indices[rank % busy :: busy]
-                    task, weight = Task(own, (*task.seeds, rank)), float(rank < busy)
+                    own, weight = worker_share(len(task.indices), rank, size)
+                    task = Task(task.indices[own], (*task.seeds, rank))
                 yield task, weight, epoch, number, number == len(tasks) - 1
             skipped = 0
 

@@ -191,8 +191,7 @@ class ModuleRunner(Runner):
             return (value.flatten() > self._threshold()).long().tolist()
         if not self.argmax:
             return list(value.cpu().numpy())
-        is_torchs = getattr(self._loss, "__module__", "").startswith("torch.")
-        usual = -1 if value.dim() == 3 and not is_torchs else 1
+        usual = -1 if value.dim() == 3 and not self._module.has_torchs_loss else 1
         return value.argmax(dim=self.class_axis or usual).tolist()
 
     def _threshold(self) -> float:

@@ -21,11 +21,10 @@ def try_largest_batches(
 ) -> None:
     """Lower each updater's capacity until its largest batches fit. Nothing else is changed."""
     assembly = plan.assembly
-    _, trials = plan.new_updaters(Workers(), rehearsal=True)
+    engine = plan.new_engine(Workers(), rehearsal=True)
     for trainer, updater in updaters.items():
-        dataset, trial = dataset_of(assembly, trainer), trials[trainer]
+        dataset = dataset_of(assembly, trainer)
         assert dataset is not None
-        trial.capacity = updater.capacity
         with (
             assembly.blaming(trainer, "trying the largest batch"),
             explaining_memory(assembly, dataset, "before the first step"),
@@ -35,7 +34,7 @@ def try_largest_batches(
                 with leaving_no_trace(assembly):
                     reserved = _reserve(plan, workers)
                     assembly.graph.train()
-                    trial.backward([workers.share(batch)[0]])
+                    engine.backward(trainer.objectives, [workers.share(batch)[0]], updater.capacity)
                     del reserved
         found = workers.gather(updater.capacity.positions)
         updater.capacity.positions = min(filter(None, found), default=None)

@@ -111,6 +111,7 @@ class OptimizerState:
 
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
         self._optimizer, self._parameters = optimizer, parameters
+        self.is_torchs = type(optimizer).__module__.startswith("torch.")
         names = {id(parameter): name for name, parameter in parameters.items()}
         groups = optimizer.param_groups
         self._names = [[names.get(id(each), "") for each in group["params"]] for group in groups]
@@ -170,8 +171,7 @@ class OptimizerState:
         groups = saved.get("param_groups")
         fits = groups is None or self._fits(saved, names)
         # Only a scheduler or a user's optimizer can have changed an option since the start.
-        is_torchs = type(self._optimizer).__module__.startswith("torch.")
-        is_as_at_start = groups and is_torchs and "initial_lr" not in groups[0]
+        is_as_at_start = groups and self.is_torchs and "initial_lr" not in groups[0]
         options = list(map(_plain_options, groups or ())) if is_as_at_start else self._first_options
         return {
             "optimizer_class": type(self._optimizer).__qualname__ if fits else None,
@@ -183,14 +183,14 @@ class OptimizerState:
         groups = saved["param_groups"]
         if [len(group["params"]) for group in groups] != list(map(len, names)):
             return False
-        is_torchs = type(self._optimizer).__module__.startswith("torch.")
-        if is_torchs and not groups[0].keys() <= self._optimizer.param_groups[0].keys():
+        if self.is_torchs and not groups[0].keys() <= self._optimizer.param_groups[0].keys():
             return False
         for name, number in _numbers(names, saved).items():
             values = saved["state"].get(number, {}).values()
             shapes = {each.shape for each in values if isinstance(each, Tensor) and each.ndim}
             # Adafactor keeps a row and a column for a matrix, and these broadcast to its shape.
-            if is_torchs and not all(_broadcasts(x, self._parameters[name].shape) for x in shapes):
+            whole = self._parameters[name].shape
+            if self.is_torchs and not all(_broadcasts(each, whole) for each in shapes):
                 return False
         return True
 

@@ -125,12 +125,9 @@ class TrainingPlan:
                 feeds[dataset] = LoaderFeed(corpus, seed, (workers.rank, workers.size))
         return feeds
 
-    def new_updaters(
-        self, workers: Workers, rehearsal: bool = False
-    ) -> tuple[Engine, dict[GenericTrainer, Updater]]:
-        """Fresh optimizers and schedulers, with the engine that they share."""
+    def new_engine(self, workers: Workers, rehearsal: bool = False) -> Engine:
         assembly, main = self.assembly, self.assembly.main
-        engine = Engine(
+        return Engine(
             assembly.graph,
             assembly.hardware,
             workers,
@@ -140,6 +137,12 @@ class TrainingPlan:
             frozen_norms=frozen_norms(self.parameters, assembly.graph),
             rehearsal=rehearsal,
         )
+
+    def new_updaters(
+        self, workers: Workers, rehearsal: bool = False
+    ) -> tuple[Engine, dict[GenericTrainer, Updater]]:
+        """Fresh optimizers and schedulers, with the engine that they share."""
+        assembly, engine = self.assembly, self.new_engine(workers, rehearsal)
         updaters = {}
         for trainer, parameters in self.parameters.items():
             with assembly.blaming(trainer.optimizer or trainer, "making the optimizer"):

@@ -235,8 +235,7 @@ class Updater:
             raise SettingError(message, Setting(self.trainer, "schedule"))
         # Without a schedule, a rate that differs from the INI's is one that a hook has set.
         is_as_before = state["options"] == self._options() and state.get("scheduled") is False
-        is_torchs = type(self.optimizer).__module__.startswith("torch.")
-        if self._scheduler is None and is_torchs and not is_as_before:
+        if self._scheduler is None and self._optimizer_state.is_torchs and not is_as_before:
             # A schedule may have been taken away, and must not leave its last rate behind.
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak
